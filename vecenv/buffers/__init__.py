@@ -1,0 +1,10 @@
+"""Replay and rollout buffers over one store: a ring of rows that point into pools of frames."""
+
+from vecenv.buffers.batch import Batch
+from vecenv.buffers.limits import RateLimiter
+from vecenv.buffers.monitor import Monitor
+from vecenv.buffers.replay import ReplayBuffer
+from vecenv.buffers.rollout import RolloutBuffer
+from vecenv.buffers.samplers import Prioritized
+
+__all__ = ["Batch", "Monitor", "Prioritized", "RateLimiter", "ReplayBuffer", "RolloutBuffer"]

@@ -1,0 +1,189 @@
+"""Infos and extras: columns that appear when their key first does, each with a mask of the rows that have it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv.buffers.memory import zeros
+from vecenv.buffers.values import blank, detached, untensored
+from vecenv.layout import object_array, path_name
+
+# (path, is a dict) -> (values, mask). A dict has a mask of its own, as in Gymnasium, and values of no width.
+Key = tuple[tuple[Any, ...], bool]
+Flat = dict[Key, tuple[np.ndarray, np.ndarray]]
+
+
+class Annex:
+    """A table of such columns. What lies under a false mask is left over from older rows, and is blanked on reading."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.columns: Flat = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(values.nbytes + mask.nbytes for values, mask in self.columns.values())
+
+    def require_shapes(self, name: str, flat: Flat) -> None:
+        for key, (values, _) in flat.items():
+            held = self.columns.get(key, (values,))[0]
+            if held.shape[1:] != values.shape[1:] and not (held.dtype.hasobject or values.dtype.hasobject):
+                raise ValueError(
+                    f"{name}[{path_name(key[0])!r}] has shape {values.shape[1:]} in each row, but earlier rows have "
+                    f"{held.shape[1:]}; keep the shape, or use another key"
+                )
+
+    def admit(self, flat: Flat) -> Flat:
+        """Add or widen columns to hold `flat`, and return it in the form that `write` takes."""
+        fitted = flat
+        for key, (values, mask) in flat.items():
+            if key not in self.columns:
+                self.columns[key] = zeros(self.size, values.shape[1:], values.dtype), zeros(self.size, (), bool)
+            held, present = self.columns[key]
+            if held.dtype != values.dtype or held.shape[1:] != values.shape[1:]:
+                held, values = _unified([(held, present), (values, mask)])
+                self.columns[key] = held, present
+                fitted = {**fitted, key: (values, mask)}
+        return fitted
+
+    def write(self, where: slice | np.ndarray, flat: Flat) -> None:
+        for key, (values, mask) in self.columns.items():
+            if key in flat:
+                values[where], mask[where] = flat[key]
+            else:
+                mask[where] = False
+
+    def view(self, where: slice | np.ndarray) -> Flat:
+        """Rows to pass on to another annex, as they lie."""
+        return {key: (values[where], mask[where]) for key, (values, mask) in self.columns.items()}
+
+    def read(self, slots: np.ndarray, valid: np.ndarray | None = None) -> Flat:
+        return {key: self.read_column(key, slots, valid) for key in self.columns}
+
+    def read_column(
+        self, key: Key, slots: np.ndarray, valid: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values, mask = (array.take(slots, 0) for array in self.columns[key])
+        if valid is not None:
+            mask &= valid
+        if not mask.all():
+            blank(values, ~mask)
+        return detached(values), mask
+
+    def moved(self, size: int, old: np.ndarray, new: np.ndarray) -> Annex:
+        annex = Annex(size)
+        annex.write(new, annex.admit(self.view(old)))
+        return annex
+
+
+def flatten(name: str, tree: Any, shape: tuple[int, ...], keep: frozenset[Any] | None = None) -> Flat:
+    """Check a dict of columns whose rows have `shape`, and take the top-level keys in `keep` (None: all)."""
+    if not isinstance(tree, Mapping):
+        raise TypeError(f"{name} must be a dict with one row per env under each key, got {type(tree).__name__}")
+    flat: Flat = {}
+    _flatten(name, tree, (), np.ones(shape, bool), keep, flat)
+    return flat
+
+
+def _flatten(
+    name: str, tree: Mapping[Any, Any], path: tuple[Any, ...], present: np.ndarray, keep: Any, flat: Flat
+) -> None:
+    masks = {f"_{key}" for key in tree}
+    for key, value in tree.items():
+        if key in masks or (keep is not None and key not in keep):
+            continue
+        here, mask = (*path, key), present
+        if f"_{key}" in tree:
+            mask = np.asarray(untensored(tree[f"_{key}"]))
+            if mask.shape != present.shape or mask.dtype != bool:
+                raise ValueError(
+                    f"{name}[{path_name((*path, f'_{key}'))!r}] is the mask of {key!r}, so it must be bool of shape "
+                    f"{present.shape}, got {mask.dtype} of shape {mask.shape}"
+                )
+            mask = mask & present if path else mask
+        if isinstance(value, Mapping):
+            flat[here, True] = np.empty((*mask.shape, 0), bool), mask
+            _flatten(name, value, here, mask, None, flat)
+        else:
+            flat[here, False] = _column(name, here, value, mask.shape), mask
+
+
+def _column(name: str, path: tuple[Any, ...], value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    value = untensored(value)
+    try:
+        array = np.asarray(value)
+    except ValueError:  # ragged
+        array = object_array(value)
+    if array.shape[: len(shape)] != shape:
+        raise ValueError(
+            f"{name}[{path_name(path)!r}] must have one row for each of the {shape[0]} rows given, "
+            f"got shape {array.shape}"
+        )
+    if array.dtype.kind in "biufc":
+        return array
+    if len(shape) == 1:
+        array = object_array(value.tolist() if isinstance(value, np.ndarray) and array.dtype.kind in "SU" else value)
+    return detached(array.astype(object, copy=False))
+
+
+def nest(flat: Flat) -> dict[Any, Any]:
+    """Gymnasium's form: nested dicts of columns, with a `_key` mask beside each key."""
+    branches: dict[tuple[Any, ...], dict[Any, Any]] = {(): {}}
+    for (path, is_dict), (values, mask) in flat.items():
+        parent = branches[path[:-1]]
+        parent[path[-1]] = branches.setdefault(path, {}) if is_dict else values
+        parent[f"_{path[-1]}"] = mask
+    for path in sorted(branches, key=len, reverse=True):
+        if (path, False) in flat:
+            # A dict in some rows and a plain value in others: only an object column holds both.
+            (values, has_value), has_dict = flat[path, False], flat[path, True][1]
+            items = _as_objects(values, has_value)
+            for row in zip(*has_dict.nonzero(), strict=True):
+                items[row] = _row_of(branches[path], row)
+            branches[path[:-1]].update({path[-1]: items, f"_{path[-1]}": has_value | has_dict})
+    return branches[()]
+
+
+def _row_of(tree: dict[Any, Any], row: tuple[Any, ...]) -> dict[Any, Any]:
+    keys = [key for key in tree if f"_{key}" in tree and tree[f"_{key}"][row]]
+    return {key: _row_of(tree[key], row) if isinstance(tree[key], dict) else tree[key][row] for key in keys}
+
+
+def with_keys_of(flat: Flat, other: Flat, shape: tuple[int, ...]) -> Flat:
+    """`flat`, with a blank column of `shape` rows for each key that only `other` has."""
+    missing = {
+        key: (zeros(shape[0], shape[1:] + values.shape[mask.ndim :], values.dtype), np.zeros(shape, bool))
+        for key, (values, mask) in other.items()
+        if key not in flat
+    }
+    return flat | missing
+
+
+def joined(flats: Sequence[Flat], shapes: Sequence[tuple[int, ...]]) -> Flat:
+    every = {key: column for flat in flats for key, column in flat.items()}
+    full = [with_keys_of(flat, every, shape) for flat, shape in zip(flats, shapes, strict=True)]
+    return {
+        key: (np.concatenate(_unified([flat[key] for flat in full])), np.concatenate([flat[key][1] for flat in full]))
+        for key in every
+    }
+
+
+def _unified(columns: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
+    """The columns' values in one dtype and row shape that loses none of them."""
+    dtype = np.result_type(*(values.dtype for values, _ in columns))
+    exact = not dtype.hasobject and len({values.shape[mask.ndim :] for values, mask in columns}) == 1
+    if exact and dtype.kind in "fc":
+        integers = [values[mask] for values, mask in columns if values.dtype.kind in "iu" and values.itemsize == 8]
+        exact = all(max(-int(held.min()), int(held.max())) <= 2**53 for held in integers if held.size)
+    return [values.astype(dtype, copy=False) if exact else _as_objects(values, mask) for values, mask in columns]
+
+
+def _as_objects(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    if values.dtype.hasobject:
+        return values
+    items, held = np.empty(mask.shape, object), values[mask]
+    items[mask] = object_array(held.tolist() if held.ndim == 1 else [row.copy() for row in held])
+    return items

@@ -1,0 +1,145 @@
+"""Checking what is added, before anything changes. Nothing here touches the store, so it needs no lock."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv.arguments import env_id_list, info_key_set
+from vecenv.buffers import annex
+from vecenv.buffers.annex import Flat
+from vecenv.buffers.values import detached, untensored
+from vecenv.layout import Layout, Leaf, Misfit
+
+_INT64, _BOOL = np.dtype(np.int64), np.dtype(bool)
+_REWARD = Leaf((), spaces.Space(), (), np.dtype(np.float32), True)
+_FLAG = Leaf((), spaces.Space(), (), _BOOL, True)
+_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+_NOTHING: Flat = {}
+
+Envs = tuple[np.ndarray, Sequence[int]]  # env ids as an array, and as a list or a range from 0
+
+
+@dataclass(slots=True)
+class Steps:
+    """Checked steps, but for their first observations. The arrays may still be the caller's."""
+
+    count: int
+    env_ids: np.ndarray
+    listed: Sequence[int]
+    actions: list[np.ndarray]
+    reward: np.ndarray
+    next_obs: list[np.ndarray]
+    terminated: np.ndarray
+    truncated: np.ndarray
+    next_info: Flat
+    extras: Flat
+
+
+class Intake:
+    def __init__(self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any], info_keys: Any) -> None:
+        for name, space in (("observation_space", observation_space), ("action_space", action_space)):
+            if not isinstance(space, spaces.Space):
+                raise TypeError(f"{name} must be one env's gymnasium.Space, such as envs.single_{name}, got {space!r}")
+        self.observations, self.actions = Layout(observation_space), Layout(action_space)
+        self.info_keys = info_key_set(info_keys)
+        self._keeps_info = self.info_keys is None or bool(self.info_keys)
+        self._all: Envs = np.arange(0), range(0)
+
+    def envs(self, env_ids: Any, count: int = 0) -> Envs:
+        """Distinct env ids; None stands for the first `count`."""
+        if env_ids is None:
+            everyone = self._all
+            if len(everyone[1]) != count:
+                everyone = self._all = np.arange(count), range(count)
+            return everyone
+        if type(env_ids) is np.ndarray and env_ids.dtype is _INT64 and env_ids.ndim == 1:
+            listed = env_ids.tolist()
+            if listed and min(listed) >= 0 and len(set(listed)) == len(listed):
+                return env_ids, listed
+        listed = env_id_list(env_ids, 2**63)
+        return np.array(listed, np.int64), listed
+
+    def repeating_envs(self, env_id: Any, count: int) -> Envs:
+        """The env of each row of a batch; None stands for env 0."""
+        array = np.zeros(count, np.int64) if env_id is None else np.asarray(untensored(env_id))
+        if array.shape != (count,) or (count and (array.dtype.kind not in "iu" or array.astype(np.int64).min() < 0)):
+            raise ValueError(f"batch.env_id must be None or {count} integers of 0 or more, got {array!r}")
+        return array.astype(np.int64), array.tolist()
+
+    def count(self, name: str, column: Any) -> int:
+        try:
+            return len(column)
+        except TypeError:
+            raise Misfit((), "one row per env", f"{column!r}; for a single env, add an axis of length 1").named(
+                name, (), "add"
+            ) from None
+
+    def count_observations(self, obs: Any) -> int:
+        try:
+            parts = self.observations.flatten(obs)
+        except Misfit as misfit:
+            raise misfit.named("obs", (), "add") from None
+        return self.count("obs", parts[0] if parts else None)
+
+    def steps(
+        self,
+        envs: Envs,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        next_info: Any,
+        extras: Any,
+    ) -> Steps:
+        env_ids, listed = envs
+        count, ndarray = len(listed), np.ndarray
+        shape = (count,)
+        # Arrays that need no conversion are recognised inline: on small batches, calls are most of the cost.
+        if not (type(reward) is ndarray and reward.shape == shape and reward.dtype in _FLOATS):
+            reward = _scalars("reward", _REWARD, reward, listed)
+        if not (type(terminated) is ndarray and terminated.shape == shape and terminated.dtype is _BOOL):
+            terminated = _scalars("terminated flag", _FLAG, terminated, listed)
+        if not (type(truncated) is ndarray and truncated.shape == shape and truncated.dtype is _BOOL):
+            truncated = _scalars("truncated flag", _FLAG, truncated, listed)
+        actions = self.columns("action", self.actions, action, listed)
+        return Steps(
+            count,
+            env_ids,
+            listed,
+            actions if self.actions.fixed else [detached(column) for column in actions],
+            reward,
+            self.columns("next_obs", self.observations, next_obs, listed),
+            terminated,
+            truncated,
+            _NOTHING if next_info is None else self.info("next_info", next_info, count),
+            _NOTHING if extras is None else annex.flatten("extras", extras, shape),
+        )
+
+    def columns(self, name: str, layout: Layout, batch: Any, listed: Sequence[int]) -> list[np.ndarray]:
+        if type(batch) is np.ndarray and layout.fixed and not layout.nested:
+            leaf = layout.leaves[0]
+            if batch.dtype is leaf.dtype and batch.shape == (len(listed), *leaf.shape):
+                return [batch]
+        try:
+            parts = zip(layout.leaves, layout.flatten(batch), strict=True)
+            return [leaf.column(untensored(part), len(listed)) for leaf, part in parts]
+        except Misfit as misfit:
+            raise misfit.named(name, dict.fromkeys(listed), "add") from None
+
+    def info(self, name: str, info: Any, count: int) -> Flat:
+        if info is None or not self._keeps_info:
+            return _NOTHING
+        return annex.flatten(name, info, (count,), self.info_keys)
+
+
+def _scalars(name: str, leaf: Leaf, value: Any, listed: Sequence[int]) -> np.ndarray:
+    try:
+        return leaf.conform(untensored(value), (len(listed),))
+    except Misfit as misfit:
+        raise misfit.named(name, dict.fromkeys(listed), "add") from None

@@ -1,0 +1,84 @@
+"""Large zeroed arrays whose pages cost nothing until written, and go back to the system when dropped."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+_HUGE_PAGE = 2 << 20
+CHUNK_BYTES = 4 << 20  # the most that a pass over a whole buffer holds at a time
+
+
+class Block:
+    """An array that can gain rows. On Linux a large one is remapped, so growing needs no second copy."""
+
+    def __init__(self, rows: int, shape: tuple[int, ...], dtype: Any) -> None:
+        self.shape, self.dtype = shape, np.dtype(dtype)
+        self.row_bytes = math.prod(shape) * self.dtype.itemsize
+        self._map, self.array = self._allocate(rows)
+
+    def grow(self, rows: int) -> None:
+        if not self._remap(rows):
+            mapping, array = self._allocate(rows)
+            array[: len(self.array)] = self.array
+            self.array, self._map = array, mapping
+
+    def _allocate(self, rows: int) -> tuple[mmap.mmap | None, np.ndarray]:
+        if self.dtype.hasobject:
+            return None, np.empty((rows, *self.shape), self.dtype)
+        if rows * self.row_bytes < _HUGE_PAGE // 8:
+            return None, np.zeros((rows, *self.shape), self.dtype)
+        try:
+            mapping = mmap.mmap(-1, self._map_bytes(rows), access=mmap.ACCESS_COPY)
+        except OSError as error:
+            raise MemoryError(f"cannot reserve {rows * self.row_bytes} bytes for a buffer: {error}") from error
+        if sys.platform == "linux":
+            # Writing a frame to fresh 4 kB pages costs several times the copy itself. A kernel may decline.
+            with contextlib.suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE)
+        return mapping, self._view(mapping, rows)
+
+    def _remap(self, rows: int) -> bool:
+        if self._map is None or sys.platform != "linux":
+            return False
+        held = len(self.array)
+        try:
+            del self.array  # a mapping cannot move while an array points into it
+            self._map.resize(self._map_bytes(rows))
+            held = rows
+        except (BufferError, OSError):  # a view lives on, in a traceback for example
+            return False
+        finally:
+            self.array = self._view(self._map, held)
+        return True
+
+    def _map_bytes(self, rows: int) -> int:
+        size = rows * self.row_bytes
+        return size if size < 4 * _HUGE_PAGE else -(-size // _HUGE_PAGE) * _HUGE_PAGE
+
+    def _view(self, mapping: mmap.mmap, rows: int) -> np.ndarray:
+        return np.frombuffer(mapping, self.dtype, rows * math.prod(self.shape)).reshape(rows, *self.shape)
+
+
+def zeros(rows: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Zeros, or None for dtype object."""
+    return Block(rows, shape, dtype).array
+
+
+def extended(array: np.ndarray, rows: int) -> np.ndarray:
+    longer = zeros(rows, array.shape[1:], array.dtype)
+    longer[: len(array)] = array
+    return longer
+
+
+def spans(start: int, stop: int, row_bytes: int = 64) -> Iterator[tuple[int, int]]:
+    """Cut a range of rows into pieces of about `CHUNK_BYTES`."""
+    step = max(1, CHUNK_BYTES // max(row_bytes, 8))
+    for low in range(start, stop, step):
+        yield low, min(low + step, stop)

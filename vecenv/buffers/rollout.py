@@ -1,0 +1,150 @@
+"""The on-policy buffer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv.arguments import integer, number
+from vecenv.buffers import reading
+from vecenv.buffers.base import Buffer, make_rng
+from vecenv.buffers.batch import Batch
+from vecenv.buffers.episodes import climb
+from vecenv.buffers.frames import groups_of
+from vecenv.buffers.intake import Intake
+from vecenv.buffers.store import Store
+from vecenv.buffers.values import per_row
+from vecenv.errors import NotEnoughData
+
+
+@dataclass(frozen=True)
+class _Estimates:
+    ids: range  # the rows that were stored when these were computed
+    gamma: float
+    advantage: np.ndarray
+    value_target: np.ndarray
+
+
+class RolloutBuffer(Buffer):
+    """Steps for on-policy learning, with generalised advantage estimates. It grows until `clear()`.
+
+    The spaces are one env's. `info_keys` are the top-level info keys to keep, or "all". It is thread-safe.
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        *,
+        seed: int | np.random.SeedSequence | None = None,
+        info_keys: Any = (),
+    ) -> None:
+        intake = Intake(observation_space, action_space, info_keys)
+        super().__init__(intake, Store(16, intake, groups_of(intake.observations, None), grows=True))
+        self._rng = make_rng(seed)
+        self._estimates: _Estimates | None = None
+
+    @property
+    def capacity(self) -> None:
+        """None: nothing is evicted."""
+        return None
+
+    def __repr__(self) -> str:
+        return f"<RolloutBuffer of {len(self)} rows>"
+
+    def get(self, ids: Any, *, n_step: int = 1, gamma: float = reading.GAMMA) -> Batch:
+        """The transitions that start at these rows, with their advantages if those have been computed."""
+        with self._lock:
+            return self._estimated(super().get(ids, n_step=n_step, gamma=gamma))
+
+    def compute_advantages(
+        self, value_fn: Callable[[Batch], Any], gamma: float = reading.GAMMA, gae_lambda: float = 0.95
+    ) -> None:
+        """Give every row `advantage` and `value_target`, from `extras["value"]`, the value of its `obs`.
+
+        advantage[t] = reward[t] + gamma * V[t + 1] - V[t] + gamma * gae_lambda * advantage[t + 1], where the last
+        term stops at a segment's end. There V[t + 1] is 0 after termination. For the rows that end otherwise (by
+        truncation, at a cut, or as an env's newest), `value_fn(batch)` is called once and returns V(batch.next_obs).
+        """
+        if not callable(value_fn):
+            raise TypeError(f"value_fn must be a function that returns the values of batch.next_obs, got {value_fn!r}")
+        gamma, gae_lambda = number("gamma", gamma, 0, 1), number("gae_lambda", gae_lambda, 0, 1)
+        with self._lock:
+            rows, ids = self._store.rows, self._some_ids()
+            slots, count = ids % rows.capacity, len(ids)
+            values, following = self._values(ids, slots), rows.walk(ids, 1)[1]
+            ends = following < 0
+            following = np.where(ends, count, following - rows.oldest)  # ends point to one more row, of zeros
+            next_values = np.append(values, 0)[following]
+            unfinished = ends & ~rows.field["terminated"][slots]
+            if unfinished.any():
+                batch = reading.transitions(self._store, ids[unfinished], 1, gamma)
+                next_values[unfinished] = per_row("the result of value_fn", value_fn(batch), len(batch))
+            sums = np.append(rows.field["reward"][slots] + gamma * next_values - values, 0)
+            following, factor = np.append(following, count), gamma * gae_lambda
+            while following.min() < count:  # each pass doubles the number of terms summed
+                sums, following, factor = sums + factor * sums[following], following[following], factor * factor
+            advantage, target = sums[:-1].astype(np.float32), (sums[:-1] + values).astype(np.float32)
+            self._estimates = _Estimates(range(ids[0], ids[-1] + 1), gamma, advantage, target)
+
+    def minibatches(self, count: int, length: int | None = None) -> Iterator[Batch]:
+        """One shuffled pass over all rows, in `count` near-equal parts.
+
+        With `length`, each segment is cut into consecutive sequences of that length, the last zero-padded, and the
+        parts are of sequences. Either way each row appears once.
+        """
+        count, length = integer("count", count), None if length is None else integer("length", length)
+        with self._lock:
+            rows, ids = self._store.rows, self._some_ids()
+            if self._estimates is not None and self._estimates.ids.stop != rows.end:
+                raise RuntimeError("rows were added after compute_advantages; call it again, or clear() before adding")
+            if length is not None:
+                previous = rows.walk(ids, 1, backward=True)[1]
+                _, positions = climb(np.where(previous < 0, ids, previous) - rows.oldest)
+                ids = ids[positions % length == 0]
+            if len(ids) < count:
+                units = "rows" if length is None else f"sequences of length {length}"
+                raise NotEnoughData(f"count={count} minibatches need as many {units}, but the buffer has {len(ids)}")
+            parts = np.array_split(self._rng.permutation(ids), count)
+        return (self._minibatch(part.copy(), length) for part in parts)
+
+    def clear(self) -> None:
+        """Drop every row. Ids go on counting, and open episodes go on."""
+        with self._lock:
+            self._estimates = None
+            self._store.clear()
+
+    def _some_ids(self) -> np.ndarray:
+        if not len(self):
+            raise NotEnoughData("the buffer is empty; collect steps first")
+        return self.ids()
+
+    def _values(self, ids: np.ndarray, slots: np.ndarray) -> np.ndarray:
+        extras, key = self._store.rows.annexes[2], (("value",), False)
+        values, present = extras.read_column(key, slots) if key in extras.columns else (ids, ids < 0)
+        if not present.all():
+            raise ValueError(
+                f"compute_advantages needs extras['value'] in every row, but id {ids[~present][0]} has none; "
+                "have the policy return vecenv.Decision(action, {'value': value})"
+            )
+        return per_row("extras['value']", values, len(ids))
+
+    def _minibatch(self, ids: np.ndarray, length: int | None) -> Batch:
+        with self._lock:
+            self._require_stored(ids)
+            gamma = reading.GAMMA if self._estimates is None else self._estimates.gamma
+            if length is None:
+                return self._estimated(reading.transitions(self._store, ids, 1, gamma))
+            return self._estimated(reading.sequences(self._store, ids, None, length, 0, False, gamma))
+
+    def _estimated(self, batch: Batch) -> Batch:
+        estimates, ids = self._estimates, batch.id if batch.step_id is None else batch.step_id
+        if estimates is not None and ids.max(initial=-1) < estimates.ids.stop:
+            places, zero = np.maximum(ids - estimates.ids.start, 0), np.float32(0)
+            batch.advantage = np.where(ids >= 0, estimates.advantage[places], zero)
+            batch.value_target = np.where(ids >= 0, estimates.value_target[places], zero)
+        return batch

@@ -1,0 +1,337 @@
+"""Choosing rows: uniformly or by priority, among those that the limits leave eligible. Samplers hold no data."""
+
+from __future__ import annotations
+
+import bisect
+import sys
+from typing import Any
+
+import numpy as np
+
+from vecenv.arguments import integer, number
+from vecenv.buffers.memory import zeros
+from vecenv.buffers.rows import Rows
+from vecenv.buffers.sumtree import Cover, SumTree
+from vecenv.buffers.values import per_row, untensored
+from vecenv.errors import NotEnoughData
+
+
+class Prioritized:
+    """Prioritized replay: a row is drawn with probability P proportional to `(priority + eps) ** alpha`.
+
+    Its weight is `P ** -beta`, divided by the largest such weight in the "buffer" or in the "batch" (`normalize`).
+    With `anneal_steps`, `beta` rises in a line and reaches 1 after that many sample calls. `beta` can be set at any
+    time; the line then starts from there. New rows get the largest priority so far, which starts at 1.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        anneal_steps: int | None = None,
+        eps: float = 1e-6,
+        normalize: str = "buffer",
+    ) -> None:
+        if normalize not in ("buffer", "batch"):
+            raise ValueError(f"normalize must be 'buffer' or 'batch', got {normalize!r}")
+        self._alpha = number("alpha", alpha, 0, sys.float_info.max)
+        self._anneal_steps = None if anneal_steps is None else integer("anneal_steps", anneal_steps)
+        self._eps = number("eps", eps, 0, sys.float_info.max)
+        self._normalize = normalize
+        self.beta = beta
+
+    alpha = property(lambda self: self._alpha)
+    anneal_steps = property(lambda self: self._anneal_steps)
+    eps = property(lambda self: self._eps)
+    normalize = property(lambda self: self._normalize)
+
+    @property
+    def beta(self) -> float:
+        """The exponent that the next sample will use."""
+        return self._beta
+
+    @beta.setter
+    def beta(self, value: float) -> None:
+        self._beta = number("beta", value, 0, 1)
+        self._chosen = [self._beta]  # a new list each time: every buffer that uses this object sees that it was set
+
+    def __repr__(self) -> str:
+        return f"Prioritized({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("alpha", "beta", "anneal_steps", "eps", "normalize")}
+
+
+class Annealing:
+    """One buffer's progress along its `Prioritized`'s schedule for beta."""
+
+    def __init__(self, settings: Prioritized) -> None:
+        self._settings, self._chosen = settings, settings._chosen
+        self.calls, self.from_call, self.from_beta = 0, 0, self._chosen[0]
+
+    def beta(self) -> float:
+        settings = self._settings
+        if settings._chosen is not self._chosen:
+            self._chosen = settings._chosen
+            self.from_call, self.from_beta = self.calls, self._chosen[0]
+        steps = settings._anneal_steps
+        if steps is None or self.from_call >= steps:
+            return self.from_beta
+        if self.calls >= steps:
+            return 1.0
+        return self.from_beta + (1 - self.from_beta) * (self.calls - self.from_call) / (steps - self.from_call)
+
+    def advance(self) -> None:
+        self.calls += 1
+        self._settings._beta = self.beta()
+
+    def state(self) -> dict[str, Any]:
+        self.beta()
+        return {"calls": self.calls, "from_call": self.from_call, "from_beta": self.from_beta}
+
+    def restore(self, calls: int, from_call: int, from_beta: float) -> None:
+        self.calls, self.from_call = integer("calls", calls, 0), integer("from_call", from_call, 0, calls)
+        self.from_beta = number("from_beta", from_beta, 0, 1)
+        self._settings._beta = self.beta()
+
+
+class Sampler:
+    """Uniform draws. Versions never fall while `max_staleness` is set, so the stale rows are always the oldest."""
+
+    annealing: Annealing | None = None
+
+    def __init__(self, rows: Rows, rng: np.random.Generator, max_staleness: int | None) -> None:
+        self.rows, self.rng = rows, rng
+        self._max_staleness = max_staleness
+        self._fresh_from = 0
+
+    @property
+    def nbytes(self) -> int:
+        return 0
+
+    def set_version(self, version: int) -> None:
+        rows = self.rows
+        if self._max_staleness is not None and len(rows):
+            if version < rows.version:
+                raise ValueError(
+                    f"version cannot go back from {rows.version} to {version} while max_staleness applies to stored "
+                    "rows; call clear() first"
+                )
+            versions, limit = rows.field["version"], version - self._max_staleness
+            self._fresh_from = bisect.bisect_left(
+                range(rows.end), limit, rows.oldest, key=lambda row: versions.item(row % rows.capacity)
+            )
+        rows.version = version
+
+    def fresh_from(self) -> int:
+        """The id of the oldest row that is stored and not stale."""
+        return max(self._fresh_from, self.rows.oldest)
+
+    def catch_up(self) -> None:
+        """Bring what is derived from the rows up to date."""
+
+    def eligible(self) -> int:
+        return self.rows.end - self.fresh_from()
+
+    def can_draw(self, count: int) -> bool:
+        return self.eligible() > 0
+
+    def draw(self, count: int, within: slice | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """The ids, slots and weights (None: all 1) of `count` rows, each now counted as used."""
+        span = self._span(within)
+        if not span:
+            raise self._nothing(count, within)
+        fractions = self.rng.random(count)
+        fractions *= len(span)
+        ids = fractions.astype(np.int64)  # several times quicker than `integers`, and as even for any real capacity
+        if span.step != 1:
+            ids *= span.step
+        ids += span.start
+        slots = ids % self.rows.capacity
+        self.use(slots)
+        return ids, slots, None
+
+    def use(self, slots: np.ndarray) -> None:
+        self.rows.any_drawn = True
+        np.add.at(self.rows.uses, slots, 1)
+
+    def _span(self, within: slice | None) -> range:
+        """The ids in a slice of `ids()` that are not stale, ascending."""
+        if within is None:
+            return range(self.fresh_from(), self.rows.end)
+        span = range(self.rows.oldest, self.rows.end)[within]
+        span = span if span.step > 0 else span[::-1]
+        return span[bisect.bisect_left(span, self._fresh_from) :]
+
+    def _nothing(self, count: int, within: slice | None) -> NotEnoughData:
+        if not len(self.rows):
+            return NotEnoughData("the buffer is empty; add steps first, and ask can_sample before sampling")
+        where = "" if within is None else f" in sample_range={within}"
+        return NotEnoughData(
+            f"cannot draw {count} rows{where}: of {len(self.rows)} stored, {self.eligible()} are eligible. A row is "
+            "not drawn past max_uses or max_staleness, or with a priority and eps of 0"
+        )
+
+
+class TreeSampler(Sampler):
+    """Draws through a sum tree, in which a row's mass is 0 unless it is eligible. Needed for priorities or `max_uses`.
+
+    The rows and `priorities` are the truth. The tree follows them, and is rebuilt if an update was interrupted.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        rng: np.random.Generator,
+        max_staleness: int | None,
+        max_uses: int | None,
+        settings: Prioritized | None,
+    ) -> None:
+        super().__init__(rows, rng, max_staleness)
+        self._max_uses, self._settings = max_uses, settings
+        self.annealing = None if settings is None else Annealing(settings)
+        self.priorities = zeros(0 if settings is None else rows.capacity, (), np.float64)
+        self.largest = 1.0
+        self.prioritized_to = 0  # rows from this id on are still to get their first priority
+        self.tree = SumTree(rows.capacity)
+        self._shown = (0, 0)  # the ids that the tree reflects
+        self._torn = False
+        self._strata = np.arange(0.0)
+
+    @property
+    def nbytes(self) -> int:
+        return self.tree.nbytes + self.priorities.nbytes
+
+    def eligible(self) -> int:
+        self.catch_up()
+        return self.tree.count
+
+    def can_draw(self, count: int) -> bool:
+        self.catch_up()
+        return self._has(count, None)
+
+    def draw(self, count: int, within: slice | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        self.catch_up()
+        rows, cover = self.rows, None if within is None else self._cover(self._span(within))
+        if not self._has(count, cover):
+            raise self._nothing(count, within)
+        lowest = self.tree.lowest
+        if self._max_uses is None:
+            slots = self._find(count, cover)
+            masses = self.tree.sums.take(slots)
+            self.use(slots)
+        else:
+            slots, masses = self._draw_limited(count, cover, self._max_uses)
+        ids = slots + (rows.oldest - rows.oldest % rows.capacity)
+        ids[ids < rows.oldest] += rows.capacity
+        if self._settings is None or self.annealing is None:
+            return ids, slots, None
+        np.divide(lowest if self._settings._normalize == "buffer" else masses.min(), masses, out=masses)
+        weights = np.power(masses, self.annealing.beta(), out=masses).astype(np.float32)
+        self.annealing.advance()
+        return ids, slots, weights
+
+    def use(self, slots: np.ndarray) -> None:
+        if self._max_uses is None:
+            super().use(slots)
+            return
+        self.catch_up()
+        self._torn = True
+        super().use(slots)
+        spent = slots[self.rows.uses[slots] >= self._max_uses]
+        self.tree.assign(spent, np.zeros(len(spent)))
+        self._torn = False
+
+    def check(self, name: str, priorities: Any, count: int) -> np.ndarray:
+        """One priority for each of `count` rows, or one for all, as a new array."""
+        priorities = untensored(priorities)
+        values = per_row(name, np.full(count, priorities) if np.ndim(priorities) == 0 else priorities, count).copy()
+        # Below this, the masses of a full buffer have a finite sum.
+        ceiling = (1e300 / self.rows.capacity) ** (1 / max(self._settings._alpha if self._settings else 1, 1))
+        if count and not (values.min() >= 0 and values.max() <= ceiling):
+            row = int(np.flatnonzero(~((values >= 0) & (values <= ceiling)))[0])
+            raise ValueError(
+                f"{name} must be finite, not negative, and at most {ceiling:.3g}, but row {row} is {values[row]}; "
+                "nothing was changed"
+            )
+        return values
+
+    def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        """Set the priorities of stored rows. Where an id repeats, its last value stays."""
+        self.catch_up()
+        slots = ids % self.rows.capacity
+        self._torn = True
+        self.largest = max(self.largest, float(priorities.max(initial=0)))
+        self.priorities[slots] = priorities
+        self.tree.assign(slots, self._masses(ids, slots, priorities))
+        self._torn = False
+
+    def catch_up(self) -> None:
+        """Give new rows their priority and mass, and take the mass of those that have left or gone stale."""
+        rows, low = self.rows, self.fresh_from()
+        if self._shown == (low, rows.end) and not self._torn:
+            return
+        if self._torn:
+            self.tree, self._shown = SumTree(rows.capacity), (low, low)
+        self._torn = True
+        if self._settings is not None:
+            for start, stop in rows.slot_ranges(max(self.prioritized_to, rows.oldest), rows.end):
+                self.priorities[start:stop] = self.largest
+        self.prioritized_to = rows.end
+        old_low, old_end = self._shown
+        # The slot of a row more than a lap old belongs to a newer row, which one of these two loops reaches.
+        for _, slots in rows.chunks(max(old_low, rows.end - rows.capacity), low):
+            self.tree.assign(slots, np.zeros(len(slots)))
+        for ids, slots in rows.chunks(max(old_end, low), rows.end):
+            priorities = None if self._settings is None else self.priorities[slots]
+            self.tree.assign(slots, self._masses(ids, slots, priorities))
+        self._shown, self._torn = (low, rows.end), False
+
+    def _masses(self, ids: np.ndarray, slots: np.ndarray, priorities: np.ndarray | None) -> np.ndarray:
+        if self._settings is None or priorities is None:
+            masses = np.ones(len(slots))
+        else:
+            masses = np.power(priorities + self._settings._eps, self._settings._alpha)
+        if self._max_uses is not None:
+            masses[self.rows.uses[slots] >= self._max_uses] = 0
+        if self._fresh_from > self.rows.oldest:
+            masses[ids < self._fresh_from] = 0
+        return masses
+
+    def _cover(self, span: range) -> Cover:
+        if span.step == 1 and span:
+            return self.tree.cover(self.rows.slot_ranges(span.start, span.stop))
+        return [(0, np.arange(span.start, span.stop, span.step) % self.rows.capacity)]
+
+    def _has(self, count: int, cover: Cover | None) -> bool:
+        """Whether `count` draws are possible: rows may repeat, but not past `max_uses`."""
+        needed = 1 if self._max_uses is None else count
+        if cover is None and self.tree.count >= needed:
+            return True
+        slots = self.tree.occupied(needed, cover)
+        if self._max_uses is None:
+            return len(slots) > 0
+        return self._max_uses * len(slots) - int(self.rows.uses[slots].sum()) >= count
+
+    def _find(self, count: int, cover: Cover | None) -> np.ndarray:
+        fractions = self.rng.random(count)
+        if self._settings is not None:  # one draw from each of `count` equal strata of the mass
+            if len(self._strata) != count:
+                self._strata = np.arange(float(count))
+            fractions += self._strata
+            fractions /= count
+        return self.tree.find(fractions, cover)
+
+    def _draw_limited(self, count: int, cover: Cover | None, max_uses: int) -> tuple[np.ndarray, np.ndarray]:
+        """Draw again for each draw that would take its row past `max_uses` within this batch."""
+        kept, masses = [], []
+        while count:
+            slots = self._find(count, cover)
+            order = slots.argsort(kind="stable")
+            repeat = np.empty(count, np.int64)
+            repeat[order] = np.arange(count) - slots[order].searchsorted(slots[order])
+            kept.append(slots[self.rows.uses[slots] + repeat < max_uses])
+            masses.append(self.tree.sums.take(kept[-1]))
+            self.use(kept[-1])
+            count -= len(kept[-1])
+        return np.concatenate(kept), np.concatenate(masses)

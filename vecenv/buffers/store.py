@@ -1,0 +1,205 @@
+"""The store under both buffers: a ring of rows, the pools of frames they point to, and the ways to write to them.
+
+It has no lock and checks no arguments: its buffer does both.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+
+from vecenv.buffers import reading
+from vecenv.buffers.annex import Flat
+from vecenv.buffers.batch import Batch
+from vecenv.buffers.frames import Group, Pool, StackPool, pieces
+from vecenv.buffers.intake import Envs, Intake, Steps
+from vecenv.buffers.rows import Rows
+from vecenv.buffers.streams import Streams
+from vecenv.buffers.values import equal_rows
+
+
+class Store:
+    def __init__(
+        self,
+        capacity: int,
+        intake: Intake,
+        groups: Sequence[Group],
+        *,
+        compress: bool = False,
+        folder: str | None = None,
+        grows: bool = False,
+    ) -> None:
+        self.observations, self.actions = intake.observations, intake.actions
+        self._stack_shapes = [group.stack for group in groups]
+        self._grows = grows
+        self.rows = Rows(capacity, self._stack_shapes, self.actions)
+        self.sources: weakref.WeakSet[Streams] = weakref.WeakSet()  # weak: a dropped writer pins no frames
+        self.pools = [
+            (StackPool if group.stack else Pool)(i, group, self.observations, self.rows, self.sources, compress, folder)
+            for i, group in enumerate(groups)
+        ]
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + sum(pool.nbytes for pool in self.pools)
+
+    def new_streams(self) -> Streams:
+        streams = Streams(self._stack_shapes)
+        self.sources.add(streams)
+        return streams
+
+    def start(self, streams: Streams, envs: Envs, obs: list[np.ndarray], info: Flat) -> None:
+        env_ids, listed = envs
+        streams.enrol(listed)
+        places = streams.places(env_ids, listed)
+        heads = [pool.start(obs, len(listed)) for pool in self.pools]
+        if not streams.open.isdisjoint(listed):
+            streams.cut(list(streams.open.intersection(listed)))
+        for table, head in zip(streams.heads, heads, strict=True):
+            table[places] = head
+        streams.first[places] = True
+        if info or streams.info.columns:
+            streams.info.write(places, streams.info.admit(info))
+        streams.open.update(listed)
+
+    def append(self, streams: Streams, steps: Steps, evicted: list[Batch] | None) -> np.ndarray:
+        """Store one step of each of some open streams. Rows that leave are added to `evicted`, if that is a list."""
+        count, rows = steps.count, self.rows
+        places = streams.places(steps.env_ids, steps.listed)
+        if steps.extras:
+            rows.annexes[2].require_shapes("extras", steps.extras)
+        values = [streams.last[places], streams.first[places], steps.env_ids]
+        values += steps.reward, steps.terminated, steps.truncated
+        heads = []
+        for pool in self.pools:
+            values.append(streams.heads[pool.number][places])
+            heads.append(pool.follow(values[-1], steps.next_obs, count))
+        values += heads
+        values += steps.actions
+        has_info = steps.next_info or streams.info.columns
+        ids = np.arange(rows.end, rows.end + count)
+        try:
+            self._commit(steps, values, streams.info.view(places) if has_info else {}, evicted)
+            for number, head in enumerate(heads):
+                streams.heads[number][places] = head
+            streams.last[places] = ids
+            streams.first[places] = False
+            if has_info:
+                streams.info.write(places, streams.info.admit(steps.next_info))
+            if steps.terminated.tobytes().strip(b"\0") or steps.truncated.tobytes().strip(b"\0"):
+                streams.open.difference_update(steps.env_ids[steps.terminated | steps.truncated].tolist())
+        except BaseException:
+            streams.cut(steps.listed)  # they may no longer match the rows, and must not be continued
+            raise
+        return ids
+
+    def add(
+        self,
+        streams: Streams,
+        steps: Steps,
+        obs: list[np.ndarray],
+        info: Flat,
+        evicted: list[Batch] | None,
+        *,
+        repeats: bool = False,
+    ) -> np.ndarray:
+        """Store whole transitions, in time order, finding out which continue their env's last.
+
+        With `repeats`, an env may have several rows.
+        """
+        rows, ids = self.rows, np.arange(self.rows.end, self.rows.end + steps.count)
+        rows.annexes[2].require_shapes("extras", steps.extras)
+        streams.enrol(steps.listed)
+        places = np.asarray(streams.places(steps.env_ids, list(steps.listed)))
+        done = steps.terminated | steps.truncated
+        earlier, newest = _order(steps.env_ids) if repeats else (None, slice(None))
+        source, previous = self._sources(streams, places, steps, obs, done, earlier)
+        frames = [pool.pairs(obs, steps.next_obs, streams.heads[pool.number][places], source) for pool in self.pools]
+        values = [previous, source == -2, steps.env_ids, steps.reward, steps.terminated, steps.truncated]
+        values += [*(pair[0] for pair in frames), *(pair[1] for pair in frames), *steps.actions]
+        try:
+            self._commit(steps, values, info, evicted)
+            places, env_ids = places[newest], steps.env_ids[newest]
+            for table, (_, following) in zip(streams.heads, frames, strict=True):
+                table[places] = following[newest]
+            streams.last[places] = ids[newest]
+            streams.open.update(env_ids.tolist())
+            streams.open.difference_update(env_ids[done[newest]].tolist())
+        except BaseException:
+            streams.cut(list(set(steps.listed)))
+            raise
+        return ids
+
+    def _sources(
+        self,
+        streams: Streams,
+        places: np.ndarray,
+        steps: Steps,
+        obs: list[np.ndarray],
+        done: np.ndarray,
+        earlier: np.ndarray | None,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, where its `obs` is already held (see `Pool.pairs`), and the id of the row it links back to."""
+        expected = np.fromiter(map(streams.open.__contains__, steps.listed), bool, steps.count)
+        source, previous = np.full(steps.count, -2), streams.last[places]
+        waiting = (expected if earlier is None else expected & (earlier < 0)).nonzero()[0]
+        same = np.ones(len(waiting), bool)
+        for pool in self.pools:
+            some = None if len(waiting) == steps.count else waiting
+            same &= pool.holds(streams.heads[pool.number][places[waiting]], obs, some)
+        source[waiting[same]] = -1
+        if earlier is not None:
+            later = (earlier >= 0).nonzero()[0]
+            previous[later], expected[later] = self.rows.end + earlier[later], ~done[earlier[later]]
+            later = later[expected[later]]
+            for before, after in zip(steps.next_obs, obs, strict=True):
+                parts = [later[part] for part in pieces(len(later), after)]
+                later = np.concatenate([later[:0], *(p[equal_rows(before[earlier[p]], after[p])] for p in parts)])
+            source[later] = earlier[later]
+        previous[expected & (source == -2)] = -1  # a break in mid-episode is a cut
+        return source, previous
+
+    def _commit(self, steps: Steps, values: list[np.ndarray], info: Flat, evicted: list[Batch] | None) -> None:
+        rows, count = self.rows, steps.count
+        if self._grows and len(rows) + count > rows.capacity:
+            rows.grow(max(2 * rows.capacity, len(rows) + count))
+            for pool in self.pools:
+                pool.reserve(rows.capacity)
+        flats: Sequence[Flat] = ()
+        infos, next_infos, extras = rows.annexes
+        if info or steps.next_info or steps.extras or infos.columns or next_infos.columns or extras.columns:
+            flats = infos.admit(info), next_infos.admit(steps.next_info), extras.admit(steps.extras)
+        if evicted is None and rows.end % rows.capacity + count <= rows.capacity:
+            rows.write(count, values, flats)
+            return
+        low = 0
+        while low < count:
+            size = min(count - low, rows.capacity - rows.end % rows.capacity)
+            if evicted is not None and len(rows) + size > rows.capacity:
+                evicted.append(reading.transitions(self, np.arange(rows.oldest, rows.end + size - rows.capacity)))
+            part = slice(low, low + size)
+            some = [{key: (column[part], mask[part]) for key, (column, mask) in flat.items()} for flat in flats]
+            rows.write(size, [value[part] for value in values], some)
+            low += size
+
+    def clear(self) -> None:
+        """Drop every row. Open streams go on from where they are."""
+        self.rows.evict(self.rows.end)
+        for pool in self.pools:
+            pool.discard_unused()
+
+    def close(self) -> None:
+        for pool in self.pools:
+            for storage in pool.storages:
+                storage.close()
+
+
+def _order(env_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:
+    """For each row, the row before it of the same env, or -1; and the last row of each env."""
+    order = np.argsort(env_ids, kind="stable")
+    same = env_ids[order[1:]] == env_ids[order[:-1]]
+    earlier = np.full(len(env_ids), -1)
+    earlier[order[1:][same]] = order[:-1][same]
+    return earlier, order[np.append(~same, True)]
