@@ -35,7 +35,7 @@ class Block:
         if rows * self.row_bytes < _HUGE_PAGE // 8:
             return None, np.zeros((rows, *self.shape), self.dtype)
         try:
-            mapping = mmap.mmap(-1, self._map_bytes(rows), access=mmap.ACCESS_COPY)
+            mapping = mmap.mmap(-1, self._map_bytes(rows), flags=mmap.MAP_PRIVATE)
         except OSError as error:
             raise MemoryError(f"cannot reserve {rows * self.row_bytes} bytes for a buffer: {error}") from error
         if sys.platform == "linux":

@@ -304,14 +304,15 @@ class ReplayBuffer(Buffer):
         return store, Sampler(store.rows, rng, self._max_staleness)
 
     def _adopt(self, store: Store, sampler: Sampler, draws: Draws, limiter_counts: dict[str, int]) -> None:
-        old = self._store
-        for streams in old.sources:
-            streams.cut()
-            store.sources.add(streams)
-        vars(self).update(_store=store, _sampler=sampler, _draws=draws, _episodes=None)
-        old.close()
-        if self._gate is not None:
-            self._gate.reset(**limiter_counts)
+        with self._lock:
+            old = self._store
+            for streams in old.sources:
+                streams.cut()
+                store.sources.add(streams)
+            vars(self).update(_store=store, _sampler=sampler, _draws=draws, _episodes=None)
+            old.close()
+            if self._gate is not None:
+                self._gate.reset(**limiter_counts)
 
     def _draw(
         self, count: int, steps: int, within: slice | None
