@@ -118,6 +118,9 @@ class Layout:
         self.fixed = all(leaf.fixed for leaf in self.leaves)
         self.nbytes = sum(leaf.nbytes for leaf in self.leaves if leaf.fixed)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layout, (self.space,)
+
     def _grow(self, space: spaces.Space[Any], path: tuple[Any, ...]) -> Any:
         """The space's nesting as dicts and tuples, with each leaf's index in its place."""
         if len(path) > MAX_DEPTH:
@@ -127,7 +130,8 @@ class Layout:
         if isinstance(space, spaces.Tuple):
             return tuple(self._grow(part, (*path, i)) for i, part in enumerate(space.spaces))
         if isinstance(space, _FIXED):
-            self.leaves.append(Leaf(path, space, tuple(map(int, space.shape or ())), np.dtype(space.dtype), True))
+            dtype = np.dtype(np.dtype(space.dtype).str)  # NumPy's own instance, not an unpickled copy: `is` finds it
+            self.leaves.append(Leaf(path, space, tuple(map(int, space.shape or ())), dtype, True))
         else:
             self.leaves.append(Leaf(path, space, (), _OBJECT, False))
         return len(self.leaves) - 1

@@ -41,6 +41,19 @@ def available_memory() -> int:
     return max(available, 0)
 
 
+def process_tree_memory(root: psutil.Process) -> int:
+    """Bytes used by a process and its descendants, with shared pages divided among their users (PSS) on Linux."""
+    return sum(process_memory(process) for process in [root, *root.children(recursive=True)])
+
+
+def process_memory(process: psutil.Process) -> int:
+    try:
+        usage = process.memory_full_info()
+    except psutil.Error:  # it has just ended, or is another user's
+        return 0
+    return int(getattr(usage, "pss", usage.rss))
+
+
 def describe_bytes(count: float) -> str:
     """Say "2.15 GB (2150400000 bytes)"."""
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

@@ -1,0 +1,72 @@
+"""From the spaces that the envs report to the spaces of the runner."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium import Space
+from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector.utils import batch_differing_spaces
+
+from vecenv.errors import SpaceMismatch
+from vecenv.layout import Layout, Leaf
+
+
+@dataclass(frozen=True)
+class Agreement:
+    single_observation_space: Space[Any]
+    observation_space: Space[Any] | None  # None where it is the single space, batched
+    single_action_space: Space[Any]
+    metadata: dict[str, Any]
+    render_mode: str | None
+
+
+def agree(runner: str, reports: Sequence[tuple[Any, ...]], observation_mode: Any) -> Agreement:
+    """Check one (observation space, action space, metadata, render mode) for each env against the first."""
+    single, action_space, metadata, render_mode = reports[0]
+    batched = None
+    if isinstance(observation_mode, tuple):
+        batched, single = observation_mode
+    checked = set()  # envs whose spaces are equal share one report
+    for i, report in enumerate(reports):
+        if id(report) in checked:
+            continue
+        checked.add(id(report))
+        # Programs match the first two messages, so they are worded as Gymnasium's.
+        if observation_mode == "same" and not _alike(report[0], single, exactly=True):
+            problem = (
+                f"{runner}(..., observation_mode='same') however the sub-environments observation spaces are not "
+                f"equivalent. Env 0 has {single} and env {i} has {report[0]}. If this is intentional, use "
+                "`observation_mode='different'` instead."
+            )
+        elif not _alike(report[0], single, exactly=False):
+            problem = (
+                f"{runner}(..., observation_mode='different' or custom space) however the sub-environments observation "
+                f"spaces do not share a common shape and dtype. Expected {single}, and env {i} has {report[0]}."
+            )
+        elif not _alike(report[1], action_space, exactly=True):
+            problem = f"all envs must have one action space, but env 0 has {action_space} and env {i} has {report[1]}."
+        else:
+            continue
+        raise SpaceMismatch(f"env {i}, in construct: {problem}", [i], "construct")
+    if observation_mode == "different":
+        batched = batch_differing_spaces([report[0] for report in reports])
+    return Agreement(single, batched, action_space, metadata, render_mode)
+
+
+def _alike(one: Space[Any], other: Space[Any], exactly: bool) -> bool:
+    if one is other:
+        return True
+    ours, theirs = ({leaf.path: leaf for leaf in Layout(space).leaves} for space in (one, other))
+    return ours.keys() == theirs.keys() and all(_leaves_alike(ours[path], theirs[path], exactly) for path in ours)
+
+
+def _leaves_alike(one: Leaf, other: Leaf, exactly: bool) -> bool:
+    a, b = one.space, other.space
+    if type(a).__eq__ is object.__eq__:
+        return type(a) is type(b)  # copies of a custom space with no equality, from different processes
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return bool(a == b) or (not exactly and (type(a) is type(b) if one.fixed else is_space_dtype_shape_equiv(a, b)))

@@ -1,0 +1,88 @@
+"""The options that every runner takes, checked."""
+
+from __future__ import annotations
+
+import multiprocessing
+from dataclasses import dataclass
+from typing import Any
+
+from gymnasium import Space
+from gymnasium.vector import AutoresetMode
+
+from vecenv import arguments
+
+
+@dataclass(frozen=True)
+class Options:
+    num_workers: int | None  # None leaves the number to the backend
+    autoreset_mode: AutoresetMode
+    observation_mode: str | tuple[Space[Any], Space[Any]]
+    env_timeout: float | None
+    max_restarts: int
+    worker_threads: int | None
+    info_keys: frozenset[Any] | None  # None keeps all
+    context: str | None
+
+
+def check_options(
+    *,
+    num_workers: int | None = None,
+    autoreset_mode: AutoresetMode | str = AutoresetMode.NEXT_STEP,
+    observation_mode: Any = "same",
+    env_timeout: float | None = None,
+    max_restarts: int = 0,
+    worker_threads: int | None = 1,
+    info_keys: Any = "all",
+    context: str | None = None,
+    copy: bool = True,
+    daemon: bool = True,
+    shared_memory: bool = True,
+    worker: None = None,
+    max_concurrency: int | None = None,
+    **unknown: Any,
+) -> Options:
+    """`copy`, `daemon` and `shared_memory` are Gymnasium's. No value of them changes a result, so they do nothing."""
+    if unknown:
+        known = ", ".join(check_options.__kwdefaults__ or ())
+        raise TypeError(
+            f"unknown option {', '.join(f'{k}={v!r}' for k, v in unknown.items())}. The options are {known}; "
+            "arguments for the env go in make(..., env_kwargs={...})"
+        )
+    if worker is not None:
+        raise ValueError(f"worker={worker!r} cannot be used: a worker here steps several envs. Use an env wrapper")
+    if context is not None and context not in multiprocessing.get_all_start_methods():
+        raise ValueError(f"context must be None or one of {multiprocessing.get_all_start_methods()}, got {context!r}")
+    limits = {"num_workers": num_workers, "max_concurrency": max_concurrency}
+    return Options(
+        num_workers=min((arguments.integer(k, v) for k, v in limits.items() if v is not None), default=None),
+        autoreset_mode=_autoreset_mode(autoreset_mode),
+        observation_mode=_observation_mode(observation_mode),
+        env_timeout=None if env_timeout is None else arguments.number("env_timeout", env_timeout, above=True),
+        max_restarts=arguments.integer("max_restarts", max_restarts, 0),
+        worker_threads=None if worker_threads is None else arguments.integer("worker_threads", worker_threads),
+        info_keys=arguments.info_key_set(info_keys),
+        context=context,
+    )
+
+
+def _autoreset_mode(value: Any) -> AutoresetMode:
+    for mode in AutoresetMode:
+        if value in (mode, mode.value, mode.name, mode.name.lower()):
+            return mode
+    names = [mode.value for mode in AutoresetMode]
+    raise ValueError(f"autoreset_mode must be a gymnasium.vector.AutoresetMode or one of {names}, got {value!r}")
+
+
+def _observation_mode(value: Any) -> Any:
+    # Programs match these messages, so they are worded as Gymnasium's.
+    if isinstance(value, tuple) and len(value) == 2:
+        if not all(isinstance(space, Space) for space in value):
+            raise TypeError(
+                f"Expected both elements of observation_mode to be Spaces, got {type(value[0])} and {type(value[1])}"
+            )
+    elif value not in ("same", "different"):
+        raise ValueError(
+            "Invalid `observation_mode`, expected: 'same' or 'different' or tuple of single and batch observation "
+            f"space, actual got {value}"
+        )
+    return value

@@ -1,0 +1,1 @@
+"""How a request reaches a group of envs, and how its results come back."""

@@ -1,0 +1,192 @@
+"""The life of a worker process, from its own side.
+
+It inherits a socket, a status file and, for shared memory, the block's file. The status file starts with three int64s:
+what the group is doing, the number of requests begun, and where the closing report starts. Stack dumps follow them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import functools
+import mmap
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from vecenv.parcels import seal_for_parent
+from vecenv.workers.block import map_block
+from vecenv.workers.channel import EMPTY, Channel, Waiter, frame
+from vecenv.workers.failures import Failure
+from vecenv.workers.group import Group, Reply, Request, Rules
+from vecenv.workers.slots import SPARE, Plan, Slots, private_memory
+
+STATUS_SIZE = 24
+# Simulators and X servers use SIGUSR1 and SIGUSR2 themselves.
+DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGUSR2", 0)
+THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
+_WRITES_ROWS = ("step", "step_timed", "reset")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The first message."""
+
+    ids: range
+    factories: Callable[[int], Callable[[], Any]] | None  # None where they were inherited by fork
+    rules: Rules
+    argv: list[str]
+    spin: float
+
+
+def main(channel_fd: int, status_fd: int, block_fd: int) -> None:
+    """The entry of a fresh interpreter, whose environment and process group are set already."""
+    _run(channel_fd, status_fd, block_fd, None)
+
+
+def main_in_context(fds: list[Any], environment: dict[str, str], threads: int | None, factories: Any) -> None:
+    """The entry of a `multiprocessing` child, which has loaded NumPy and may have a copy of the parent's state."""
+    os.setpgid(0, 0)
+    os.environ.update(environment)
+    if threads is not None:
+        threadpoolctl.threadpool_limits(threads)
+        if "torch" in sys.modules:
+            sys.modules["torch"].set_num_threads(threads)
+    np.random.seed()
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.seed()
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    channel_fd, status_fd, block_fd = map(int, fds)
+    _run(channel_fd, status_fd, block_fd, factories)
+
+
+def _run(channel_fd: int, status_fd: int, block_fd: int, inherited: Any) -> None:
+    # Ctrl-C is the parent's to handle. A handler, since envs' own children would inherit SIG_IGN.
+    signal.signal(signal.SIGINT, lambda number, stack: None)
+    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # this is a background process group, and envs may print
+    for fd in (channel_fd, status_fd, block_fd):
+        if fd >= 0:
+            os.set_inheritable(fd, False)
+    faulthandler.enable(status_fd)
+    faulthandler.register(DUMP_SIGNAL, status_fd)
+    server = _Server(Channel(socket.socket(fileno=channel_fd)), status_fd, block_fd, inherited)
+    try:
+        server.serve()
+    except BaseException as error:
+        # An env's sys.exit() or the like. Leave at once, so that the status still names that env.
+        os.write(status_fd, traceback.format_exc().encode(errors="backslashreplace"))
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        code = error.code if isinstance(error, SystemExit) else 1
+        os._exit(code if isinstance(code, int) else int(code is not None))
+    server.close()
+
+
+class _Server:
+    def __init__(self, channel: Channel, status_fd: int, block_fd: int, inherited: Any) -> None:
+        self._channel, self._status_fd, self._block_fd, self._inherited = channel, status_fd, block_fd, inherited
+        self._status = memoryview(mmap.mmap(status_fd, STATUS_SIZE)).cast("q")
+        self._waiter = self._new_waiter(0.0)
+        self._blocked = functools.partial(channel.wait_writable, None)
+        self._group: Any = None
+        self._private: Slots | None = None  # where results go when no memory is shared
+
+    def _new_waiter(self, spin: float) -> Waiter:
+        waiter = Waiter(spin)
+        waiter.register(self._channel.fd, select.POLLIN)
+        return waiter
+
+    def serve(self) -> None:
+        """Answer requests until the parent closes the channel or dies."""
+        status, send, blocked = self._status, self._channel.send, self._blocked
+        for request in self._requests():
+            status[1] += 1
+            try:
+                if request[0][0] == "_":
+                    getattr(self, request[0])(request[3])
+                elif self._private is not None and request[0] in _WRITES_ROWS:
+                    self._answer_with_rows(request, self._private)
+                else:
+                    reply = self._answer(request)
+                    send(EMPTY if reply is None else frame(seal_for_parent(reply)), blocked)
+            except ConnectionError:
+                return
+
+    def _requests(self) -> Iterator[Request]:
+        # Step requests repeat. Nothing changes a request, so one object can serve again.
+        cached = functools.lru_cache(64)(pickle.loads)
+        receive = self._channel.receive
+        while True:
+            self._waiter.wait(None)
+            try:
+                frames = receive()
+            except EOFError:
+                return
+            for body, _ in frames:
+                yield cached(body) if len(body) < 80 and type(body) is bytes else pickle.loads(body)
+
+    def _answer(self, request: Request) -> Reply:
+        try:
+            reply: Reply = self._group.handle(request)
+        except Exception as error:  # outside any one env, such as an action that does not unpickle
+            ids = request[2] or list(self._group.ids)
+            return None, None, [Failure(error, ids, "step" if "step" in request[0] else "call")], 0.0
+        return reply
+
+    def _answer_with_rows(self, request: Request, slots: Slots) -> None:
+        method, _, ids, payload = request
+        reply = self._answer((method, SPARE, ids, payload))
+        parts = slots.export(None if ids is None else [i - self._group.ids.start for i in ids])
+        size = sum(map(len, parts))
+        head = frame(b"" if reply is None else seal_for_parent(reply), size)
+        for data in [b"".join([head, *parts])] if size < 1 << 16 else [head, *parts]:  # type: ignore[list-item]
+            self._channel.send(data, self._blocked)
+
+    def close(self) -> None:
+        failures = self._group.close() if self._group else []
+        start = os.lseek(self._status_fd, 0, os.SEEK_END)
+        os.write(self._status_fd, pickle.dumps(failures))
+        self._status[2] = start
+
+    # Messages for the process itself. They get no reply frame.
+
+    def _setup(self, setup: Setup) -> None:
+        sys.argv = setup.argv
+        self._waiter = self._new_waiter(setup.spin)
+        self._group = Group(setup.ids, setup.factories or self._inherited, setup.rules, self._status, remote=True)
+
+    def _attach(self, payload: tuple[bytes, int, int]) -> None:
+        layouts, num_envs, count = payload
+        observations, actions = pickle.loads(layouts)
+        ids = self._group.ids
+        if self._block_fd >= 0:
+            plan = Plan(observations, actions, num_envs, count)
+            self._group.attach(Slots(plan, map_block(self._block_fd, plan.size)), slice(ids.start, ids.stop))
+        else:
+            plan = Plan(observations, actions, len(ids), 1)
+            self._private = Slots(plan, private_memory(plan.size))
+            self._group.attach(self._private, slice(None))
+
+    def _echo(self, token: bytes) -> None:
+        self._channel.send(token, self._blocked)

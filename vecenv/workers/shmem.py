@@ -1,0 +1,30 @@
+"""Groups in child processes that share the parent's slots, so that the socket carries little more than a doorbell."""
+
+from __future__ import annotations
+
+import os
+
+from vecenv.workers import block
+from vecenv.workers.failures import Failure
+from vecenv.workers.slots import Plan, Slots
+from vecenv.workers.subproc import SubprocCrew
+
+
+class ShmemCrew(SubprocCrew):
+    shares_memory = True
+
+    def start(self) -> None:
+        # Workers inherit the file while it is empty. It gets its size once they have reported their spaces.
+        self._block_fd = block.anonymous_file()
+        super().start()
+
+    def allocate(self, plan: Plan) -> Slots:
+        block.reserve(self._block_fd, plan.size)
+        return Slots(plan, block.map_block(self._block_fd, plan.size), shared=True)
+
+    def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
+        try:
+            return super().stop(grace)
+        finally:
+            if self._block_fd >= 0:
+                os.close(self._block_fd)

@@ -1,0 +1,164 @@
+"""The block of memory that holds a runner's results and actions, and the leases on it.
+
+    | reward | terminated | truncated | actions | observation slot 0 | slot 1 | slot 2 | slot 3 |
+      written by workers, copied out    parent    spare: copied out    lent to the caller, no copy
+
+Every array has one row per env. An env's rows belong to its worker from the parent's request until the worker's
+reply, and to the parent otherwise; the channel that carries the two orders the writes. A lent slot belongs to the
+caller, who may write to it: it is neither read nor named in a request until the last view of it is gone.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv.layout import Layout
+from vecenv.machine import available_memory, describe_bytes
+
+SPARE = 0
+# A loop holds the last result while it asks for the next, and often the one before it too.
+_LENDABLE = 3
+# Below this many bytes a batch, a copy costs less than a lease.
+_LEND_FROM = 32 * 1024
+# Actions keep the caller's dtype. Rows are spaced for the widest, so that two dtypes in flight never overlap.
+ACTION_ITEMSIZE = 8
+_ALIGN = 64
+
+_shared: weakref.WeakSet[Slots] = weakref.WeakSet()
+
+
+class Plan:
+    """Where each array lies in the block."""
+
+    def __init__(self, observations: Layout, actions: Layout, num_envs: int, count: int) -> None:
+        self.observations, self.actions, self.num_envs, self.count = observations, actions, num_envs, count
+        widths = [8, 1, 1] + [math.prod(leaf.shape) * ACTION_ITEMSIZE * leaf.fixed for leaf in actions.leaves]
+        self.head_offsets, self.head_size = self._pack(widths)
+        self.leaf_offsets, self.slot_size = self._pack([leaf.nbytes * leaf.fixed for leaf in observations.leaves])
+        self.size = self.head_size + count * self.slot_size
+
+    def _pack(self, row_sizes: list[int]) -> tuple[list[int], int]:
+        offsets, end = [], 0
+        for size in row_sizes:
+            offsets.append(end)
+            end += -(-size * self.num_envs // _ALIGN) * _ALIGN
+        return offsets, end
+
+    @classmethod
+    def fit(cls, observations: Layout, actions: Layout, num_envs: int, copies: int) -> Plan:
+        """The fastest plan that fits in memory beside `copies` batches of observations held elsewhere."""
+        least = cls(observations, actions, num_envs, 1)
+        needed, available = least.size + copies * least.slot_size, available_memory()
+        if needed > available:
+            raise MemoryError(
+                f"{num_envs} envs with {describe_bytes(observations.nbytes)} of observation each need "
+                f"{describe_bytes(needed)} of memory, and {describe_bytes(available)} is available. "
+                "Use fewer envs, or shrink the observations in a wrapper"
+            )
+        roomy = needed + _LENDABLE * least.slot_size <= available / 2
+        return cls(observations, actions, num_envs, 1 + _LENDABLE) if roomy and least.slot_size >= _LEND_FROM else least
+
+
+def private_memory(size: int) -> memoryview:
+    memory = np.zeros(size + _ALIGN, np.uint8)
+    start = -memory.ctypes.data % _ALIGN
+    return memory[start : start + size].data
+
+
+class Slots:
+    """One process's views of the block. Leaves of no fixed size have columns of objects, private to the process."""
+
+    def __init__(self, plan: Plan, memory: Any, shared: bool = False) -> None:
+        self.plan, self.memory = plan, memory
+        n = plan.num_envs
+        self.reward = np.ndarray(n, np.float64, memory, plan.head_offsets[0])
+        self.terminated = np.ndarray(n, bool, memory, plan.head_offsets[1])
+        self.truncated = np.ndarray(n, bool, memory, plan.head_offsets[2])
+        self.columns = [self._columns(self._root(slot)) for slot in range(plan.count)]
+        self._actions: dict[tuple[int, str], np.ndarray] = {}
+        self._leases: dict[int, Any] = dict.fromkeys(range(1, plan.count), _no_lease)
+        if shared:
+            _shared.add(self)
+
+    def _root(self, slot: int) -> np.ndarray:
+        # Its base is not an array, so NumPy makes it the base of every view, and of views of those.
+        plan = self.plan
+        return np.frombuffer(self.memory, np.uint8, plan.slot_size, plan.head_size + slot * plan.slot_size)
+
+    def _columns(self, root: np.ndarray) -> list[np.ndarray]:
+        n = self.plan.num_envs
+        return [
+            np.ndarray((n, *leaf.shape), leaf.dtype, root, offset) if leaf.fixed else np.empty(n, object)
+            for leaf, offset in zip(self.plan.observations.leaves, self.plan.leaf_offsets, strict=True)
+        ]
+
+    def actions(self, index: int, dtype: str) -> np.ndarray:
+        """The rows of one action leaf, read as `dtype`."""
+        view = self._actions.get((index, dtype))
+        if view is None:
+            shape = self.plan.actions.leaves[index].shape
+            strides = (math.prod(shape) * ACTION_ITEMSIZE, *np.empty(shape, dtype).strides)
+            offset = self.plan.head_offsets[3 + index]
+            view = np.ndarray((self.plan.num_envs, *shape), dtype, self.memory, offset, strides)
+            self._actions[index, dtype] = view
+        return view
+
+    def free_slot(self) -> int:
+        """A slot for a whole batch: one that can be lent if there is any, else the spare."""
+        for slot, lease in self._leases.items():
+            if lease() is None:
+                return slot
+        return SPARE
+
+    def observations(self, slot: int, rows: np.ndarray | None = None) -> Any:
+        """A batch that is the caller's own: a copy of the spare slot, or a lease on another."""
+        layout, columns = self.plan.observations, self.columns[slot]
+        if rows is not None:
+            return layout.batch([column[rows] for column in columns])
+        if slot == SPARE:
+            return (
+                layout.batch([column.copy() for column in columns])
+                if layout.nested or not layout.fixed
+                else columns[0].copy()
+            )
+        root = self._root(slot)
+        self._leases[slot] = weakref.ref(root)
+        views = zip(layout.leaves, self._columns(root), columns, strict=True)
+        return layout.batch([view if leaf.fixed else own for leaf, view, own in views])
+
+    def _fixed(self, slot: int) -> list[np.ndarray]:
+        leaves = zip(self.plan.observations.leaves, self.columns[slot], strict=True)
+        return [self.reward, self.terminated, self.truncated, *[column for leaf, column in leaves if leaf.fixed]]
+
+    def export(self, rows: Sequence[int] | None) -> list[np.ndarray]:
+        """The results in these rows of the spare slot as flat bytes, for a worker that shares no memory."""
+        arrays = self._fixed(SPARE)
+        return [(array if rows is None else array[rows]).reshape(-1).view(np.uint8) for array in arrays]
+
+    def absorb(self, slot: int, rows: slice | list[int], data: Any) -> None:
+        """Copy in what `export` gave."""
+        count, offset = rows.stop - rows.start if isinstance(rows, slice) else len(rows), 0
+        for array in self._fixed(slot):
+            part = np.ndarray((count, *array.shape[1:]), array.dtype, data, offset)
+            array[rows] = part
+            offset += part.nbytes
+
+
+def _no_lease() -> None:
+    """Stands in for a dead weak reference."""
+
+
+def _retire_lent_slots() -> None:
+    """A forked child may hold a lent slot for ever, and the parent cannot see when it lets go."""
+    for slots in list(_shared):
+        slots._leases = {slot: lease for slot, lease in slots._leases.items() if lease() is None}
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_retire_lent_slots)

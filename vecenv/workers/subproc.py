@@ -1,0 +1,208 @@
+"""Groups in child processes, with everything sent over a socket."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import secrets
+import select
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from vecenv.errors import name_envs
+from vecenv.machine import usable_cores
+from vecenv.parcels import seal_for_worker
+from vecenv.workers import process, reaper
+from vecenv.workers.base import Crew, Worker
+from vecenv.workers.channel import Frame, Waiter, frame
+from vecenv.workers.child import Setup
+from vecenv.workers.failures import Failure
+from vecenv.workers.group import Reply, Request
+from vecenv.workers.shipping import Shipment, ship_registry
+from vecenv.workers.slots import Slots
+
+# How long a worker, and the parent, may spin before they sleep.
+_WORKER_SPIN = float(os.environ.get("WS", 300e-6))
+_PARENT_SPIN = float(os.environ.get("PS", 100e-6))
+# After an interrupt, a worker has this long to finish what it was doing before it is replaced.
+RESYNC_GRACE = 2.0
+
+
+class ProcessWorker(Worker):
+    def __init__(self, ids: range, factories: Any, backlog: set[ProcessWorker]) -> None:
+        super().__init__(ids)
+        self.factories = factories
+        self.child: Any = None
+        # Frames read while a send was blocked. The socket no longer shows them, so the crew's backlog does.
+        self._early: list[Frame] = []
+        self._backlog = backlog
+        self._encoded: tuple[Any, bytes] = (None, b"")
+        self._lost: Exception | None = None
+
+    def adopt(self, child: process.Child | None) -> None:
+        self.child, self._lost = child, None
+        self.forget()
+
+    def forget(self) -> None:
+        self._early = []
+        self._backlog.discard(self)
+
+    def post(self, request: Request) -> None:
+        if request is not self._encoded[0]:
+            self._encoded = (request, frame(pickle.dumps(request, pickle.HIGHEST_PROTOCOL)))
+        try:
+            self.child.channel.send(self._encoded[1], self._blocked)
+        except (ConnectionError, EOFError):
+            self._backlog.add(self)
+
+    def _blocked(self) -> None:
+        # The worker may itself be blocked on a large reply.
+        self.child.channel.wait_writable(0.05, or_readable=True)
+        self._early += self.child.channel.receive()
+        self._backlog.add(self)
+        try:
+            self.check()
+        except RuntimeError as error:
+            self._lost = error
+            raise EOFError from None
+
+    def take(self) -> Iterable[tuple[Reply, Any]]:
+        frames: Sequence[Frame]
+        if self._early:
+            frames, self._early = self._early, []
+        elif self._lost:
+            raise self._lost
+        else:
+            try:
+                frames = self.child.channel.receive()
+            except EOFError:
+                raise self.child.death() from None
+        return [(pickle.loads(body) if body else None, tail) for body, tail in frames]
+
+    def check(self) -> None:
+        if self._lost:
+            raise self._lost
+        if self.child.exit_code() is not None:
+            raise self.child.death()
+        self.child.check_progress()
+
+
+class SubprocCrew(Crew):
+    _block_fd = -1
+    _guard: Any = None
+
+    def start(self) -> None:
+        if os.name != "posix":
+            raise OSError("worker processes need Linux or macOS. Use the dummy backend here")
+        cores = usable_cores()
+        slices = self.split(cores)
+        # With more workers than cores, a spin only takes time from one that has work.
+        self._spin = _WORKER_SPIN if len(slices) <= cores else 0.0
+        self._waiter = Waiter(_WORKER_SPIN if len(slices) < cores else min(self._spin, _PARENT_SPIN))
+        self._by_fd: dict[int, ProcessWorker] = {}
+        self._backlog: set[ProcessWorker] = set()
+        if self.options.context == "fork":
+            sources: list[Any] = [self.factories[ids.start : ids.stop].__getitem__ for ids in slices]
+        else:
+            registry = ship_registry()
+            sources = [Shipment(self.factories, ids, registry) for ids in slices]
+        self.workers = [ProcessWorker(ids, source, self._backlog) for ids, source in zip(slices, sources, strict=True)]
+        self._guard = process.Guard()
+        # All are launched before any is spoken to, so that they start side by side.
+        for worker in self.workers:
+            self._launch(worker)
+        for worker in self.workers:
+            self._set_up(worker)
+
+    def _launch(self, worker: ProcessWorker) -> None:
+        inherited = worker.factories if self.options.context == "fork" else None
+        worker.adopt(process.Child(worker.ids, self.options, self._block_fd, inherited))
+        self._guard.tell("+", worker.child)
+        self._by_fd[worker.child.channel.fd] = worker
+        self._waiter.register(worker.child.channel.fd, select.POLLIN)
+
+    def _set_up(self, worker: ProcessWorker) -> None:
+        shipped = None if self.options.context == "fork" else worker.factories
+        worker.post(("_setup", 0, None, Setup(worker.ids, shipped, self.rules, sys.argv, self._spin)))
+
+    def attach(self, worker: ProcessWorker, slots: Slots) -> None:
+        plan = slots.plan
+        spaces = seal_for_worker((plan.observations, plan.actions))
+        worker.post(("_attach", 0, None, (spaces, plan.num_envs, plan.count)))
+
+    def wait(self, timeout: float) -> Iterable[Worker]:
+        if self._backlog:
+            waiting = list(self._backlog)
+            self._backlog.clear()
+            return waiting
+        by_fd = self._by_fd
+        return [by_fd[fd] for fd, _ in self._waiter.wait(timeout)]
+
+    def replace(self, worker: ProcessWorker) -> None:
+        if worker.child is not None:
+            old = worker.child
+            self._waiter.unregister(old.channel.fd)
+            del self._by_fd[old.channel.fd]
+            worker.adopt(None)
+            process.end([old], self._guard)
+        self._launch(worker)
+        self._set_up(worker)
+
+    def resync(self) -> list[Worker]:
+        token = secrets.token_bytes(16)
+        deadline = time.monotonic() + RESYNC_GRACE
+        waiting = [worker for worker in self.workers if worker.child and not worker.child.channel.torn]
+        synced = []
+
+        def give_up() -> None:
+            raise EOFError
+
+        for worker in waiting:
+            worker.forget()
+            with contextlib.suppress(ConnectionError, EOFError):
+                worker.child.channel.send(frame(pickle.dumps(("_echo", 0, None, token))), give_up)
+        while waiting and time.monotonic() < deadline:
+            self._waiter.wait(0.01)
+            for worker in list(waiting):
+                try:
+                    if worker.child.channel.skip_to(token):
+                        synced.append(worker)
+                        waiting.remove(worker)
+                except EOFError:
+                    waiting.remove(worker)
+        return [worker for worker in self.workers if worker not in synced]
+
+    def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
+        children = [worker.child for worker in self.workers if worker.child]
+        failures: list[Failure] = []
+        complaints = []
+        try:
+            alive = [child for child in children if child.exit_code() is None]
+            for child in alive:
+                child.hang_up()
+            deadline = time.monotonic() + grace
+            for child in alive if grace else ():
+                exited, report = child.wait(deadline), child.closing_report()
+                if report is not None:
+                    failures += report
+                elif exited:
+                    complaints.append(str(child.death()))
+                else:
+                    ids, phase = child.doing()
+                    complaints.append(
+                        f"{name_envs(ids)} was still in {phase} {grace:g} s after close(), and was killed"
+                    )
+        finally:
+            for worker in self.workers:
+                worker.adopt(None)
+            if self._guard:
+                process.end(children, self._guard)
+                self._guard.stop()
+        return failures, complaints
+
+    def abandon(self, worker: ProcessWorker) -> None:
+        if worker.child:
+            reaper.sweep({worker.child.pid: worker.child.tag})
