@@ -1,0 +1,102 @@
+import os
+import signal
+
+import pytest
+
+import vecenv
+from tests.envs import counters, one_faulty
+from tests.support import MODES, alive, eventually
+
+NEXT, SAME, DISABLED = MODES
+
+
+@pytest.fixture
+def budget(tmp_path):
+    def budget(strikes):
+        for i in range(strikes):
+            (tmp_path / str(i)).touch()
+        return tmp_path
+
+    return budget
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("fault", ["raise", "segfault", "hang"])
+def test_lost_envs_are_truncated_and_rebuilt(build, backend, budget, fault, mode):
+    if backend == "dummy" and fault != "raise":
+        pytest.skip("needs a worker process")
+    factories = one_faulty(length=9, phase="step", fault=fault, at=1, budget=budget(1))
+    factories = [lambda f=f: f(width=30_000) for f in factories]
+    envs = build(backend, factories, max_restarts=1, autoreset_mode=mode, env_timeout=0.5 if fault == "hang" else None)
+    envs.reset(seed=0)
+    envs.set_attr("length", [5, 6, 7, 8])
+    envs.set_reset_options({"level": 2})
+    envs.step([0] * 4)[0][:] = -1
+    with pytest.warns(RuntimeWarning, match="restarting.*env 3, in step"):
+        obs, reward, terminated, truncated, info = envs.step([0] * 4)
+    lost = [False, False, fault != "raise", True]
+    assert truncated.tolist() == info["restarted"].tolist() == lost and not terminated.any()
+    assert reward.tolist() == [0.0 if gone else 2.0 for gone in lost]
+    assert (info["final_obs"] if mode is SAME else obs)[3][-3:].tolist() == [3, 0, 1]
+    if mode is DISABLED:
+        envs.reset(options={"reset_mask": truncated, "level": 2})
+    obs, _, _, _, info = envs.step([0] * 4)
+    assert "restarted" not in info
+    assert obs[3, :3].tolist() == [3, 0, int(mode is not NEXT)] and obs[0, 2] == 3
+    assert envs.get_attr("length") == (5, 6, 7, 8)
+    [(seed, options)] = envs.get_attr("resets")[3]
+    assert seed not in (None, 0, 1, 2, 3) and options == {"level": 2}
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.parametrize(("fault", "error"), [("raise", ZeroDivisionError), ("os_exit", vecenv.WorkerDied)])
+def test_failures_in_a_row_run_out(build, budget, fault, error):
+    folder = budget(9)
+    envs = build("shmem", one_faulty(phase="step", fault=fault, budget=folder), max_restarts=2)
+    envs.reset()
+    with pytest.raises(error, match="max_restarts=2"):
+        for _ in range(20):
+            envs.step([0] * 4)
+    assert len(list(folder.iterdir())) == 6
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+def test_a_good_step_clears_the_count(build, budget):
+    folder = budget(4)
+    envs = build("shmem", one_faulty(phase="step", fault="os_exit", at=1, budget=folder), max_restarts=1)
+    envs.reset()
+    assert sum("restarted" in envs.step([0] * 4)[4] for _ in range(16)) == 4
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.parametrize("fault", ["raise", "os_exit"])
+@pytest.mark.parametrize("phase", ["reset", "autoreset"])
+def test_a_failed_reset_is_done_again(build, budget, phase, fault):
+    envs = build("shmem", one_faulty(length=1, phase=phase, fault=fault, budget=budget(1)), max_restarts=1)
+    obs, info = envs.reset(seed=10)
+    if phase == "autoreset":
+        envs.step([0] * 4)
+        obs, _, _, truncated, info = envs.step([0] * 4)
+        assert not truncated.any()
+    assert info["restarted"][3] and obs[:, 2].tolist() == [0] * 4
+    assert envs.np_random_seed[3] != 13 and (phase == "autoreset" or envs.np_random_seed[2] == 12)
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+def test_idle_death_then_call_and_first_ready(build, process_backend):
+    envs = build(process_backend, counters([9] * 4), max_restarts=1)
+    envs.reset()
+    os.kill(pid := envs.call("pid")[0], signal.SIGKILL)
+    assert eventually(lambda: not alive(pid))
+    assert envs.get_attr("index") == (0, 1, 2, 3)
+    envs.send([0] * 4)
+    assert envs.recv()[3].tolist() == [True, True, False, False]
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+def test_a_call_that_kills_is_raised_and_the_envs_go_on(build):
+    envs = build("shmem", one_faulty(phase="call", fault="segfault"), max_restarts=1)
+    envs.reset()
+    with pytest.raises(vecenv.WorkerDied, match="env 3, in call"):
+        envs.call("poke")
+    assert envs.step([0] * 4)[4]["restarted"].tolist() == [False, False, True, True]

@@ -1,0 +1,131 @@
+"""Workers start from wherever users run Python."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
+import time
+from functools import partial
+
+import numpy as np
+import pytest
+import threadpoolctl
+
+import vecenv
+from tests.envs import Counter, counters
+from tests.support import run_script
+
+IN_MAIN = """
+import dataclasses, gymnasium as gym, vecenv
+
+@dataclasses.dataclass
+class Note:
+    text: str
+
+class Oops(Exception):
+    pass
+
+class Mine(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(9)
+    def reset(self, *, seed=None, options=None):
+        return 7, {"note": Note("hello")}
+    def step(self, action):
+        raise Oops()
+
+gym.register("Mine-v0", Mine)
+with vecenv.ShmemVectorEnv([lambda: gym.make("Mine-v0")] * 2, context=CONTEXT) as envs:
+    obs, info = envs.reset()
+    try:
+        envs.step([0, 0])
+    except Oops:
+        print(obs.tolist(), info["note"][1] == Note("hello"))
+"""
+
+
+@pytest.mark.parametrize("context", [None, "fork"])
+def test_unguarded_script(tmp_path, context):
+    assert run_script(tmp_path, IN_MAIN.replace("CONTEXT", repr(context))) == "[7, 7] True\n"
+
+
+def test_python_dash_c(tmp_path):
+    command = [sys.executable, "-c", IN_MAIN.replace("CONTEXT", "None")]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60) == "[7, 7] True\n"
+
+
+def test_notebook_kernel(tmp_path):
+    from jupyter_client import KernelManager
+
+    manager = KernelManager(transport="ipc", ip=str(tmp_path / "k"), connection_file=str(tmp_path / "k.json"))
+    manager.start_kernel(cwd=str(tmp_path))
+    client, messages = manager.blocking_client(), []
+    try:
+        client.start_channels()
+        client.wait_for_ready(60)
+        client.execute_interactive(IN_MAIN.replace("CONTEXT", "None"), timeout=60, output_hook=messages.append)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert "[7, 7] True" in "".join(message["content"].get("text", "") for message in messages)
+
+
+def test_workers_import_only_what_their_env_needs(tmp_path):
+    (tmp_path / "heavy.py").write_text("import torch, gymnasium\nclass Heavy(gymnasium.Env): pass")
+    source = """
+        import sys, threading, vecenv
+        assert not {"torch", "numba", "ray", "h5py"} & set(sys.modules)
+        import ale_py, heavy, gymnasium as gym
+        gym.register("Heavy-v0", heavy.Heavy)
+        gym.register("Locked-v0", "x:y", kwargs={"lock": threading.Lock()})
+
+        class Spy(gym.Wrapper):
+            def loaded(self):
+                return "torch" in sys.modules
+
+        with vecenv.ShmemVectorEnv([lambda: Spy(gym.make("ALE/Pong-v5"))] * 2, num_workers=1) as envs:
+            print(envs.call("loaded"))
+    """
+    assert run_script(tmp_path, source) == "(False, False)\n"
+
+
+def start_a_process(env):
+    child = multiprocessing.get_context("spawn").Process(target=time.sleep, args=(0,))
+    child.start(), child.join()
+    return child.exitcode
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("context", [None, "fork", "spawn", "forkserver"])
+def test_contexts(build, process_backend, context):
+    np.random.seed(0)
+    envs = build(process_backend, counters([9, 9]), context=context)
+    envs.reset()
+    assert envs.step([1, 2])[1].tolist() == [1.01, 1.02]
+    assert len({os.getpid(), *envs.call("pid")}) == 3
+    assert len({np.random.random(), *envs.call("run", lambda env: np.random.random())}) == 3
+    threads = envs.call("run", lambda env: {pool["num_threads"] for pool in threadpoolctl.threadpool_info()})
+    assert threads == ({1}, {1})
+    assert envs.call_at([0], "run", start_a_process) == (0,)
+
+
+@pytest.mark.parametrize(("threads", "expected"), [(2, "2"), (None, "5")])
+def test_worker_threads(build, monkeypatch, threads, expected):
+    monkeypatch.setenv("OMP_NUM_THREADS", "5")
+    envs = build("shmem", counters([9]), worker_threads=threads)
+    assert envs.call("run", lambda env: os.environ["OMP_NUM_THREADS"]) == (expected,)
+
+
+def test_workers_start_side_by_side(build, process_backend, tmp_path):
+    def meet(i):
+        (tmp_path / str(i)).touch()
+        while len(list(tmp_path.iterdir())) < 3:
+            time.sleep(0.01)
+        return Counter(i)
+
+    assert build(process_backend, [partial(meet, i) for i in range(3)], num_workers=3).get_attr("index") == (0, 1, 2)
+
+
+def test_unpicklable_factory_is_named(build, process_backend):
+    lock = threading.Lock()
+    with pytest.raises(vecenv.EnvError, match="env 1, in construct: its factory.*_thread.lock.*context='fork'"):
+        build(process_backend, [Counter, lambda: lock and Counter()])

@@ -1,0 +1,5 @@
+import sys
+
+from vecenv.cli import main
+
+sys.exit(main())

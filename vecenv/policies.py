@@ -1,0 +1,57 @@
+"""What a policy is given and gives back, and the policy that acts at random."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from vecenv.layout import Layout
+
+
+@dataclass
+class Decision:
+    """A batch of actions, and `extras` to store with the transitions: a dict of arrays with one row for each."""
+
+    action: Any
+    extras: Mapping[str, Any] | None = None
+
+
+@dataclass
+class Context:
+    """The second argument of a policy under `pass_context`. Its rows are those of `obs`."""
+
+    env_ids: np.ndarray
+    first: np.ndarray  # True where `obs` starts an episode
+    info: dict[str, Any] = field(default_factory=dict)
+
+
+class RandomActions:
+    """Draws from the action space. Each env has a stream of its own, so its actions do not depend on the others'."""
+
+    def __init__(self, layout: Layout, num_envs: int, seed: int | None) -> None:
+        self._layout = layout
+        # A call of Space.sample costs as much as several cheap steps, so each draws many actions ahead.
+        self._ahead = max(1, min(512, 8192 // max(layout.nbytes, 1))) if layout.fixed else 1
+        self._spaces = [batch_space(copy.deepcopy(layout.space), self._ahead) for _ in range(num_envs)]
+        for space, child in zip(self._spaces, np.random.SeedSequence(seed).spawn(num_envs), strict=True):
+            space.seed(int(child.generate_state(1)[0]))
+        self._drawn = layout.empty(num_envs * self._ahead)
+        self._next = np.arange(num_envs) * self._ahead
+
+    def __call__(self, env_ids: np.ndarray) -> Any:
+        at = self._next[env_ids]
+        offset = at % self._ahead
+        if not offset.all():
+            for i in env_ids[offset == 0].tolist():
+                fresh = self._layout.columns(self._spaces[i].sample(), self._ahead)
+                for drawn, column in zip(self._drawn, fresh, strict=True):
+                    drawn[i * self._ahead : (i + 1) * self._ahead] = column
+                self._next[i] = i * self._ahead
+            at = self._next[env_ids]
+        self._next[env_ids] = at + 1
+        return self._layout.batch([drawn[at] for drawn in self._drawn])
