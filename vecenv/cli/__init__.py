@@ -1,0 +1,37 @@
+"""The `vecenv` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from vecenv.cli.targets import UsageError
+
+# Each is a module with `configure(parser)` and `run(args) -> exit status`.
+_COMMANDS = {
+    "collect": "step envs into a replay buffer",
+    "bench": "measure the runners beside their peers, or find the fastest settings for an env",
+    "check": "find what will go wrong with an env before a long run does",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="vecenv", description="Fast, exact parallel Gymnasium environments.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        module = importlib.import_module(f"vecenv.cli.{name}")
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.configure(command)
+        command.set_defaults(run=module.run)
+    args = parser.parse_args(argv)
+    sys.path.insert(0, os.getcwd())  # so that module:factory finds the user's own files, as `python -m` would
+    try:
+        return int(args.run(args))
+    except UsageError as error:
+        print(f"vecenv {args.command}: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
