@@ -135,6 +135,8 @@ class Collector:
                     self.reset()
                 self._fresh = False
                 self._run_lockstep() if self._wait_num is None else self._run_first_ready()
+                if hasattr(self._writer, "flush"):  # one that sends chunks elsewhere
+                    self._writer.flush()
                 # Envs past their share are in episodes whose start was not stored.
                 self._needs_reset = bool(episodes)
             except BaseException as error:
