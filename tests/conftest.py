@@ -3,6 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.ray_cluster import running_cluster
 from vecenv.backends import BACKENDS
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -15,14 +16,34 @@ settings.register_profile(
 settings.load_profile("vecenv")
 
 
+ON_RAY = pytest.param("ray", marks=pytest.mark.xdist_group("ray"))
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with running_cluster() as cluster:
+        yield cluster
+
+
+def _prepared(request):
+    if request.param == "ray":
+        request.getfixturevalue("cluster")
+    return request.param
+
+
 @pytest.fixture(params=["dummy", "subproc", "shmem"])
+def local_backend(request):
+    return request.param
+
+
+@pytest.fixture(params=["dummy", "subproc", "shmem", ON_RAY])
 def backend(request):
-    return request.param
+    return _prepared(request)
 
 
-@pytest.fixture(params=["subproc", "shmem"])
+@pytest.fixture(params=["subproc", "shmem", ON_RAY])
 def process_backend(request):
-    return request.param
+    return _prepared(request)
 
 
 @pytest.fixture

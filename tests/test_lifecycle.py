@@ -24,11 +24,12 @@ def family(envs):
 
 
 @pytest.mark.parametrize("end", ["close", "terminate", "drop", "crash"])
-def test_no_process_or_descriptor_outlives(process_backend, end):
+@pytest.mark.parametrize("name", ["subproc", "shmem"])
+def test_no_process_or_descriptor_outlives(name, end):
     me = psutil.Process()
     gc.collect()
     before = me.num_fds(), set(me.children())
-    envs = BACKENDS[process_backend]([partial(Parent, i, "step", "sigkill") for i in range(2)])
+    envs = BACKENDS[name]([partial(Parent, i, "step", "sigkill") for i in range(2)])
     pids = family(envs)
     if end == "crash":
         with pytest.raises(vecenv.WorkerDied):
@@ -45,10 +46,11 @@ def test_no_process_or_descriptor_outlives(process_backend, end):
         gc.enable()
 
 
-def test_a_failed_constructor_leaves_nothing(process_backend):
+@pytest.mark.parametrize("name", ["subproc", "shmem"])
+def test_a_failed_constructor_leaves_nothing(name):
     before = set(psutil.Process().children(recursive=True))
     with pytest.raises(ZeroDivisionError):
-        BACKENDS[process_backend]([partial(Parent, 0), partial(Faulty, 1, "construct", "raise")], num_workers=1)
+        BACKENDS[name]([partial(Parent, 0), partial(Faulty, 1, "construct", "raise")], num_workers=1)
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
@@ -170,10 +172,10 @@ def test_large_observations_do_not_use_dev_shm(build):
     assert not [entry for entry in worker.memory_maps() if entry.path.startswith("/dev/shm")]
 
 
-def test_what_cannot_fit_is_refused(build, backend):
+def test_what_cannot_fit_is_refused(build, local_backend):
     count = machine.available_memory() // 10**8 + 1
     with pytest.raises(MemoryError, match=r"need .* \(\d+ bytes\) of memory, and .* \(\d+ bytes\) is available"):
-        build(backend, [partial(Unbuilt, spaces.MultiBinary(10**8))] * count)
+        build(local_backend, [partial(Unbuilt, spaces.MultiBinary(10**8))] * count)
 
 
 class Unbuilt(Scripted):

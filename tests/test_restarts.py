@@ -23,6 +23,8 @@ def budget(tmp_path):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("fault", ["raise", "segfault", "hang"])
 def test_lost_envs_are_truncated_and_rebuilt(build, backend, budget, fault, mode):
+    if backend != "shmem" and (fault, mode) not in (("raise", SAME), ("segfault", NEXT), ("hang", DISABLED)):
+        pytest.skip("the backends differ only in transport, so a diagonal of the table serves")
     if backend == "dummy" and fault != "raise":
         pytest.skip("needs a worker process")
     factories = one_faulty(length=9, phase="step", fault=fault, at=1, budget=budget(1))

@@ -96,9 +96,10 @@ def start_a_process(env):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("context", [None, "fork", "spawn", "forkserver"])
-def test_contexts(build, process_backend, context):
+@pytest.mark.parametrize("name", ["subproc", "shmem"])
+def test_contexts(build, name, context):
     np.random.seed(0)
-    envs = build(process_backend, counters([9, 9]), context=context)
+    envs = build(name, counters([9, 9]), context=context)
     envs.reset()
     assert envs.step([1, 2])[1].tolist() == [1.01, 1.02]
     assert len({os.getpid(), *envs.call("pid")}) == 3

@@ -49,18 +49,23 @@ class ShmemVectorEnv(VectorEnv):
 
 
 class RayVectorEnv(VectorEnv):
-    """Envs on Ray actors. `actor_options` are Ray's own, for each actor: num_cpus, num_gpus, resources and so on."""
+    """Envs on Ray actors. `actor_options` are Ray's own, for each actor: num_cpus, num_gpus, resources and so on.
+
+    Resources that the cluster lacks are refused at once, unless `placement_timeout` gives it that many seconds to grow.
+    """
 
     def __init__(
         self,
         env_fns: Iterable[Callable[[], gym.Env[Any, Any]]],
         *,
         actor_options: Mapping[str, Any] | None = None,
-        placement_timeout: float = 30.0,
+        placement_timeout: float | None = None,
         **options: Any,
     ) -> None:
         self._actor_options = dict(actor_options or {})
-        self._placement_timeout = arguments.number("placement_timeout", placement_timeout, above=True)
+        if placement_timeout is not None:
+            placement_timeout = arguments.number("placement_timeout", placement_timeout, above=True)
+        self._placement_timeout = placement_timeout
         super().__init__(env_fns, **options)
 
     def _crew(self, options: Options) -> Crew:

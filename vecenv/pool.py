@@ -238,10 +238,22 @@ class Pool:
             fatal = next(entry for entry in again if entry[1][0] == "apply")
             again.remove(fatal)
             self._note_error(fatal[0], culprits[0], error)
-        self.crew.replace(worker)
-        self.crew.attach(worker, self.slots)
+        self._replace(worker)
         self._restart(worker, list(worker.ids), again, culprits)
         self._warn(str(error), worker.ids)
+
+    def _replace(self, worker: Worker) -> None:
+        try:
+            self.crew.replace(worker)
+        except (VecEnvError, OSError) as error:
+            self.failure = (
+                VecEnvError,
+                f"{name_envs(worker.ids)} got no new worker: {error}",
+                [*worker.ids],
+                "construct",
+            )
+            raise
+        self.crew.attach(worker, self.slots)
 
     def _restart(self, worker: Worker, ids: list[int], again: list[tuple[Job, Request]], culprits: list[int]) -> None:
         """Have these envs rebuilt, and ask again for what they still owe."""
@@ -278,8 +290,7 @@ class Pool:
         for worker in self.workers:
             worker.unanswered.clear()
         for worker in stuck:
-            self.crew.replace(worker)
-            self.crew.attach(worker, self.slots)
+            self._replace(worker)
             self._revive(worker, list(worker.ids), announce=False)
         self.busy = False
         for worker in stuck:

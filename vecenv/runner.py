@@ -249,7 +249,7 @@ class VectorEnv(gym.vector.VectorEnv):
             raise NoAsyncCallError("Calling `recv` with no env in flight. Call `send` first.", "step")
         wanted = flying if wait_num is None else min(arguments.integer("wait_num", wait_num, 1, self.num_envs), flying)
         deadline = math.inf if timeout is None else time.monotonic() + arguments.number("timeout", timeout)
-        if wanted <= len(pool.arrived) < flying and self.num_workers > 1:
+        if len(pool.arrived) < flying and self.num_workers > 1:
             pool.poll(0.0)  # an env that finished earlier may not have been heard yet
         while len(pool.arrived) < wanted and pool.poll(deadline):
             pass

@@ -51,7 +51,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_parent_ends)
 
 
-def _import_path() -> list[str]:
+def import_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
@@ -59,7 +59,7 @@ class Guard:
     """The process that ends a runner's workers if the parent dies. See `reaper.py`."""
 
     def __init__(self) -> None:
-        command = [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid()), *_import_path()]
+        command = [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid()), *import_path()]
         self._process: Any = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, start_new_session=True
         )
@@ -100,7 +100,7 @@ class Child:
         if options.context is None:
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             self._process = subprocess.Popen(
-                [sys.executable, *flags, "-c", _BOOT, *map(str, fds), *_import_path()],
+                [sys.executable, *flags, "-c", _BOOT, *map(str, fds), *import_path()],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[fd for fd in fds if fd >= 0],
                 env=os.environ | environment,

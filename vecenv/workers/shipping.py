@@ -21,7 +21,12 @@ _NAME_FIELDS = ("id", "namespace", "name", "version")
 Registry = list[tuple[tuple[Any, ...], bytes | str]]
 
 
-def ship_registry() -> Registry:
+def ship(factories: Sequence[Callable[[], Any]], slices: list[range]) -> list[Shipment]:
+    registry = _ship_registry()
+    return [Shipment(factories, ids, registry) for ids in slices]
+
+
+def _ship_registry() -> Registry:
     """Each registration's name, and its pickle or the reason that it has none."""
     shipped: Registry = []
     for spec in list(gym.registry.values()):

@@ -21,7 +21,7 @@ from vecenv.workers.channel import Frame, Waiter, frame
 from vecenv.workers.child import Setup
 from vecenv.workers.failures import Failure
 from vecenv.workers.group import Reply, Request
-from vecenv.workers.shipping import Shipment, ship_registry
+from vecenv.workers.shipping import ship
 from vecenv.workers.slots import Slots
 
 # How long a worker, and the parent, may spin before they sleep.
@@ -29,6 +29,11 @@ _WORKER_SPIN = float(os.environ.get("WS", 300e-6))
 _PARENT_SPIN = float(os.environ.get("PS", 100e-6))
 # After an interrupt, a worker has this long to finish what it was doing before it is replaced.
 RESYNC_GRACE = 2.0
+
+
+def attach_request(slots: Slots) -> Request:
+    plan = slots.plan
+    return "_attach", 0, None, (seal_for_worker((plan.observations, plan.actions)), plan.num_envs, plan.count)
 
 
 class ProcessWorker(Worker):
@@ -70,17 +75,18 @@ class ProcessWorker(Worker):
             raise EOFError from None
 
     def take(self) -> Iterable[tuple[Reply, Any]]:
-        frames: Sequence[Frame]
+        return [(pickle.loads(body) if body else None, tail) for body, tail in self.frames()]
+
+    def frames(self) -> Sequence[Frame]:
         if self._early:
             frames, self._early = self._early, []
-        elif self._lost:
+            return frames
+        if self._lost:
             raise self._lost
-        else:
-            try:
-                frames = self.child.channel.receive()
-            except EOFError:
-                raise self.child.death() from None
-        return [(pickle.loads(body) if body else None, tail) for body, tail in frames]
+        try:
+            return self.child.channel.receive()  # type: ignore[no-any-return]
+        except EOFError:
+            raise self.child.death() from None
 
     def check(self) -> None:
         if self._lost:
@@ -95,20 +101,22 @@ class SubprocCrew(Crew):
     _guard: Any = None
 
     def start(self) -> None:
-        if os.name != "posix":
-            raise OSError("worker processes need Linux or macOS. Use the dummy backend here")
         cores = usable_cores()
         slices = self.split(cores)
+        if self.options.context == "fork":
+            self.open(slices, [self.factories[ids.start : ids.stop].__getitem__ for ids in slices], cores)
+        else:
+            self.open(slices, ship(self.factories, slices), cores)
+
+    def open(self, slices: list[range], sources: list[Any], cores: int) -> None:
+        """Start a worker for each slice of ids, with its source of factories, on `cores` cores of their own."""
+        if os.name != "posix":
+            raise OSError("worker processes need Linux or macOS. Use the dummy backend here")
         # With more workers than cores, a spin only takes time from one that has work.
         self._spin = _WORKER_SPIN if len(slices) <= cores else 0.0
         self._waiter = Waiter(_WORKER_SPIN if len(slices) < cores else min(self._spin, _PARENT_SPIN))
         self._by_fd: dict[int, ProcessWorker] = {}
         self._backlog: set[ProcessWorker] = set()
-        if self.options.context == "fork":
-            sources: list[Any] = [self.factories[ids.start : ids.stop].__getitem__ for ids in slices]
-        else:
-            registry = ship_registry()
-            sources = [Shipment(self.factories, ids, registry) for ids in slices]
         self.workers = [ProcessWorker(ids, source, self._backlog) for ids, source in zip(slices, sources, strict=True)]
         self._guard = process.Guard()
         # All are launched before any is spoken to, so that they start side by side.
@@ -129,9 +137,7 @@ class SubprocCrew(Crew):
         worker.post(("_setup", 0, None, Setup(worker.ids, shipped, self.rules, sys.argv, self._spin)))
 
     def attach(self, worker: ProcessWorker, slots: Slots) -> None:
-        plan = slots.plan
-        spaces = seal_for_worker((plan.observations, plan.actions))
-        worker.post(("_attach", 0, None, (spaces, plan.num_envs, plan.count)))
+        worker.post(attach_request(slots))
 
     def wait(self, timeout: float) -> Iterable[Worker]:
         if self._backlog:

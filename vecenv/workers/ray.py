@@ -1,0 +1,201 @@
+"""Groups on Ray actors. Ray places them and carries their messages; see `relay.py` for what an actor does."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from vecenv.errors import VecEnvError, WorkerDied, name_envs
+from vecenv.options import Options
+from vecenv.workers.base import Crew, Worker
+from vecenv.workers.failures import Failure
+from vecenv.workers.group import Reply, Request
+from vecenv.workers.process import import_path
+from vecenv.workers.relay import Relay
+from vecenv.workers.shipping import Shipment, ship
+from vecenv.workers.slots import Slots
+from vecenv.workers.subproc import RESYNC_GRACE, attach_request
+
+_PLACEMENT_TIMEOUT = 30.0
+# Added to an actor's own deadline, for Ray's transport and the sweep of its processes.
+_SLACK = 2.0
+_NO_RETRIES = {"max_restarts": 0, "max_task_retries": 0}
+
+
+class RayWorker(Worker):
+    def __init__(self, ids: range, shipment: Shipment) -> None:
+        super().__init__(ids)
+        self.shipment = shipment
+        self.actor: Any = None
+        self.calls: deque[Any] = deque()  # of `exchange`, whose results are still to be read
+
+    def post(self, request: Request) -> None:
+        self.calls.append(self.actor.exchange.remote(pickle.dumps(request, pickle.HIGHEST_PROTOCOL)))
+
+    def take(self) -> Iterable[tuple[Reply, Any]]:
+        try:
+            frames = ray.get(self.calls.popleft())
+        except ray.exceptions.RayError as error:
+            self.kill()
+            raise self.death(error, "idle") from None
+        if isinstance(frames, VecEnvError):
+            raise frames
+        # Stamped on arrival, since the clocks of two machines cannot be compared.
+        now = (time.monotonic(),)
+        return [(pickle.loads(body)[:3] + now if body else None, tail) for body, tail in frames]
+
+    def death(self, error: Exception, phase: str) -> WorkerDied:
+        cause = f"their Ray actor was lost, perhaps with its node ({type(error).__name__}).\n{error}"
+        return WorkerDied(f"{name_envs(self.ids)}: {cause}", self.ids, phase)
+
+    def kill(self) -> None:
+        actor, self.actor = self.actor, None
+        self.calls.clear()
+        if actor is not None:
+            ray.kill(actor)
+
+
+class RayCrew(Crew):
+    def __init__(
+        self,
+        factories: Sequence[Callable[[], Any]],
+        options: Options,
+        actor_options: dict[str, Any],
+        placement_timeout: float | None,
+    ) -> None:
+        super().__init__(factories, options)
+        if options.context is not None:
+            raise ValueError(f"context={options.context!r} cannot be used on Ray, which starts the processes. Omit it")
+        for name in _NO_RETRIES:
+            if actor_options.get(name):
+                raise ValueError(
+                    f"actor_options[{name!r}]={actor_options[name]} would let Ray repeat a step on a fresh env "
+                    "unnoticed. Use the runner's own max_restarts"
+                )
+        self._actor_options, self._placement_timeout = actor_options | _NO_RETRIES, placement_timeout
+        asked = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
+        needs = {name: actor_options.get(key) for name, key in asked.items()} | (actor_options.get("resources") or {})
+        self._needs = {name: amount for name, amount in needs.items() if amount}
+
+    def start(self) -> None:
+        if not ray.is_initialized():
+            ray.init(include_dashboard=False)
+        self._job = ray.get_runtime_context().get_job_id()
+        self._class = ray.remote(Relay)
+        slices = self.split(max(1, len(self._places())))
+        shipments = ship(self.factories, slices)
+        self.workers = [RayWorker(ids, shipment) for ids, shipment in zip(slices, shipments, strict=True)]
+        atexit.register(self.stop, 1.0)  # after Ray's own hook, so that it runs while Ray is still up
+        self._place(self.workers)
+
+    def _places(self) -> list[str]:
+        """A node id for each actor that the cluster has room for, the nodes taking turns. By default, one per CPU."""
+        room = {
+            node["NodeID"]: int(min(node["Resources"].get(k, 0) / v for k, v in ({"CPU": 1} | self._needs).items()))
+            for node in ray.nodes()
+            if node["Alive"]
+        }
+        return [node for turn in range(max(room.values())) for node, count in room.items() if turn < count]
+
+    def _room(self) -> float:
+        """How many actors could be placed if the cluster had no other work."""
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        if not self._needs:
+            return float("inf")
+        return sum(int(min(node.get(k, 0) / v for k, v in self._needs.items())) for node in nodes)
+
+    def _place(self, workers: list[RayWorker]) -> None:
+        if self._placement_timeout is None and self._room() < len(self.workers):
+            raise self._unplaced(workers, f"the cluster has room for {self._room()}")
+        places = self._places()
+        for worker in workers:
+            options = dict(self._actor_options)
+            # An actor that reserves nothing gives Ray no reason to spread them.
+            if places and not self._needs and not {"scheduling_strategy", "label_selector"} & set(options):
+                node = places[self.workers.index(worker) % len(places)]
+                options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+            worker.actor = self._class.options(**options).remote()
+        timeout = self._placement_timeout or _PLACEMENT_TIMEOUT
+        placed = {worker.actor.placed.remote(): worker for worker in workers}
+        _, late = ray.wait(list(placed), num_returns=len(placed), timeout=timeout)
+        if late:
+            for call in late:
+                placed[call].kill()
+            raise self._unplaced([placed[call] for call in late], f"{len(late)} had no place after {timeout:g} s")
+        opened = [w.actor.open.remote(w.ids, w.shipment, self.options, import_path()) for w in workers]
+        for worker, call in zip(workers, opened, strict=True):
+            try:
+                ray.get(call)
+            except ray.exceptions.RayError as error:
+                raise worker.death(error, "construct") from None
+
+    def _unplaced(self, workers: list[RayWorker], why: str) -> VecEnvError:
+        ids = [i for worker in workers for i in worker.ids]
+        return VecEnvError(
+            f"{name_envs(ids)}, in construct: Ray cannot place {len(self.workers)} actors that each need "
+            f"{self._needs or 'a node with a CPU'}: {why}. Free now: {ray.available_resources()}. Lower num_workers or "
+            "actor_options, or give the cluster time to grow with placement_timeout",
+            ids,
+            "construct",
+        )
+
+    def attach(self, worker: RayWorker, slots: Slots) -> None:
+        worker.post(attach_request(slots))
+
+    def wait(self, timeout: float) -> Iterable[Worker]:
+        for worker in self.workers:
+            if worker.unanswered and not worker.calls:
+                worker.calls.append(worker.actor.exchange.remote(None))
+        oldest = {worker.calls[0]: worker for worker in self.workers if worker.calls}
+        ready, _ = ray.wait(list(oldest), num_returns=len(oldest) if timeout == 0 else 1, timeout=timeout)
+        return [oldest[call] for call in ready]
+
+    def replace(self, worker: RayWorker) -> None:
+        worker.calls.clear()
+        if worker.actor is not None:
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(worker.actor.replace.remote(), timeout=_PLACEMENT_TIMEOUT)
+                return
+        # Ray takes seconds to declare a node dead, and meanwhile places new actors on it.
+        for attempts_left in (2, 1, 0):
+            worker.kill()
+            try:
+                return self._place([worker])
+            except WorkerDied:
+                if not attempts_left:
+                    raise
+
+    def resync(self) -> list[Worker]:
+        for worker in self.workers:
+            worker.calls.clear()
+        answers = self._ask_all("resync", (), RESYNC_GRACE)
+        return [worker for worker in self.workers if not answers.get(worker)]
+
+    def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
+        atexit.unregister(self.stop)
+        # Once Ray is shut down the actors are gone, and any call would start a new Ray.
+        if not self.workers or not ray.is_initialized() or ray.get_runtime_context().get_job_id() != self._job:
+            return [], []
+        try:
+            reports = self._ask_all("stop", (grace,), grace).values()
+        finally:
+            for worker in self.workers:
+                worker.kill()
+        return [one for report in reports for one in report[0]], [one for report in reports for one in report[1]]
+
+    def _ask_all(self, method: str, args: tuple[Any, ...], seconds: float) -> dict[RayWorker, Any]:
+        """The answers of the actors that give one in time."""
+        calls = {getattr(w.actor, method).remote(*args): w for w in self.workers if w.actor is not None}
+        answers = {}
+        for call in ray.wait(list(calls), num_returns=len(calls), timeout=seconds + _SLACK)[0] if calls else ():
+            with contextlib.suppress(ray.exceptions.RayError):
+                answers[calls[call]] = ray.get(call)
+        return answers
