@@ -58,7 +58,7 @@ class Annex:
 
     def view(self, where: slice | np.ndarray) -> Flat:
         """Rows to pass on to another annex, as they lie."""
-        return {key: (values[where], mask[where]) for key, (values, mask) in self.columns.items()}
+        return sliced(self.columns, where)
 
     def read(self, slots: np.ndarray, valid: np.ndarray | None = None) -> Flat:
         return {key: self.read_column(key, slots, valid) for key in self.columns}
@@ -127,6 +127,10 @@ def _column(name: str, path: tuple[Any, ...], value: Any, shape: tuple[int, ...]
     if len(shape) == 1:
         array = object_array(value.tolist() if isinstance(value, np.ndarray) and array.dtype.kind in "SU" else value)
     return detached(array.astype(object, copy=False))
+
+
+def sliced(flat: Flat, where: slice | np.ndarray) -> Flat:
+    return {key: (values[where], mask[where]) for key, (values, mask) in flat.items()}
 
 
 def nest(flat: Flat) -> dict[Any, Any]:

@@ -41,7 +41,7 @@ class Buffer:
 
     @property
     def info_keys(self) -> str | tuple[Any, ...]:
-        """ "all", or the top-level info keys that are kept."""
+        """The top-level info keys that are kept, or "all" for every one."""
         keys = self._intake.info_keys
         return "all" if keys is None else tuple(sorted(keys, key=repr))
 
@@ -128,7 +128,8 @@ class Buffer:
             if self._gate is not None:
                 self._gate.wait_to_add(steps.count, self)
             self._require_open()
-            ids = self._store.add(self._streams, steps, columns, flat, evicted, repeats=repeats)
+            write = self._store.extend if repeats else self._store.add
+            ids = write(self._streams, steps, columns, flat, evicted)
             if priorities is not None:
                 self._prioritize_new(ids, priorities)
             if self._gate is not None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import shutil
-import warnings
 from collections.abc import Sequence
 
 from vecenv.buffers.frames import Group, groups_of, pool_size
 from vecenv.buffers.intake import Intake
 from vecenv.buffers.rows import record_dtype
 from vecenv.buffers.storage import BLOB_OVERHEAD, SMALLEST_COMPRESSED
+from vecenv.buffers.values import warn
 from vecenv.machine import available_memory, describe_bytes
 
 _COMPRESSION = 20  # assumed: about what game screens give; camera images give far less
@@ -48,12 +48,11 @@ def require_room(
         ways.append(f"a capacity below {capacity * available // memory}")
         raise MemoryError(f"{size}, but {describe_bytes(available)} is available. What would fit: {'; '.join(ways)}")
     if memory > available / 5:
-        warnings.warn(f"{size}, {memory / available:.0%} of the {describe_bytes(available)} available", stacklevel=3)
+        warn(f"{size}, {memory / available:.0%} of the {describe_bytes(available)} available")
     if folder is not None and disk > (free := shutil.disk_usage(folder).free):
-        warnings.warn(
+        warn(
             f"a ReplayBuffer of capacity={capacity} needs about {describe_bytes(disk)} in directory={folder!r} when "
-            f"full, but {describe_bytes(free)} is free; add will raise OSError when the disk fills",
-            stacklevel=3,
+            f"full, but {describe_bytes(free)} is free; add will raise OSError when the disk fills"
         )
 
 

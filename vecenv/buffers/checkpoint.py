@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import errno
 import json
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -40,7 +41,7 @@ def export(buffer: ReplayBuffer) -> tuple[dict[str, Any], Iterator[Array]]:
         "stale_updates": buffer._draws.stale_updates,
         "evicted_uses": rows.evicted_uses,
         "evicted_used": rows.evicted_used,
-        "recent": buffer._draws.summary(),
+        "recent": buffer._draws.totals(),
         "limiter": None if buffer._gate is None else buffer._gate.counts(),
         "priorities": None,
     }
@@ -86,7 +87,7 @@ def explaining(what: str) -> Iterator[None]:
     except (MemoryError, ImportError, Warning):
         raise
     except Exception as error:
-        if isinstance(error, OSError) and error.errno is not None:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # that is a bad offset
             raise
         cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
         raise ValueError(f"{what} is damaged: {cause}") from error
@@ -139,8 +140,7 @@ def restore(buffer: ReplayBuffer, source: Source, allow_pickle: bool) -> None:
         sampler.rng.bit_generator.state = state["rng"]
         rows.version = integer("version", state["version"], -(2**62), 2**62)
         sampler.set_version(rows.version)
-        draws = Draws()
-        draws.restored = dict(state["recent"])
+        draws = Draws(state["recent"])
         draws.sampled, draws.stale_updates, rows.evicted_uses, rows.evicted_used = (
             integer(name, state[name], 0) for name in ("sampled", "stale_updates", "evicted_uses", "evicted_used")
         )

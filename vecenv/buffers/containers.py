@@ -6,11 +6,13 @@ Each holds a JSON header and named numeric arrays, and moves an array a piece at
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
 import os
 import secrets
 import zipfile
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -66,19 +68,24 @@ def _write_zip(file: IO[bytes], header: bytes, arrays: Iterable[Array]) -> None:
                 description = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
                 np.lib.format.write_array_header_1_0(member, description)
                 for piece in array.pieces:
-                    member.write(piece.ravel().view(np.uint8).data)
+                    member.write(_raw(piece))
 
 
 def _write_hdf5(file: IO[bytes], header: bytes, arrays: Iterable[Array]) -> None:
     h5py = require("h5py", "hdf5", "a checkpoint named .h5 or .hdf5")
     with h5py.File(file, "w") as archive:
-        archive["header"] = np.frombuffer(header, np.uint8)
-        for array in arrays:
-            dataset, low = archive.create_dataset(array.name, array.shape, array.dtype), 0
+        text = np.frombuffer(header, np.uint8)
+        for array in itertools.chain([Array("header", text.shape, text.dtype, [text])], arrays):
+            dataset, low, checksum = archive.create_dataset(array.name, array.shape, array.dtype), 0, 0
             for piece in array.pieces:
                 if piece.size:
                     dataset[low : low + len(piece)] = piece
-                low += len(piece)
+                low, checksum = low + len(piece), zlib.crc32(_raw(piece), checksum)
+            dataset.attrs["crc32"] = checksum
+
+
+def _raw(array: np.ndarray) -> memoryview:
+    return array.ravel().view(np.uint8).data
 
 
 def write_dict(header: dict[str, Any], arrays: Iterable[Array]) -> dict[str, Any]:
@@ -183,8 +190,13 @@ class Hdf5Source(Source):
         return dataset.shape, dataset.dtype, min(dataset.id.get_storage_size(), self._size)
 
     def _read(self, name: str, runs: Iterable[tuple[int, int]]) -> Iterator[np.ndarray]:
-        dataset = self._archive[name]
-        return (dataset[low:high] for low, high in runs)
+        dataset, checksum = self._archive[name], 0
+        for low, high in runs:
+            piece = dataset[low:high]
+            checksum = zlib.crc32(_raw(piece), checksum)
+            yield piece
+        if checksum != dataset.attrs["crc32"]:
+            raise ValueError(f"its array {name!r} fails its CRC-32")
 
 
 @contextlib.contextmanager

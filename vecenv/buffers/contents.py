@@ -19,12 +19,12 @@ from vecenv.buffers.annex import Annex, Key
 from vecenv.buffers.containers import Array, Source
 from vecenv.buffers.frames import Pool
 from vecenv.buffers.memory import CHUNK_BYTES, spans, zeros
-from vecenv.buffers.rows import ANNEXES, STEP_FIELDS, Rows
+from vecenv.buffers.rows import ANNEXES, Rows
 from vecenv.buffers.storage import Blobs, Storage, lz4
 from vecenv.buffers.store import Store
 from vecenv.layout import object_array
 
-_FIELDS = (*STEP_FIELDS, "version", "uses")
+_FIELDS = ("previous", "first", "env_id", "reward", "terminated", "truncated", "version", "uses")
 _INT64, _BYTE, _BOOL = np.dtype(np.int64), np.dtype(np.uint8), np.dtype(bool)
 _OBJECT_BYTES = 4096  # a guess, which only sizes the pieces
 

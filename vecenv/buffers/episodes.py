@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from vecenv.buffers.memory import zeros
+from vecenv.buffers.memory import assign_together, zeros
 from vecenv.buffers.rows import Rows
 from vecenv.errors import NotEnoughData
 
@@ -72,7 +72,7 @@ class Episodes:
             new = np.stack([origins[ends], ids[ends]])
             new = new[:, new[0].argsort()]
             bounds = np.insert(bounds, bounds[0].searchsorted(new[0]), new, axis=1)
-        vars(self).update(_bounds=bounds, _indexed=int(ids[-1]) + 1)  # in one call, which an interrupt cannot split
+        assign_together(self, _bounds=bounds, _indexed=int(ids[-1]) + 1)
 
 
 def climb(parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -10,7 +10,6 @@ newest row has left is free. So the frames of a write that fails, or of a writer
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +17,11 @@ from typing import Any
 import numpy as np
 
 from vecenv.arguments import integer
-from vecenv.buffers.memory import extended, zeros
+from vecenv.buffers.memory import extended, spans, zeros
 from vecenv.buffers.rows import Rows
 from vecenv.buffers.storage import Storage, make_storage
 from vecenv.buffers.streams import Streams
-from vecenv.buffers.values import equal_rows
+from vecenv.buffers.values import equal_rows, warn
 from vecenv.layout import Layout, Leaf
 
 _CACHED_BYTES = 1 << 18  # temporaries up to this size stay in the cache and cost little
@@ -68,7 +67,7 @@ def _require_stack(leaf: Leaf, depth: int) -> None:
 
 def pool_size(frames: int, frame_bytes: int) -> int:
     """Room for `frames`, and enough more that sweeps are rare."""
-    return frames + max(frames // 32, min(32768 // max(frame_bytes, 1), 2048), 2)
+    return frames + max(frames // (32 if frame_bytes < 1024 else 64), min(32768 // max(frame_bytes, 1), 2048), 2)
 
 
 class Pool:
@@ -90,6 +89,7 @@ class Pool:
         self._leaves = [layout.leaves[place] for place in group.places]
         self._frame_bytes = sum(leaf.nbytes for leaf in self._leaves) // (self.stack or (1,))[0]
         size = pool_size(rows.capacity, self._frame_bytes)
+        self.spare = size - rows.capacity
         self.storages = [
             make_storage(size, leaf.shape[len(self.stack) :], leaf.dtype, compress, folder) for leaf in self._leaves
         ]
@@ -102,16 +102,12 @@ class Pool:
     def nbytes(self) -> int:
         return self._needed_until.nbytes + sum(storage.nbytes for storage in self.storages)
 
-    def start(self, obs: Sequence[np.ndarray], count: int) -> np.ndarray:
-        """Store observations that follow nothing, and return their indices."""
+    def put(self, obs: Sequence[np.ndarray], count: int, drafts: np.ndarray | None = None) -> np.ndarray:
+        """Store observations and return their indices. They come one step after the `obs` of `drafts`, if given."""
         indices = self.allocate(count)
         for place, storage in self.members:
             storage.put(indices, obs[place])
         return indices
-
-    def follow(self, before: np.ndarray, obs: Sequence[np.ndarray], count: int) -> np.ndarray:
-        """Store observations that come one step after the stored ones at `before`."""
-        return self.start(obs, count)
 
     def pairs(
         self, obs: Sequence[np.ndarray], next_obs: Sequence[np.ndarray], held: np.ndarray, source: np.ndarray
@@ -148,11 +144,13 @@ class Pool:
     def in_rows(self) -> np.ndarray:
         """A mask of the frames that stored rows point to."""
         rows = self._rows
-        width = 2 * (self.stack or (1,))[0]
-        for ids, slots in rows.chunks(max(self._marked, rows.oldest), rows.end, 32 * width):
-            frames = np.column_stack([rows.field[self.obs_field][slots], rows.field[self.next_field][slots]])
-            # Where an index repeats, the last value stays: that of the newest row.
-            self._needed_until[frames.ravel()] = np.repeat(ids + 1, width)
+        for start, stop in spans(max(self._marked, rows.oldest), rows.end):
+            for low, high in rows.slot_ranges(start, stop):
+                until = np.arange(start + 1, start + 1 + high - low).repeat((self.stack or (1,))[0])
+                # Where an index repeats, the last value stays. A frame that a newer row has too is in that row's obs.
+                for field in (self.next_field, self.obs_field):
+                    self._needed_until[rows.field[field][low:high].ravel()] = until
+                start += high - low
         self._marked = rows.end
         return self._needed_until > rows.oldest
 
@@ -171,7 +169,7 @@ class Pool:
     def _unused(self) -> np.ndarray:
         used = self.in_rows()
         for streams in self._streams:
-            used[streams.pinned(self.number)] = True
+            used[streams.pinned(self.obs_field)] = True
         return np.logical_not(used, out=used)
 
     def _sweep(self, count: int) -> None:
@@ -196,16 +194,18 @@ class StackPool(Pool):
 
     _warned = False
 
-    def start(self, obs: Sequence[np.ndarray], count: int) -> np.ndarray:
+    def put(self, obs: Sequence[np.ndarray], count: int, drafts: np.ndarray | None = None) -> np.ndarray:
         stacks = obs[self.places[0]]
-        (indices,) = self._put([(stacks, self._novel(stacks, np.arange(count)))])
-        return indices
-
-    def follow(self, before: np.ndarray, obs: Sequence[np.ndarray], count: int) -> np.ndarray:
-        stacks = obs[self.places[0]]
-        shifted = self.holds(before[:, 1:], [stacks[:, :-1]] * len(obs))
+        if drafts is None:
+            return self._put([(stacks, self._novel(stacks, np.arange(count)))])[0]
+        kept = drafts.view(self._rows.record.dtype)[self.obs_field][:, 1:]
+        shifted = self.holds(kept, [stacks[:, :-1]] * len(obs))
+        if shifted.all():
+            newest = self.allocate(count)
+            self.storages[0].put(newest, stacks[:, -1])
+            return np.column_stack([kept, newest])
         (indices,) = self._put([(stacks, self._novel_after_step(stacks, shifted))])
-        indices[shifted, :-1] = before[shifted, 1:]
+        indices[shifted, :-1] = kept[shifted]
         return indices
 
     def pairs(
@@ -239,10 +239,9 @@ class StackPool(Pool):
         if len(others) and not self._warned:
             self._warned = True
             where = f" at {self._leaves[0].name!r}" if self._leaves[0].path else ""
-            warnings.warn(
+            warn(
                 f"frame_stack={self.stack[0]}{where}: a next_obs is not its obs moved along axis 0 by one frame, "
-                f"newest last. Such steps are stored exactly, but take up to {self.stack[0]} times the memory.",
-                stacklevel=5,
+                f"newest last. Such steps are stored exactly, but take up to {self.stack[0]} times the memory."
             )
         novel = self._novel(stacks, others)
         novel[shifted, -1] = True

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from vecenv.arguments import env_id_list, info_key_set
 from vecenv.buffers import annex
 from vecenv.buffers.annex import Flat
+from vecenv.buffers.rows import action_fields
 from vecenv.buffers.values import detached, untensored
 from vecenv.layout import Layout, Leaf, Misfit
 
@@ -31,13 +32,17 @@ class Steps:
     count: int
     env_ids: np.ndarray
     listed: Sequence[int]
-    actions: list[np.ndarray]
-    reward: np.ndarray
+    values: dict[str, np.ndarray]  # by the rows' field names, which the store adds to; without flags that are all False
     next_obs: list[np.ndarray]
-    terminated: np.ndarray
-    truncated: np.ndarray
+    done: np.ndarray | None  # None if no episode ends
     next_info: Flat
     extras: Flat
+
+    def __getitem__(self, part: slice) -> Steps:
+        env_ids, values = self.env_ids[part], {name: column[part] for name, column in self.values.items()}
+        next_obs, done = [column[part] for column in self.next_obs], None if self.done is None else self.done[part]
+        annexes = annex.sliced(self.next_info, part), annex.sliced(self.extras, part)
+        return Steps(len(env_ids), env_ids, env_ids.tolist(), values, next_obs, done, *annexes)
 
 
 class Intake:
@@ -48,6 +53,9 @@ class Intake:
         self.observations, self.actions = Layout(observation_space), Layout(action_space)
         self.info_keys = info_key_set(info_keys)
         self._keeps_info = self.info_keys is None or bool(self.info_keys)
+        self._obs_dtype, self._obs_shape = _single_array(self.observations)
+        self._action_dtype, self._action_shape = _single_array(self.actions)
+        self._action_fields = action_fields(self.actions)
         self._all: Envs = np.arange(0), range(0)
 
     def envs(self, env_ids: Any, count: int = 0) -> Envs:
@@ -61,7 +69,7 @@ class Intake:
             listed = env_ids.tolist()
             if listed and min(listed) >= 0 and len(set(listed)) == len(listed):
                 return env_ids, listed
-        listed = env_id_list(env_ids, 2**63)
+        listed = env_id_list(env_ids)
         return np.array(listed, np.int64), listed
 
     def repeating_envs(self, env_id: Any, count: int) -> Envs:
@@ -107,25 +115,33 @@ class Intake:
             terminated = _scalars("terminated flag", _FLAG, terminated, listed)
         if not (type(truncated) is ndarray and truncated.shape == shape and truncated.dtype is _BOOL):
             truncated = _scalars("truncated flag", _FLAG, truncated, listed)
-        actions = self.columns("action", self.actions, action, listed)
-        return Steps(
-            count,
-            env_ids,
-            listed,
-            actions if self.actions.fixed else [detached(column) for column in actions],
-            reward,
-            self.columns("next_obs", self.observations, next_obs, listed),
-            terminated,
-            truncated,
-            _NOTHING if next_info is None else self.info("next_info", next_info, count),
-            _NOTHING if extras is None else annex.flatten("extras", extras, shape),
-        )
+        values, done = {"reward": reward}, None
+        if terminated.tobytes().strip(b"\0"):
+            values["terminated"] = done = terminated
+        if truncated.tobytes().strip(b"\0"):
+            values["truncated"], done = truncated, terminated | truncated
+        if (
+            type(action) is ndarray
+            and action.dtype is self._action_dtype
+            and action.shape == shape + self._action_shape
+        ):
+            values[self._action_fields[0]] = action
+        else:
+            columns = self.columns("action", self.actions, action, listed)
+            values.update(zip(self._action_fields, map(detached, columns), strict=True))
+        if (
+            type(next_obs) is ndarray
+            and next_obs.dtype is self._obs_dtype
+            and next_obs.shape == shape + self._obs_shape
+        ):
+            next_obs = [next_obs]
+        else:
+            next_obs = self.columns("next_obs", self.observations, next_obs, listed)
+        next_info = _NOTHING if next_info is None else self.info("next_info", next_info, count)
+        extras = _NOTHING if extras is None else annex.flatten("extras", extras, shape)
+        return Steps(count, env_ids, listed, values, next_obs, done, next_info, extras)
 
     def columns(self, name: str, layout: Layout, batch: Any, listed: Sequence[int]) -> list[np.ndarray]:
-        if type(batch) is np.ndarray and layout.fixed and not layout.nested:
-            leaf = layout.leaves[0]
-            if batch.dtype is leaf.dtype and batch.shape == (len(listed), *leaf.shape):
-                return [batch]
         try:
             parts = zip(layout.leaves, layout.flatten(batch), strict=True)
             return [leaf.column(untensored(part), len(listed)) for leaf, part in parts]
@@ -136,6 +152,11 @@ class Intake:
         if info is None or not self._keeps_info:
             return _NOTHING
         return annex.flatten(name, info, (count,), self.info_keys)
+
+
+def _single_array(layout: Layout) -> tuple[np.dtype[Any] | None, tuple[int, ...]]:
+    """The dtype and shape of a space that is one array, or None and ()."""
+    return (layout.leaves[0].dtype, layout.leaves[0].shape) if layout.fixed and not layout.nested else (None, ())
 
 
 def _scalars(name: str, leaf: Leaf, value: Any, listed: Sequence[int]) -> np.ndarray:

@@ -77,6 +77,11 @@ def extended(array: np.ndarray, rows: int) -> np.ndarray:
     return longer
 
 
+def assign_together(target: object, **attributes: Any) -> None:
+    """Set several attributes in one call, which an interrupt cannot split."""
+    vars(target).update(attributes)
+
+
 def spans(start: int, stop: int, row_bytes: int = 64) -> Iterator[tuple[int, int]]:
     """Cut a range of rows into pieces of about `CHUNK_BYTES`."""
     step = max(1, CHUNK_BYTES // max(row_bytes, 8))

@@ -18,6 +18,7 @@ from vecenv.buffers.episodes import Episodes
 from vecenv.buffers.frames import groups_of
 from vecenv.buffers.intake import Intake
 from vecenv.buffers.limits import Gate, RateLimiter, require_compatible
+from vecenv.buffers.memory import assign_together
 from vecenv.buffers.samplers import Prioritized, Sampler, TreeSampler
 from vecenv.buffers.stats import Draws, ReplayStats
 from vecenv.buffers.storage import lz4
@@ -309,7 +310,7 @@ class ReplayBuffer(Buffer):
             for streams in old.sources:
                 streams.cut()
                 store.sources.add(streams)
-            vars(self).update(_store=store, _sampler=sampler, _draws=draws, _episodes=None)
+            assign_together(self, _store=store, _sampler=sampler, _draws=draws, _episodes=None)
             old.close()
             if self._gate is not None:
                 self._gate.reset(**limiter_counts)

@@ -14,11 +14,9 @@ from typing import Any
 import numpy as np
 
 from vecenv.buffers.annex import Annex, Flat
-from vecenv.buffers.memory import spans, zeros
+from vecenv.buffers.memory import assign_together, spans, zeros
 from vecenv.layout import Layout
 
-# What a write gives for each row, in order; the pools' indices and the actions follow.
-STEP_FIELDS = ("previous", "first", "env_id", "reward", "terminated", "truncated")
 ANNEXES = ("info", "next_info", "extras")
 
 
@@ -45,6 +43,15 @@ def record_dtype(stack_shapes: Sequence[tuple[int, ...]]) -> np.dtype[Any]:
     )
 
 
+def action_fields(actions: Layout) -> list[str]:
+    return [f"action/{place}" for place in range(len(actions.leaves))]
+
+
+def opaque(records: np.ndarray) -> np.ndarray:
+    """The same records as plain bytes, which NumPy copies whole instead of field by field."""
+    return records.view((np.void, records.itemsize))
+
+
 class Rows:
     def __init__(self, capacity: int, stack_shapes: Sequence[tuple[int, ...]], actions: Layout) -> None:
         self.capacity = capacity
@@ -54,16 +61,15 @@ class Rows:
         self.evicted_uses = self.evicted_used = 0  # draws of evicted rows, and how many of them had any
         self.record = zeros(capacity, (), record_dtype(stack_shapes))
         self.actions = [zeros(capacity, leaf.shape, leaf.dtype) for leaf in actions.leaves]
+        self._action_fields = action_fields(actions)
         self.annexes = [Annex(capacity) for _ in ANNEXES]
-        self._pools = len(stack_shapes)
         self._bind()
 
     def _bind(self) -> None:
-        # These views are strided: index them, as `take` would first copy the whole column.
+        # A record's fields are strided views: index them, as `take` would first copy the whole column.
         self.field = {name: self.record[name] for name in self.record.dtype.names or ()}
-        frames = [f"{side}{pool}" for side in ("obs", "next_obs") for pool in range(self._pools)]
-        self._written = [self.field[name] for name in (*STEP_FIELDS, *frames)] + self.actions
-        self.uses, self._versions = self.field["uses"], self.field["version"]
+        self.field |= zip(self._action_fields, self.actions, strict=True)
+        self.uses, self._raw = self.field["uses"], opaque(self.record)
 
     def __len__(self) -> int:
         return self.end - self.oldest
@@ -72,28 +78,36 @@ class Rows:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in (self.record, *self.actions)) + sum(annex.nbytes for annex in self.annexes)
 
-    def write(self, count: int, values: Sequence[np.ndarray], flats: Sequence[Flat]) -> None:
-        """Add rows that fit before the end of the ring, in place of the oldest."""
-        end = self.end
-        if end + count - self.capacity > self.oldest:
-            self.evict(end + count - self.capacity)
-        slot = end % self.capacity
-        where = slice(slot, slot + count)
-        for column, value in zip(self._written, values, strict=False):
-            column[where] = value
-        self._versions[where] = self.version
-        self.uses[where] = 0
-        for annex, flat in zip(self.annexes, flats, strict=False):
-            annex.write(where, flat)
-        self.end = end + count
+    def write(self, records: np.ndarray, values: dict[str, np.ndarray], flats: Sequence[Flat]) -> None:
+        """Add rows that fit before the end of the ring: opaque `records`, with `values` laid over their fields."""
+        end, capacity = self.end + len(records), self.capacity
+        slot = self.end % capacity
+        where = slice(slot, slot + len(records))
+        if end - capacity > self.oldest:
+            if self.any_drawn:
+                self._count_uses(where.stop - (end - capacity - self.oldest), where.stop)
+            self.oldest = end - capacity
+        self._raw[where] = records
+        for name in values:
+            self.field[name][where] = values[name]
+        if flats:
+            for annex, flat in zip(self.annexes, flats, strict=True):
+                annex.write(where, flat)
+        self.end = end
 
     def evict(self, oldest: int) -> None:
-        if self.any_drawn:
-            for low, high in self.slot_ranges(self.oldest, oldest):
-                uses = self.uses[low:high]
-                self.evicted_uses += sum(uses.tolist()) if high - low < 100 else int(uses.sum())
-                self.evicted_used += int(np.count_nonzero(uses))
+        for low, high in self.slot_ranges(self.oldest, oldest):
+            self._count_uses(low, high)
         self.oldest = oldest
+
+    def _count_uses(self, low: int, high: int) -> None:
+        if high - low < 128:  # a list is quicker than two reductions
+            uses = self.uses[low:high].tolist()
+            total, used = sum(uses), high - low - uses.count(0)
+        else:
+            total, used = int(self.uses[low:high].sum()), int(np.count_nonzero(self.uses[low:high]))
+        self.evicted_uses += total
+        self.evicted_used += used
 
     def slot_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
         """The slots of a range of ids: one run, or two where it wraps."""
@@ -118,7 +132,7 @@ class Rows:
         vars(grown).update(vars(self), capacity=capacity, record=columns[0], actions=columns[1:])
         grown.annexes = [annex.moved(capacity, old, new) for annex in self.annexes]
         grown._bind()
-        vars(self).update(vars(grown))  # in one call, which an interrupt cannot split
+        assign_together(self, **vars(grown))
 
     def link(self) -> None:
         """Bring the forward links up to date."""

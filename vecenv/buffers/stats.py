@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 RECENT_CALLS = 16
+
+Totals = dict[str, tuple[int, float, float]]  # of one sample call: the count, sum and largest of each series
 
 
 @dataclass(frozen=True)
@@ -39,26 +42,34 @@ class ReplayStats:
 
 
 class Draws:
-    """What sampling has done. It only keeps references to arrays that it had made anyway; `summary` does the work."""
+    """What sampling has done. A draw only leaves references to arrays that it had made anyway; `summary` adds up."""
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Iterable[Totals] = ()) -> None:
         self.sampled = self.stale_updates = 0
-        self.restored: dict[str, float | None] = {}  # a checkpoint's summary, which stands until the next draw
+        self._earlier = [
+            {name: (int(count), float(total), float(most)) for name, (count, total, most) in call.items()}
+            for call in earlier
+        ]
         self._recent: deque[tuple[np.ndarray, int, np.ndarray | None]] = deque(maxlen=RECENT_CALLS)
 
     def note(self, steps: int, records: np.ndarray, version: int, priorities: np.ndarray | None) -> None:
         self.sampled += steps
         self._recent.append((records, version, priorities))
 
+    def totals(self) -> list[Totals]:
+        """Those of each recent call, a checkpoint's included."""
+        calls = self._earlier.copy()
+        for records, version, priorities in self._recent:
+            series = {"priority": priorities, "uses": records["uses"], "staleness": version - records["version"]}
+            calls.append(
+                {name: (len(x), float(x.sum()), float(x.max())) for name, x in series.items() if x is not None}
+            )
+        return calls[-RECENT_CALLS:]
+
     def summary(self) -> dict[str, Any]:
-        series = {
-            "priority": [priorities for _, _, priorities in self._recent if priorities is not None],
-            "uses": [records["uses"] for records, _, _ in self._recent],
-            "staleness": [version - records["version"] for records, version, _ in self._recent],
-        }
-        figures = {}
-        for name, arrays in series.items():
-            for key, reduce in ((f"{name}_mean", np.mean), (f"{name}_max", np.max)):
-                earlier = None if self._recent else self.restored.get(key)
-                figures[key] = float(reduce(np.concatenate(arrays))) if arrays else earlier
+        calls, figures = self.totals(), {}
+        for name in ("priority", "uses", "staleness"):
+            parts = [call[name] for call in calls if name in call]
+            figures[f"{name}_mean"] = sum(p[1] for p in parts) / sum(p[0] for p in parts) if parts else None
+            figures[f"{name}_max"] = max((p[2] for p in parts), default=None)
         return figures

@@ -5,17 +5,18 @@ It has no lock and checks no arguments: its buffer does both.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Sequence
 
 import numpy as np
 
 from vecenv.buffers import reading
-from vecenv.buffers.annex import Flat
+from vecenv.buffers.annex import Flat, sliced
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.frames import Group, Pool, StackPool, pieces
 from vecenv.buffers.intake import Envs, Intake, Steps
-from vecenv.buffers.rows import Rows
+from vecenv.buffers.rows import Rows, opaque
 from vecenv.buffers.streams import Streams
 from vecenv.buffers.values import equal_rows
 
@@ -32,9 +33,8 @@ class Store:
         grows: bool = False,
     ) -> None:
         self.observations, self.actions = intake.observations, intake.actions
-        self._stack_shapes = [group.stack for group in groups]
         self._grows = grows
-        self.rows = Rows(capacity, self._stack_shapes, self.actions)
+        self.rows = Rows(capacity, [group.stack for group in groups], self.actions)
         self.sources: weakref.WeakSet[Streams] = weakref.WeakSet()  # weak: a dropped writer pins no frames
         self.pools = [
             (StackPool if group.stack else Pool)(i, group, self.observations, self.rows, self.sources, compress, folder)
@@ -46,7 +46,7 @@ class Store:
         return self.rows.nbytes + sum(pool.nbytes for pool in self.pools)
 
     def new_streams(self) -> Streams:
-        streams = Streams(self._stack_shapes)
+        streams = Streams(self.rows.record.dtype)
         self.sources.add(streams)
         return streams
 
@@ -54,46 +54,60 @@ class Store:
         env_ids, listed = envs
         streams.enrol(listed)
         places = streams.places(env_ids, listed)
-        heads = [pool.start(obs, len(listed)) for pool in self.pools]
+        frames = {pool.obs_field: pool.put(obs, len(listed)) for pool in self.pools}
         if not streams.open.isdisjoint(listed):
             streams.cut(list(streams.open.intersection(listed)))
-        for table, head in zip(streams.heads, heads, strict=True):
-            table[places] = head
-        streams.first[places] = True
+        streams.starting = True
+        for name, value in (*frames.items(), ("first", True), ("env_id", env_ids)):
+            streams.field[name][places] = value
         if info or streams.info.columns:
             streams.info.write(places, streams.info.admit(info))
         streams.open.update(listed)
 
     def append(self, streams: Streams, steps: Steps, evicted: list[Batch] | None) -> np.ndarray:
         """Store one step of each of some open streams. Rows that leave are added to `evicted`, if that is a list."""
-        count, rows = steps.count, self.rows
-        places = streams.places(steps.env_ids, steps.listed)
+        rows, values, drafted = self.rows, steps.values, streams.field
         if steps.extras:
             rows.annexes[2].require_shapes("extras", steps.extras)
-        values = [streams.last[places], streams.first[places], steps.env_ids]
-        values += steps.reward, steps.terminated, steps.truncated
-        heads = []
+        if streams.version != rows.version:
+            streams.stamp(rows.version)
+        places = streams.places(steps.env_ids, steps.listed)
+        drafts = streams.raw[places]
         for pool in self.pools:
-            values.append(streams.heads[pool.number][places])
-            heads.append(pool.follow(values[-1], steps.next_obs, count))
-        values += heads
-        values += steps.actions
+            values[pool.next_field] = pool.put(steps.next_obs, steps.count, drafts)
         has_info = steps.next_info or streams.info.columns
-        ids = np.arange(rows.end, rows.end + count)
+        ids = np.arange(rows.end, rows.end + steps.count)
         try:
-            self._commit(steps, values, streams.info.view(places) if has_info else {}, evicted)
-            for number, head in enumerate(heads):
-                streams.heads[number][places] = head
-            streams.last[places] = ids
-            streams.first[places] = False
+            self._commit(drafts, steps, streams.info.view(places) if has_info else None, evicted)
+            for pool in self.pools:
+                drafted[pool.obs_field][places] = values[pool.next_field]
+            drafted["previous"][places] = ids
+            if streams.starting:
+                drafted["first"][places] = False
+                streams.starting = steps.count < len(streams.open)
             if has_info:
                 streams.info.write(places, streams.info.admit(steps.next_info))
-            if steps.terminated.tobytes().strip(b"\0") or steps.truncated.tobytes().strip(b"\0"):
-                streams.open.difference_update(steps.env_ids[steps.terminated | steps.truncated].tolist())
+            if steps.done is not None:
+                streams.open.difference_update(steps.env_ids[steps.done].tolist())
         except BaseException:
             streams.cut(steps.listed)  # they may no longer match the rows, and must not be continued
             raise
         return ids
+
+    def extend(
+        self, streams: Streams, steps: Steps, obs: list[np.ndarray], info: Flat, evicted: list[Batch] | None
+    ) -> np.ndarray:
+        """`add` for any number of steps of each env.
+
+        A write stores its frames before it evicts, so what does not fit goes in pieces: a pool never shrinks.
+        """
+        room = steps.count if self._grows else self.rows.capacity - len(self.rows)
+        piece = max(min(pool.spare for pool in self.pools) // 2, 8)
+        cuts = [0, *range(max(room, piece), steps.count, piece), steps.count]
+        start = self.rows.end
+        for part in itertools.starmap(slice, itertools.pairwise(cuts)):
+            self.add(streams, steps[part], [column[part] for column in obs], sliced(info, part), evicted, True)
+        return np.arange(start, self.rows.end)
 
     def add(
         self,
@@ -102,29 +116,28 @@ class Store:
         obs: list[np.ndarray],
         info: Flat,
         evicted: list[Batch] | None,
-        *,
         repeats: bool = False,
     ) -> np.ndarray:
-        """Store whole transitions, in time order, finding out which continue their env's last.
-
-        With `repeats`, an env may have several rows.
-        """
+        """Store whole transitions, finding out which continue their env's last. With `repeats`, envs may recur."""
         rows, ids = self.rows, np.arange(self.rows.end, self.rows.end + steps.count)
         rows.annexes[2].require_shapes("extras", steps.extras)
         streams.enrol(steps.listed)
         places = np.asarray(streams.places(steps.env_ids, list(steps.listed)))
-        done = steps.terminated | steps.truncated
+        done = np.zeros(steps.count, bool) if steps.done is None else steps.done
         earlier, newest = _order(steps.env_ids) if repeats else (None, slice(None))
         source, previous = self._sources(streams, places, steps, obs, done, earlier)
-        frames = [pool.pairs(obs, steps.next_obs, streams.heads[pool.number][places], source) for pool in self.pools]
-        values = [previous, source == -2, steps.env_ids, steps.reward, steps.terminated, steps.truncated]
-        values += [*(pair[0] for pair in frames), *(pair[1] for pair in frames), *steps.actions]
+        values, records = steps.values, np.zeros(steps.count, rows.record.dtype)
+        records["version"] = rows.version
+        values.update(previous=previous, first=source == -2, env_id=steps.env_ids)
+        for pool in self.pools:
+            held = streams.field[pool.obs_field][places]
+            values[pool.obs_field], values[pool.next_field] = pool.pairs(obs, steps.next_obs, held, source)
         try:
-            self._commit(steps, values, info, evicted)
+            self._commit(opaque(records), steps, info, evicted)
             places, env_ids = places[newest], steps.env_ids[newest]
-            for table, (_, following) in zip(streams.heads, frames, strict=True):
-                table[places] = following[newest]
-            streams.last[places] = ids[newest]
+            for pool in self.pools:
+                streams.field[pool.obs_field][places] = values[pool.next_field][newest]
+            streams.field["previous"][places] = ids[newest]
             streams.open.update(env_ids.tolist())
             streams.open.difference_update(env_ids[done[newest]].tolist())
         except BaseException:
@@ -143,12 +156,12 @@ class Store:
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each row, where its `obs` is already held (see `Pool.pairs`), and the id of the row it links back to."""
         expected = np.fromiter(map(streams.open.__contains__, steps.listed), bool, steps.count)
-        source, previous = np.full(steps.count, -2), streams.last[places]
+        source, previous = np.full(steps.count, -2), streams.field["previous"][places]
         waiting = (expected if earlier is None else expected & (earlier < 0)).nonzero()[0]
         same = np.ones(len(waiting), bool)
         for pool in self.pools:
             some = None if len(waiting) == steps.count else waiting
-            same &= pool.holds(streams.heads[pool.number][places[waiting]], obs, some)
+            same &= pool.holds(streams.field[pool.obs_field][places[waiting]], obs, some)
         source[waiting[same]] = -1
         if earlier is not None:
             later = (earlier >= 0).nonzero()[0]
@@ -161,7 +174,7 @@ class Store:
         previous[expected & (source == -2)] = -1  # a break in mid-episode is a cut
         return source, previous
 
-    def _commit(self, steps: Steps, values: list[np.ndarray], info: Flat, evicted: list[Batch] | None) -> None:
+    def _commit(self, records: np.ndarray, steps: Steps, info: Flat | None, evicted: list[Batch] | None) -> None:
         rows, count = self.rows, steps.count
         if self._grows and len(rows) + count > rows.capacity:
             rows.grow(max(2 * rows.capacity, len(rows) + count))
@@ -170,9 +183,9 @@ class Store:
         flats: Sequence[Flat] = ()
         infos, next_infos, extras = rows.annexes
         if info or steps.next_info or steps.extras or infos.columns or next_infos.columns or extras.columns:
-            flats = infos.admit(info), next_infos.admit(steps.next_info), extras.admit(steps.extras)
+            flats = infos.admit(info or {}), next_infos.admit(steps.next_info), extras.admit(steps.extras)
         if evicted is None and rows.end % rows.capacity + count <= rows.capacity:
-            rows.write(count, values, flats)
+            rows.write(records, steps.values, flats)
             return
         low = 0
         while low < count:
@@ -180,8 +193,7 @@ class Store:
             if evicted is not None and len(rows) + size > rows.capacity:
                 evicted.append(reading.transitions(self, np.arange(rows.oldest, rows.end + size - rows.capacity)))
             part = slice(low, low + size)
-            some = [{key: (column[part], mask[part]) for key, (column, mask) in flat.items()} for flat in flats]
-            rows.write(size, [value[part] for value in values], some)
+            rows.write(records[part], steps[part].values, [sliced(flat, part) for flat in flats])
             low += size
 
     def clear(self) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from vecenv.buffers.annex import Annex
-from vecenv.buffers.memory import extended
+from vecenv.buffers.memory import assign_together, extended
+from vecenv.buffers.rows import opaque
 
 _DIRECT = 1 << 14  # env ids below this are their own place in the tables
 
@@ -16,14 +17,19 @@ Places = slice | np.ndarray
 
 
 class Streams:
-    """Tables with a place for each env. The buffer's lock guards them."""
+    """Tables with a place for each env. The buffer's lock guards them.
 
-    def __init__(self, stack_shapes: Sequence[tuple[int, ...]]) -> None:
+    An env's *draft* is the record of its next row, as far as that is known: `env_id`, `version`, `first`, the frames
+    of its `obs`, and `previous`, which is the env's newest row or -1 after a cut. So a step copies one record.
+    """
+
+    def __init__(self, record: np.dtype[Any]) -> None:
         self.open: set[int] = set()  # env ids with an observation that the next step may start from
-        self.heads = [np.zeros((0, *shape), np.int64) for shape in stack_shapes]  # its frames, in each pool
-        self.info = Annex(0)  # its info
-        self.first = np.zeros(0, bool)  # whether no step has been taken from it since `start`
-        self.last = np.zeros(0, np.int64)  # the id of the env's newest row, or -1 after a cut
+        self.starting = False  # whether any open draft may have `first` set
+        self.version = 0  # that of every draft
+        self.info = Annex(0)  # goes with each draft's obs
+        self.drafts = np.zeros(0, record)
+        self.raw, self.field = _views(self.drafts)
         self._moved: dict[int, int] | None = None  # env id -> place, once an id was too large to be a place
 
     def places(self, env_ids: np.ndarray, listed: Sequence[int]) -> Places:
@@ -34,7 +40,7 @@ class Streams:
 
     def enrol(self, listed: Sequence[int]) -> None:
         """Give these envs places, if they have none."""
-        size, needed = len(self.last), max(listed) + 1
+        size, needed = len(self.drafts), max(listed) + 1
         if self._moved is None and needed > max(size, _DIRECT, len(listed)):
             self._moved = {place: place for place in range(size)}
         if self._moved is not None:
@@ -42,25 +48,31 @@ class Streams:
                 self._moved.setdefault(env_id, len(self._moved))
             needed = len(self._moved)
         if needed > size:
-            grown = max(needed, 2 * size)
-            tables: dict[str, Any] = {
-                "heads": [extended(head, grown) for head in self.heads],
-                "info": self.info.moved(grown, np.arange(size), np.arange(size)),
-                "first": extended(self.first, grown),
-                "last": np.concatenate([self.last, np.full(grown - size, -1)]),
-            }
-            vars(self).update(tables)  # in one call, which an interrupt cannot split
+            drafts, kept = extended(self.drafts, max(needed, 2 * size)), np.arange(size)
+            raw, field = _views(drafts)
+            field["previous"][size:], field["version"][size:] = -1, self.version
+            info = self.info.moved(len(drafts), kept, kept)
+            assign_together(self, drafts=drafts, raw=raw, field=field, info=info)
+
+    def stamp(self, version: int) -> None:
+        self.field["version"][:] = version
+        self.version = version
 
     def cut(self, listed: Sequence[int] | None = None) -> None:
         """End these envs' segments (None: all), so that nothing links their next rows to their last."""
         if listed is None:
             self.open.clear()
-            self.last[:] = -1
+            self.field["previous"][:] = -1
         elif listed:
             self.open.difference_update(listed)
             self.enrol(listed)
-            self.last[self.places(np.array(listed, np.int64), listed)] = -1
+            self.field["previous"][self.places(np.array(listed, np.int64), listed)] = -1
 
-    def pinned(self, pool: int) -> np.ndarray:
+    def pinned(self, field: str) -> np.ndarray:
+        """The frames of one pool that open streams will start from."""
         listed = list(self.open)
-        return self.heads[pool][self.places(np.array(listed, np.int64), listed)]
+        return self.field[field][self.places(np.array(listed, np.int64), listed)]
+
+
+def _views(drafts: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    return opaque(drafts), {name: drafts[name] for name in drafts.dtype.names or ()}

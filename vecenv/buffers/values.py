@@ -1,9 +1,11 @@
-"""Converting, copying and comparing the values that users hand to a buffer."""
+"""Converting, copying and comparing the values that users hand to a buffer, and warning about them."""
 
 from __future__ import annotations
 
 import copy
 import math
+import sys
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +15,14 @@ import numpy as np
 from vecenv.layout import object_array
 
 _IMMUTABLE = (str, bytes, int, float, bool, type(None))
+
+
+def warn(message: str) -> None:
+    """Warn at the line that called into this package, however deep the call is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def is_tensor(value: Any) -> bool:
