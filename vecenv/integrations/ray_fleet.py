@@ -1,0 +1,198 @@
+"""The shards' actors: placing them, waiting for them, and knowing which are lost. No call is ever repeated."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from vecenv.arguments import require
+from vecenv.integrations.ray_shard import Shard
+
+ray = require("ray", "ray", "ShardedReplay")
+
+# A restarted shard would give out old ids again, a retried call would store a chunk twice, and chunks need their order.
+_FIXED = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1}
+_DEFAULTS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+_CLOSE_SECONDS = 2
+
+
+class ShardLost(RuntimeError, RuntimeWarning):
+    """A shard's actor died, or cannot be reached. It is a warning where the rest can go on, and is raised where not."""
+
+
+class Fleet:
+    """One handle's view of the shards. Each copy of a handle finds and reports a loss for itself."""
+
+    def __init__(self, actors: list[Any], timeout: float | None) -> None:
+        self.actors, self.timeout = actors, timeout
+        self.names = [f"shard {index}" for index in range(len(actors))]
+        self.lost: dict[int, str] = {}  # index -> what happened
+        self.closed = False
+        self._probes: dict[int, Any] = {}  # calls to lost shards that may only have been out of reach
+        self._lock = threading.Lock()
+
+    @classmethod
+    def start(cls, count: int, actor_options: Any, timeout: float | None) -> Fleet:
+        options = _each_shards(actor_options, count)
+        if not ray.is_initialized():
+            ray.init(include_dashboard=False)
+        for index, own in enumerate(options):
+            _require_node(index, own)
+        fleet, remote = cls([], timeout), ray.remote(Shard)
+
+        def place(index: int) -> Any:
+            return remote.options(**_DEFAULTS | options[index] | _FIXED).remote(index, count)
+
+        try:
+            fleet.actors.extend(map(place, range(count)))
+            for index in range(count):
+                fleet.names.append(f"shard {index} (on {fleet._host(index, place, options[index])})")
+        except BaseException:
+            fleet.close()
+            raise
+        return fleet
+
+    def _host(self, index: int, place: Callable[[int], Any], options: dict[str, Any], attempts: int = 3) -> str:
+        """Where a new shard runs, once it does."""
+        try:
+            return str(ray.get(self.call(index, "host"), timeout=self.timeout))
+        except ray.exceptions.RayError as error:
+            # For some seconds after a node dies, Ray still sends actors there. Such a one has run nothing.
+            if attempts > 1 and isinstance(error, ray.exceptions.RayActorError):
+                ray.kill(self.actors[index])
+                self.actors[index] = place(index)
+                return self._host(index, place, options, attempts - 1)
+            late = (
+                f"it had no place after timeout={self.timeout} seconds, with {ray.available_resources()} free. Ask for "
+                "less, add nodes, or wait longer"
+            )
+            cause = late if isinstance(error, TimeoutError) else error
+            raise RuntimeError(f"Ray did not start shard {index} with actor_options={options}: {cause}") from error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Fleet, (self.actors, self.timeout), {"names": self.names, "closed": self.closed}
+
+    def require_open(self) -> None:
+        if self.closed:
+            raise RuntimeError("the buffer is closed")
+
+    def live(self) -> list[int]:
+        """The shards not known to be lost. There is at least one."""
+        self.require_open()
+        with self._lock:
+            for index, call in list(self._probes.items()):
+                if ray.wait([call], timeout=0)[0]:
+                    self._conclude(index)
+        if len(self.lost) == len(self.actors):
+            raise ShardLost(f"no shard is left, or another handle closed the buffer: {'; '.join(self.lost.values())}")
+        return [index for index in range(len(self.actors)) if index not in self.lost]
+
+    def call(self, index: int, method: str, *args: Any) -> Any:
+        return getattr(self.actors[index], method).remote(*args)
+
+    def result(self, index: int, call: Any, *, patient: bool = False) -> Any:
+        """What a call returned. It raises `ShardLost`, a `TimeoutError`, or what the shard raised."""
+        try:
+            return ray.get(call, timeout=None if patient else self.timeout)
+        except ray.exceptions.RayTaskError as error:
+            raise _own(error, self.names[index]) from error
+        except ray.exceptions.GetTimeoutError:
+            raise TimeoutError(
+                f"{self.names[index]} has not answered in timeout={self.timeout} seconds: it is busy or stuck, and may "
+                "yet run the call. Use more shards or a longer timeout"
+            ) from None
+        except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError) as error:
+            self._lose(index, error)
+            raise ShardLost(self.lost.get(index, self.names[index])) from error
+
+    def ask(self, method: str, arguments: Mapping[int, Sequence[Any]], *, patient: bool = False) -> dict[int, Any]:
+        """Call some shards at once, each with its own arguments. Those that are lost meanwhile are left out."""
+        results = {}
+        for index, call in [(index, self.call(index, method, *args)) for index, args in arguments.items()]:
+            try:
+                results[index] = self.result(index, call, patient=patient)
+            except ShardLost as error:
+                if not self.explains(error):
+                    raise
+        if len(results) < len(arguments):
+            self.live()
+        return results
+
+    def ask_all(self, method: str, *args: Any, patient: bool = False) -> dict[int, Any]:
+        return self.ask(method, dict.fromkeys(self.live(), args), patient=patient)
+
+    @staticmethod
+    def explains(error: ShardLost) -> bool:
+        """False for the warning itself, which a filter of the user's has made an error."""
+        return error.__cause__ is not None
+
+    def close(self) -> None:
+        if not self.closed and ray.is_initialized():
+            with contextlib.suppress(ray.exceptions.RayError):
+                calls = [self.call(index, "close") for index in range(len(self.names)) if index not in self.lost]
+                ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_SECONDS)
+            for actor in self.actors:
+                ray.kill(actor)
+        self.closed = True
+
+    def _lose(self, index: int, error: Exception) -> None:
+        with self._lock:
+            if index in self.lost:
+                return
+            self.lost[index] = f"{self.names[index]} is lost ({type(error).__name__}: {' '.join(str(error).split())})"
+            if not isinstance(error, ray.exceptions.ActorDiedError):
+                self._probes[index] = self.call(index, "host")
+        left = f"{len(self.actors) - len(self.lost)} of {len(self.actors)} shards go on"
+        warnings.warn(ShardLost(f"{self.lost[index]}. Its rows, and any on their way to it, are gone; {left}"), None, 4)
+
+    def _conclude(self, index: int) -> None:
+        try:
+            ray.get(self._probes.pop(index))
+        except ray.exceptions.ActorDiedError:
+            return
+        except ray.exceptions.RayError:
+            self._probes[index] = self.call(index, "host")
+        else:
+            del self.lost[index]
+
+
+def _own(error: Any, name: str) -> BaseException:
+    """What an actor raised, as its own type; Ray's error, chained to it, has the traceback."""
+    cause: BaseException = error.cause
+    if len(cause.args) == 1 and isinstance(cause.args[0], str):
+        cause.args = (f"{name}: {cause.args[0]}",)
+    elif hasattr(cause, "add_note"):
+        cause.add_note(f"raised in {name}")
+    return cause
+
+
+def _each_shards(actor_options: Any, count: int) -> list[dict[str, Any]]:
+    each = (
+        [actor_options or {}] * count if actor_options is None or isinstance(actor_options, Mapping) else actor_options
+    )
+    if not isinstance(each, (list, tuple)) or len(each) != count or not all(isinstance(own, Mapping) for own in each):
+        raise ValueError(
+            f"actor_options must be a dict of Ray's actor options, or a list of {count} of them, got {actor_options!r}"
+        )
+    for own in each:
+        for name, value in _FIXED.items():
+            if own.get(name, value) != value:
+                raise ValueError(
+                    f"actor_options cannot set {name}={own[name]!r}: a shard must run each call once, in order, and "
+                    "cannot be rebuilt with its rows. Leave it out"
+                )
+    return [dict(own) for own in each]
+
+
+def _require_node(index: int, options: dict[str, Any]) -> None:
+    wanted = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
+    wanted = {name: amount for name, amount in (wanted | (options.get("resources") or {})).items() if amount}
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    if not any(all(node.get(name, 0) >= amount for name, amount in wanted.items()) for node in nodes):
+        raise ValueError(
+            f"actor_options asks {wanted} for shard {index}, but no node of the cluster has that much. Ask for less, "
+            "or add such a node first"
+        )
