@@ -1,0 +1,99 @@
+"""`vecenv bench ENV`: the fastest settings for a user's env, and what the env itself costs."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import psutil
+
+from vecenv.cli import contenders, race, targets
+from vecenv.cli.contenders import Contender, Task, Turn
+from vecenv.cli.measure import aligned
+from vecenv.cli.workloads import Factory, action_table
+from vecenv.machine import process_memory, usable_cores
+
+_PERCENTILES = (50, 90, 99, 100)
+# A simpler setting wins unless another beats it by more than the noise.
+_MARGIN = 1.03
+
+
+def run(args: argparse.Namespace, think: Callable[[], object] | None) -> dict[str, Any]:
+    factory = targets.factory_of(args)
+    with targets.construction_errors(args):
+        task = Task.of(factory, args.num_envs or max(8, 2 * usable_cores()), think)
+    costs = _costs(factory, 2 * args.seconds)
+    cores, memory = usable_cores(), {}
+    counts = sorted({min(count, task.num_envs) for count in (max(1, cores // 2), cores, 2 * cores, 4 * cores)})
+    settings: list[dict[str, Any]] = [{"backend": "dummy"}]
+    settings += [{"backend": "shmem", "num_workers": count} for count in counts]
+    settings += [{"backend": "subproc", "num_workers": min(cores, task.num_envs)}]
+
+    @contextlib.contextmanager
+    def weighed(contender: Contender, task: Task) -> Iterator[Turn]:
+        me = psutil.Process()
+        others, before = set(me.children(recursive=True)), me.memory_info().rss
+        with contender.start(task) as turn:
+            turn(0.0)
+            grown = max(0, me.memory_info().rss - before)
+            memory[contender.name] = grown + sum(map(process_memory, set(me.children(recursive=True)) - others))
+            yield turn
+
+    ours = [contenders.ours(**setting) for setting in settings]
+    entrants = [Contender(one.name, one.role, functools.partial(weighed, one)) for one in ours]
+    result = race.race(task, [*entrants, *contenders.PEERS, *contenders.REFERENCES], args.seconds, args.rounds)
+    rows = result["runners"][: len(settings)]
+    for row in rows:
+        row["memory_mb"] = memory[row["name"]] / 1e6
+    fastest = max(row["steps_per_second"] for row in rows)
+    best = next(s for s, row in zip(settings, rows, strict=True) if row["steps_per_second"] * _MARGIN >= fastest)
+    return result | costs | {"env": args.env, "fastest": best, "make": _make_line(args, task.num_envs, best)}
+
+
+def _costs(factory: Factory, seconds: float) -> dict[str, dict[str, float]]:
+    """Percentiles of one env's step and reset, in milliseconds."""
+    steps: list[float] = []
+    resets: list[float] = []
+
+    def timed(times: list[float], call: Callable[..., Any], *args: Any) -> Any:
+        start = time.perf_counter()
+        result = call(*args)
+        times.append(1000 * (time.perf_counter() - start))
+        return result
+
+    with contextlib.closing(factory()) as env:
+        actions = action_table(env.action_space)
+        env.reset(seed=0)
+        env.step(actions[0])  # Gymnasium's checker runs in the first of each
+        while len(resets) < 3:
+            timed(resets, env.reset)
+        deadline = time.perf_counter() + seconds
+        while time.perf_counter() < deadline or not steps:
+            if any(timed(steps, env.step, actions[len(steps) % len(actions)])[2:4]):
+                timed(resets, env.reset)
+    return {
+        name: {f"p{p}": float(np.percentile(times, p)) for p in _PERCENTILES}
+        for name, times in {"step_ms": steps, "reset_ms": resets}.items()
+    }
+
+
+def _make_line(args: argparse.Namespace, num_envs: int, setting: dict[str, Any]) -> str:
+    env, lead = repr(args.env), ""
+    if not isinstance(targets.resolve_env(args.env), str):
+        module, _, name = args.env.rpartition(":")
+        env, lead = f"{module}.{name}", f"import {module}; "
+    kwargs = targets.env_kwargs(args.kwargs)
+    options = {"num_envs": num_envs, **setting, **({"env_kwargs": kwargs} if kwargs else {})}
+    return f"{lead}vecenv.make({env}, {', '.join(f'{key}={value!r}' for key, value in options.items())})"
+
+
+def render(result: dict[str, Any]) -> str:
+    table = [["one env, ms", "median", "90%", "99%", "slowest"]]
+    table += [[f"  {name}", *(f"{ms:.3f}" for ms in result[f"{name}_ms"].values())] for name in ("step", "reset")]
+    title = f"{result['num_envs']} x {result['env']}"
+    return "\n\n".join([race.render(title, result), "\n".join(aligned(table)), f"Fastest:\n{result['make']}"])

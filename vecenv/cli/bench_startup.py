@@ -1,0 +1,61 @@
+"""`vecenv bench --startup`: the time until 64 CartPole envs have been reset, and the memory that they take.
+
+Each runner is measured in a new interpreter, at its defaults. The time leaves out that interpreter's own imports; the
+memory is the PSS of all its processes.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import json
+import statistics
+import subprocess
+import sys
+import time
+from typing import Any
+
+import gymnasium as gym
+import psutil
+
+from vecenv.cli.measure import aligned
+from vecenv.machine import process_tree_memory
+
+_RUNNERS = {
+    "vecenv shmem": "vecenv:ShmemVectorEnv",
+    "Gymnasium AsyncVectorEnv": "gymnasium.vector:AsyncVectorEnv",
+    "SB3 SubprocVecEnv": "stable_baselines3.common.vec_env:SubprocVecEnv",
+}
+
+
+def run(seconds: float, rounds: int, num_envs: int = 64) -> dict[str, Any]:
+    """A runner that takes over ten seconds to start is measured once."""
+    runs: dict[str, list[Any]] = {
+        name: [] for name, path in _RUNNERS.items() if importlib.util.find_spec(path.split(":")[0].split(".")[0])
+    }
+    for _ in range(rounds):
+        for name, done in runs.items():
+            if not done or done[0][0] < 10:
+                code = f"from {__name__} import measure; measure({_RUNNERS[name]!r}, {num_envs})"
+                done.append(json.loads(subprocess.check_output([sys.executable, "-c", code]).splitlines()[-1]))
+    medians = {name: map(statistics.median, zip(*done, strict=True)) for name, done in runs.items()}
+    runners = {name: dict(zip(("seconds", "memory_bytes"), both, strict=True)) for name, both in medians.items()}
+    return {"num_envs": num_envs, "runners": runners}
+
+
+def measure(path: str, num_envs: int) -> None:
+    module, name = path.split(":")
+    runner = getattr(importlib.import_module(module), name)
+    start = time.perf_counter()
+    envs = runner([functools.partial(gym.make, "CartPole-v1")] * num_envs)
+    envs.reset()
+    print(json.dumps([time.perf_counter() - start, process_tree_memory(psutil.Process())]))
+    envs.close()
+
+
+def render(result: dict[str, Any]) -> str:
+    table = [[f"{result['num_envs']} x CartPole-v1", "ready in, s", "memory, MB"]]
+    for name, row in result["runners"].items():
+        table.append([f"  {name}", f"{row['seconds']:.2f}", f"{row['memory_bytes'] / 1e6:,.0f}"])
+    return "\n".join(aligned(table))

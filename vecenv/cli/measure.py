@@ -1,0 +1,24 @@
+"""How every benchmark is timed and shown: contenders take turns in one run, and medians are compared."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
+
+Key = TypeVar("Key")
+
+
+def take_turns(turns: Mapping[Key, Callable[[float], float]], seconds: float, rounds: int) -> dict[Key, float]:
+    """The median of what each `turn(seconds)` measures. A short turn first compiles, and refills the caches."""
+    figures: dict[Key, list[float]] = {name: [] for name in turns}
+    for _ in range(rounds):
+        for name, turn in turns.items():
+            turn(seconds / 5)
+            figures[name].append(turn(seconds))
+    return {name: statistics.median(each) for name, each in figures.items()}
+
+
+def aligned(table: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in table]
