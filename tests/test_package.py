@@ -1,0 +1,109 @@
+"""The package as a whole: what it exports and imports, its wheel, its examples and its docs."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+import vecenv
+from tests.support import ROOT, run_script
+
+# A module may import from its own layer and from those below it.
+LAYERS = [
+    {"arguments", "errors", "machine", "layout", "parcels"},
+    {"infos", "options", "resets", "handshake", "policies", "probing", "tally"},
+    {"workers", "buffers"},
+    {"actions", "restarts", "pool", "lifecycle", "calls"},
+    {"runner", "backends"},
+    {"collector", "recorder"},
+    {"integrations"},
+    {"cli", "__init__", "__main__"},
+]
+
+
+def test_imports_point_one_way():
+    level = {name: n for n, layer in enumerate(LAYERS) for name in layer}
+    for path in (ROOT / "vecenv").rglob("*.py"):
+        own = path.relative_to(ROOT / "vecenv").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "vecenv":
+                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
+                    assert level.get(name, len(LAYERS) - 1) <= level[own], f"{path} imports {name}"
+                    assert {own, name} != {"workers", "buffers"}, path
+
+
+def test_exports():
+    runners = "VectorEnv DummyVectorEnv SubprocVectorEnv ShmemVectorEnv RayVectorEnv make"
+    data = "Collector Decision Batch ReplayBuffer RolloutBuffer Prioritized RateLimiter"
+    errors = "VecEnvError WorkerDied EnvTimeout SpaceMismatch EnvError NotEnoughData RateLimited"
+    assert set(vecenv.__all__) == set(f"{runners} {data} {errors}".split())
+    assert all(hasattr(vecenv, name) for name in vecenv.__all__)
+
+
+def test_a_missing_extra_is_named(tmp_path):
+    source = """
+        import vecenv
+        sys.modules["ray"] = None
+        try:
+            vecenv.make("CartPole-v1", backend="ray")
+        except ImportError as error:
+            print(error)
+    """
+    assert "vecenv[ray]" in run_script(tmp_path, source)
+
+
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(ROOT / "vecenv", source / "vecenv", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("setup.cfg", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source], check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(site)
+    files = [{path.relative_to(root) for path in root.glob("vecenv/**/*") if path.is_file()} for root in (source, site)]
+    assert files[0] == files[1] and (site / "vecenv/py.typed").exists()
+    code = "import vecenv; print(vecenv.make('CartPole-v1').call('get_wrapper_attr', 'gravity'), vecenv.__file__)"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=site, text=True).startswith(f"(9.8,) {site}")
+
+
+@pytest.mark.parametrize(
+    ("script", "expected"),
+    [
+        ("examples/parallel_rollout.py", "episodes, mean return"),
+        ("examples/collect_into_buffer.py", "20000 steps saved and loaded"),
+        ("examples/benchmark_large_images.py", "ShmemVectorEnv"),
+        ("scripts/soak.py --steps 6000 --kills 3", "wrong rows: 0; processes left: 0"),
+    ],
+)
+def test_scripts(script, expected):
+    assert expected in subprocess.check_output([sys.executable, *script.split()], cwd=ROOT, text=True)
+
+
+def page(path):
+    marks = [pytest.mark.xdist_group("ray")] if path.name == "ray.md" else []
+    return pytest.param(path, id=path.name, marks=marks)
+
+
+# The page on ShardedReplay is run by that class's tests, on their cluster.
+PAGES = [path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if path.name != "sharded-replay.md"]
+
+
+@pytest.mark.parametrize("path", [page(path) for path in PAGES])
+def test_pages(path, tmp_path, request):
+    text = path.read_text()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (path.parent / target).exists(), target
+    environment = os.environ | {"MINARI_DATASETS_PATH": str(tmp_path)}
+    if path.name == "ray.md":
+        address = request.getfixturevalue("cluster").address
+        environment = os.environ | {"RAY_ADDRESS": address}
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    if "import tianshou" in text or "from tianshou" in text:
+        pytest.importorskip("tianshou")
+    (tmp_path / "page.py").write_text("\n".join(blocks))
+    subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)
