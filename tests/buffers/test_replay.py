@@ -7,6 +7,8 @@ import gymnasium
 import numpy as np
 import pytest
 from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import vecenv
 from tests.buffers.support import CHOICE, POINT, assert_same, filled, points, step, steps
@@ -62,6 +64,27 @@ def test_a_real_env_through_a_writer(capacity):
     batch = buffer.get(buffer.ids())
     found = batch.obs, batch.action, batch.reward, batch.next_obs, batch.terminated, batch.truncated
     assert_same(found, tuple(map(np.array, zip(*expected[-capacity:], strict=True))))
+
+
+@settings(max_examples=50)
+@given(st.integers(0, 2**32), st.sampled_from([1, 13, 40, 200]))
+def test_the_short_cut_writes_what_the_general_path_does(seed, capacity):
+    """Lists take the general path, which the state machine checks."""
+    buffers = [ReplayBuffer(capacity, POINT, CHOICE, seed=0) for _ in range(2)]
+    for buffer, form in zip(buffers, (np.asarray, np.ndarray.tolist), strict=True):
+        rng, writer = np.random.default_rng(seed), buffer.writer()
+        writer.start(points(0, range(4)))
+        for t in range(40):
+            envs = rng.permutation(4)[: rng.integers(1, 5)] if t % 8 > 4 else np.arange(4)
+            terminated, truncated, cut = rng.random((3, len(envs))) < 0.04
+            arguments = (*step(t, envs)[1:4], terminated, truncated)
+            extras = {"late": envs} if t == 37 else None
+            writer.append(*map(form, arguments), env_ids=envs if t % 8 > 4 else None, extras=extras)
+            restarting = envs[terminated | truncated | cut]
+            writer.start(points(-t, restarting), env_ids=restarting)
+            buffer.version += t % 9 == 0
+            buffer.sample(2, n_step=2)
+    assert_same(buffers[0].state_dict(), buffers[1].state_dict())
 
 
 def test_spaces_of_no_fixed_size_are_stored_and_continued():
@@ -256,15 +279,15 @@ def test_concatenate_of_batches_built_by_hand():
         Batch.concatenate([steps(2), Batch({"a": np.zeros(2)}, *[np.zeros(2)] * 5)])
 
 
-@pytest.mark.parametrize("use_writer", [False, True])
-def test_an_interrupt_at_any_line_leaves_only_true_rows(use_writer):
+@pytest.mark.parametrize(("use_writer", "extras"), [(False, {"t": [4, 4]}), (True, {"t": [4, 4]}), (True, None)])
+def test_an_interrupt_at_any_line_leaves_only_true_rows(use_writer, extras):
     """Real KeyboardInterrupts, raised by a trace function before each line in turn."""
 
     def work(buffer, writer):
         if use_writer:
-            writer.append(*step(4, (0, 1))[1:], extras={"t": [4, 4]})
+            writer.append(*step(4, (0, 1))[1:], extras=extras)
         else:
-            buffer.add(*step(4, (0, 1)), extras={"t": [4, 4]}, priority=2)
+            buffer.add(*step(4, (0, 1)), extras=extras, priority=2)
         buffer.update_priorities(buffer.sample(2, n_step=2).id, [3, 4])
 
     def trace(frame, event, argument):
@@ -277,7 +300,7 @@ def test_an_interrupt_at_any_line_leaves_only_true_rows(use_writer):
         return trace
 
     for line in range(1, 10_000):
-        buffer = ReplayBuffer(3, POINT, CHOICE, sampler=Prioritized(), max_uses=9, seed=0)
+        buffer = ReplayBuffer(3 if extras else 4, POINT, CHOICE, sampler=Prioritized(), max_uses=9, seed=0)
         writer, countdown, tracer = buffer.writer(), line, sys.gettrace()
         writer.start(points(0, (0, 1)))
         for t in range(4):
@@ -292,7 +315,7 @@ def test_an_interrupt_at_any_line_leaves_only_true_rows(use_writer):
             sys.settrace(tracer)
         buffer.add(*step(5, (0, 1)))
         buffer.load_state_dict(buffer.state_dict()) if line % 2 else None
-        assert buffer.stats().eligible == len(buffer) == 3
+        assert buffer.stats().eligible == len(buffer) == buffer.capacity
         for batch in (buffer.get(buffer.ids(), n_step=3), buffer.sample(4, n_step=3)):
             assert_same(batch.obs, np.float32([batch.env_id, batch.action]).T.copy())
             assert_same(batch.next_obs, np.float32([batch.env_id, batch.action + batch.steps]).T.copy())

@@ -52,9 +52,7 @@ class Intake:
                 raise TypeError(f"{name} must be one env's gymnasium.Space, such as envs.single_{name}, got {space!r}")
         self.observations, self.actions = Layout(observation_space), Layout(action_space)
         self.info_keys = info_key_set(info_keys)
-        self._keeps_info = self.info_keys is None or bool(self.info_keys)
-        self._obs_dtype, self._obs_shape = _single_array(self.observations)
-        self._action_dtype, self._action_shape = _single_array(self.actions)
+        self.keeps_info = self.info_keys is None or bool(self.info_keys)
         self._action_fields = action_fields(self.actions)
         self._all: Envs = np.arange(0), range(0)
 
@@ -65,7 +63,7 @@ class Intake:
             if len(everyone[1]) != count:
                 everyone = self._all = np.arange(count), range(count)
             return everyone
-        if type(env_ids) is np.ndarray and env_ids.dtype is _INT64 and env_ids.ndim == 1:
+        if type(env_ids) is np.ndarray and env_ids.dtype == _INT64 and env_ids.ndim == 1:
             listed = env_ids.tolist()
             if listed and min(listed) >= 0 and len(set(listed)) == len(listed):
                 return env_ids, listed
@@ -120,28 +118,18 @@ class Intake:
             values["terminated"] = done = terminated
         if truncated.tobytes().strip(b"\0"):
             values["truncated"], done = truncated, terminated | truncated
-        if (
-            type(action) is ndarray
-            and action.dtype is self._action_dtype
-            and action.shape == shape + self._action_shape
-        ):
-            values[self._action_fields[0]] = action
-        else:
-            columns = self.columns("action", self.actions, action, listed)
-            values.update(zip(self._action_fields, map(detached, columns), strict=True))
-        if (
-            type(next_obs) is ndarray
-            and next_obs.dtype is self._obs_dtype
-            and next_obs.shape == shape + self._obs_shape
-        ):
-            next_obs = [next_obs]
-        else:
-            next_obs = self.columns("next_obs", self.observations, next_obs, listed)
+        actions = self.columns("action", self.actions, action, listed)
+        values.update(zip(self._action_fields, map(detached, actions), strict=False))
+        next_obs = self.columns("next_obs", self.observations, next_obs, listed)
         next_info = _NOTHING if next_info is None else self.info("next_info", next_info, count)
         extras = _NOTHING if extras is None else annex.flatten("extras", extras, shape)
         return Steps(count, env_ids, listed, values, next_obs, done, next_info, extras)
 
     def columns(self, name: str, layout: Layout, batch: Any, listed: Sequence[int]) -> list[np.ndarray]:
+        if type(batch) is np.ndarray and layout.fixed and not layout.nested:
+            leaf = layout.leaves[0]
+            if batch.dtype == leaf.dtype and batch.shape == (len(listed), *leaf.shape):
+                return [batch]
         try:
             parts = zip(layout.leaves, layout.flatten(batch), strict=True)
             return [leaf.column(untensored(part), len(listed)) for leaf, part in parts]
@@ -149,14 +137,9 @@ class Intake:
             raise misfit.named(name, dict.fromkeys(listed), "add") from None
 
     def info(self, name: str, info: Any, count: int) -> Flat:
-        if info is None or not self._keeps_info:
+        if info is None or not self.keeps_info:
             return _NOTHING
         return annex.flatten(name, info, (count,), self.info_keys)
-
-
-def _single_array(layout: Layout) -> tuple[np.dtype[Any] | None, tuple[int, ...]]:
-    """The dtype and shape of a space that is one array, or None and ()."""
-    return (layout.leaves[0].dtype, layout.leaves[0].shape) if layout.fixed and not layout.nested else (None, ())
 
 
 def _scalars(name: str, leaf: Leaf, value: Any, listed: Sequence[int]) -> np.ndarray:

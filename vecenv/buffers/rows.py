@@ -69,7 +69,7 @@ class Rows:
         # A record's fields are strided views: index them, as `take` would first copy the whole column.
         self.field = {name: self.record[name] for name in self.record.dtype.names or ()}
         self.field |= zip(self._action_fields, self.actions, strict=True)
-        self.uses, self._raw = self.field["uses"], opaque(self.record)
+        self.uses, self.raw = self.field["uses"], opaque(self.record)
 
     def __len__(self) -> int:
         return self.end - self.oldest
@@ -80,20 +80,22 @@ class Rows:
 
     def write(self, records: np.ndarray, values: dict[str, np.ndarray], flats: Sequence[Flat]) -> None:
         """Add rows that fit before the end of the ring: opaque `records`, with `values` laid over their fields."""
-        end, capacity = self.end + len(records), self.capacity
-        slot = self.end % capacity
-        where = slice(slot, slot + len(records))
-        if end - capacity > self.oldest:
+        where = self.vacate(len(records))
+        self.raw[where] = records
+        for name, value in values.items():
+            self.field[name][where] = value
+        for annex, flat in zip(self.annexes, flats, strict=False):
+            annex.write(where, flat)
+        self.end += len(records)
+
+    def vacate(self, count: int) -> slice:
+        """Evict what lies in the slots of the next `count` rows, and return those."""
+        slot, oldest = self.end % self.capacity, self.end + count - self.capacity
+        if oldest > self.oldest:
             if self.any_drawn:
-                self._count_uses(where.stop - (end - capacity - self.oldest), where.stop)
-            self.oldest = end - capacity
-        self._raw[where] = records
-        for name in values:
-            self.field[name][where] = values[name]
-        if flats:
-            for annex, flat in zip(self.annexes, flats, strict=True):
-                annex.write(where, flat)
-        self.end = end
+                self._count_uses(slot + count - (oldest - self.oldest), slot + count)
+            self.oldest = oldest
+        return slice(slot, slot + count)
 
     def evict(self, oldest: int) -> None:
         for low, high in self.slot_ranges(self.oldest, oldest):

@@ -16,6 +16,7 @@ from vecenv.buffers.annex import Flat, sliced
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.frames import Group, Pool, StackPool, pieces
 from vecenv.buffers.intake import Envs, Intake, Steps
+from vecenv.buffers.lane import Lane
 from vecenv.buffers.rows import Rows, opaque
 from vecenv.buffers.streams import Streams
 from vecenv.buffers.values import equal_rows
@@ -40,6 +41,8 @@ class Store:
             (StackPool if group.stack else Pool)(i, group, self.observations, self.rows, self.sources, compress, folder)
             for i, group in enumerate(groups)
         ]
+        plain = all(layout.fixed and not layout.nested for layout in (self.observations, self.actions))
+        self.lane = Lane(self.rows, self.pools[0]) if plain and not groups[0].stack and not grows else None
 
     @property
     def nbytes(self) -> int:
@@ -52,6 +55,7 @@ class Store:
 
     def start(self, streams: Streams, envs: Envs, obs: list[np.ndarray], info: Flat) -> None:
         env_ids, listed = envs
+        streams.steady = None
         streams.enrol(listed)
         places = streams.places(env_ids, listed)
         frames = {pool.obs_field: pool.put(obs, len(listed)) for pool in self.pools}
@@ -81,14 +85,9 @@ class Store:
             self._commit(drafts, steps, streams.info.view(places) if has_info else None, evicted)
             for pool in self.pools:
                 drafted[pool.obs_field][places] = values[pool.next_field]
-            drafted["previous"][places] = ids
-            if streams.starting:
-                drafted["first"][places] = False
-                streams.starting = steps.count < len(streams.open)
             if has_info:
                 streams.info.write(places, streams.info.admit(steps.next_info))
-            if steps.done is not None:
-                streams.open.difference_update(steps.env_ids[steps.done].tolist())
+            streams.advance(places, ids, None if steps.done is None else steps.env_ids[steps.done])
         except BaseException:
             streams.cut(steps.listed)  # they may no longer match the rows, and must not be continued
             raise

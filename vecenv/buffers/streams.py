@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,15 @@ _DIRECT = 1 << 14  # env ids below this are their own place in the tables
 Places = slice | np.ndarray
 
 
+class Steady(NamedTuple):
+    """Envs 0 to n - 1, all in mid-episode, with views of their drafts: stepping them again needs no look-up."""
+
+    listed: Sequence[int]
+    raw: np.ndarray
+    obs: np.ndarray
+    previous: np.ndarray
+
+
 class Streams:
     """Tables with a place for each env. The buffer's lock guards them.
 
@@ -26,6 +35,7 @@ class Streams:
     def __init__(self, record: np.dtype[Any]) -> None:
         self.open: set[int] = set()  # env ids with an observation that the next step may start from
         self.starting = False  # whether any open draft may have `first` set
+        self.steady: Steady | None = None  # set by the lane; dropped by anything else that changes a stream
         self.version = 0  # that of every draft
         self.info = Annex(0)  # goes with each draft's obs
         self.drafts = np.zeros(0, record)
@@ -54,12 +64,23 @@ class Streams:
             info = self.info.moved(len(drafts), kept, kept)
             assign_together(self, drafts=drafts, raw=raw, field=field, info=info)
 
+    def advance(self, places: Places, ids: np.ndarray, ended: np.ndarray | None) -> None:
+        """Note that some open streams have written the rows `ids`, and that the envs `ended` finished an episode."""
+        self.steady = None
+        self.field["previous"][places] = ids
+        if self.starting:
+            self.field["first"][places] = False
+            self.starting = len(ids) < len(self.open)
+        if ended is not None:
+            self.open.difference_update(ended.tolist())
+
     def stamp(self, version: int) -> None:
         self.field["version"][:] = version
         self.version = version
 
     def cut(self, listed: Sequence[int] | None = None) -> None:
         """End these envs' segments (None: all), so that nothing links their next rows to their last."""
+        self.steady = None
         if listed is None:
             self.open.clear()
             self.field["previous"][:] = -1

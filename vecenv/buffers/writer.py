@@ -24,6 +24,7 @@ class Writer:
     def __init__(self, buffer: Buffer) -> None:
         self._buffer, self._intake = buffer, buffer._intake
         self._streams = buffer._store.new_streams()
+        self._direct = buffer._store.lane is not None and buffer._gate is None and buffer._on_evict is None
 
     def start(self, obs: Any, *, env_ids: Any = None, info: Any = None) -> None:
         """Give the first observation of an episode or segment. An env that is in mid-episode is cut first."""
@@ -56,6 +57,12 @@ class Writer:
         envs = intake.envs(env_ids, intake.count("reward", reward) if env_ids is None else 0)
         if not envs[1]:
             return np.empty(0, np.int64)
+        if self._direct and extras is None and (next_info is None or not intake.keeps_info):
+            with buffer._lock:
+                if (lane := buffer._store.lane) is not None and not buffer._closed:
+                    stored = lane.append(streams, envs, action, reward, next_obs, terminated, truncated)
+                    if stored is not None:
+                        return stored
         steps = intake.steps(envs, action, reward, next_obs, terminated, truncated, next_info, extras)
         evicted: list[Batch] | None = None if buffer._on_evict is None else []
         with buffer._lock:
