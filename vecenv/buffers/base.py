@@ -124,18 +124,21 @@ class Buffer:
         flat = self._intake.info("info", info, steps.count)
         priorities = None if priority is None else self._check_priorities("priority", priority, steps.count)
         evicted: list[Batch] | None = None if self._on_evict is None else []
-        with self._lock:
-            if self._gate is not None:
-                self._gate.wait_to_add(steps.count, self)
-            self._require_open()
-            write = self._store.extend if repeats else self._store.add
-            ids = write(self._streams, steps, columns, flat, evicted)
-            if priorities is not None:
-                self._prioritize_new(ids, priorities)
-            if self._gate is not None:
-                self._gate.added(steps.count)
-        if evicted:
+        write = Store.extend if repeats else Store.add
+        try:
+            with self._lock:
+                if self._gate is not None:
+                    self._gate.wait_to_add(steps.count, self)
+                self._require_open()
+                ids = write(self._store, self._streams, steps, columns, flat, evicted)
+                if priorities is not None:
+                    self._prioritize_new(ids, priorities)
+                if self._gate is not None:
+                    self._gate.added(steps.count)
+        except OSError:  # the disk filled, maybe after the first pieces of a long `extend`
             self._report(evicted)
+            raise
+        self._report(evicted)
         return ids
 
     def _check_priorities(self, name: str, priorities: Any, count: int) -> np.ndarray:
@@ -144,9 +147,9 @@ class Buffer:
     def _prioritize_new(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         raise NotImplementedError
 
-    def _report(self, evicted: list[Batch]) -> None:
+    def _report(self, evicted: list[Batch] | None) -> None:
         """Called after the write and outside the lock, so the callback may use any buffer, this one included."""
-        if self._on_evict is not None:
+        if evicted and self._on_evict is not None:
             self._on_evict(evicted[0] if len(evicted) == 1 else Batch.concatenate(evicted))
 
     def _require_open(self) -> None:

@@ -85,7 +85,7 @@ def best_kernels() -> Kernels:
 
 class SumTree:
     def __init__(self, size: int, kernels: Kernels | None = None) -> None:
-        self._kernels = kernels or best_kernels()
+        self._chosen = kernels
         widths = [-(-size // FAN_OUT) * FAN_OUT]
         while len(widths) == 1 or widths[-2] > FAN_OUT:
             widths.append(-(-widths[-1] // FAN_OUT**2) * FAN_OUT)
@@ -94,6 +94,11 @@ class SumTree:
         self.sums = zeros(sum(widths), (), np.float64)  # the leaves come first, so `sums[slot]` is that slot's mass
         self._lows = zeros(sum(widths[1:]), (), np.float64)  # 0 where a subtree has no mass
         self.count = 0  # of leaves with any mass
+
+    @functools.cached_property
+    def _kernels(self) -> Kernels:
+        """Found on first use, so that a tree which stays empty never imports numba."""
+        return self._chosen or best_kernels()
 
     @property
     def nbytes(self) -> int:

@@ -74,8 +74,7 @@ class Writer:
             ids = buffer._store.append(streams, steps, evicted)
             if gate is not None:
                 gate.added(steps.count)
-        if evicted:
-            buffer._report(evicted)
+        buffer._report(evicted)
         return ids
 
     def cut(self, env_ids: Any = None) -> None:
