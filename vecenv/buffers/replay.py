@@ -23,7 +23,7 @@ from vecenv.buffers.samplers import Prioritized, Sampler, TreeSampler
 from vecenv.buffers.stats import Draws, ReplayStats
 from vecenv.buffers.storage import lz4
 from vecenv.buffers.store import Store
-from vecenv.buffers.values import id_array
+from vecenv.buffers.values import extremes, id_array
 
 Path = str | os.PathLike[str]
 
@@ -176,12 +176,13 @@ class ReplayBuffer(Buffer):
         values = self._check_priorities("priorities", priorities, len(ids))
         with self._lock:
             rows = self._store.rows
-            if len(ids) and (ids.min() < rows.oldest or ids.max() >= rows.end):
+            if len(ids) and not rows.oldest <= (span := extremes(ids))[0] <= span[1] < rows.end:
                 kept = (ids >= rows.oldest) | (ids < 0)
                 self._require_stored(ids[kept])
                 self._draws.stale_updates += len(ids) - int(np.count_nonzero(kept))
                 ids, values = ids[kept], values[kept]
-            cast(TreeSampler, self._sampler).update(ids, values)
+            if len(ids):
+                cast(TreeSampler, self._sampler).update(ids, values)
 
     def stats(self) -> ReplayStats:
         with self._lock:

@@ -12,7 +12,7 @@ from vecenv.arguments import integer, number
 from vecenv.buffers.memory import zeros
 from vecenv.buffers.rows import Rows
 from vecenv.buffers.sumtree import Cover, SumTree
-from vecenv.buffers.values import per_row, untensored
+from vecenv.buffers.values import extremes, per_row, untensored
 from vecenv.errors import NotEnoughData
 
 
@@ -192,6 +192,8 @@ class TreeSampler(Sampler):
         self.annealing = None if settings is None else Annealing(settings)
         self.priorities = zeros(0 if settings is None else rows.capacity, (), np.float64)
         self.largest = 1.0
+        # Up to this priority, the masses of a full buffer have a finite sum.
+        self._ceiling = (1e300 / rows.capacity) ** (1 / max(1 if settings is None else settings._alpha, 1))
         self.prioritized_to = 0  # rows from this id on are still to get their first priority
         self.tree = SumTree(rows.capacity)
         self._shown = (0, 0)  # the ids that the tree reflects
@@ -223,7 +225,7 @@ class TreeSampler(Sampler):
         else:
             slots, masses = self._draw_limited(count, cover, self._max_uses)
         ids = slots + (rows.oldest - rows.oldest % rows.capacity)
-        ids[ids < rows.oldest] += rows.capacity
+        np.add(ids, rows.capacity, out=ids, where=ids < rows.oldest)
         if self._settings is None or self.annealing is None:
             return ids, slots, None
         np.divide(lowest if self._settings._normalize == "buffer" else masses.min(), masses, out=masses)
@@ -244,11 +246,10 @@ class TreeSampler(Sampler):
 
     def check(self, name: str, priorities: Any, count: int) -> np.ndarray:
         """One priority for each of `count` rows, or one for all, as a new array."""
-        priorities = untensored(priorities)
-        values = per_row(name, np.full(count, priorities) if np.ndim(priorities) == 0 else priorities, count).copy()
-        # Below this, the masses of a full buffer have a finite sum.
-        ceiling = (1e300 / self.rows.capacity) ** (1 / max(self._settings._alpha if self._settings else 1, 1))
-        if count and not (values.min() >= 0 and values.max() <= ceiling):
+        priorities = np.asarray(untensored(priorities))
+        values = per_row(name, priorities if priorities.ndim else np.full(count, priorities), count).copy()
+        ceiling, (lowest, highest) = self._ceiling, extremes(values) if count else (0, 0)
+        if not 0 <= lowest <= highest <= ceiling:
             row = int(np.flatnonzero(~((values >= 0) & (values <= ceiling)))[0])
             raise ValueError(
                 f"{name} must be finite, not negative, and at most {ceiling:.3g}, but row {row} is {values[row]}; "
@@ -257,11 +258,11 @@ class TreeSampler(Sampler):
         return values
 
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        """Set the priorities of stored rows. Where an id repeats, its last value stays."""
+        """Set the priorities of one or more stored rows. Where an id repeats, its last value stays."""
         self.catch_up()
         slots = ids % self.rows.capacity
         self._torn = True
-        self.largest = max(self.largest, float(priorities.max(initial=0)))
+        self.largest = max(self.largest, priorities.item(priorities.argmax()))
         self.priorities[slots] = priorities
         self.tree.assign(slots, self._masses(ids, slots, priorities))
         self._torn = False

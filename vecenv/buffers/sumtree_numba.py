@@ -53,13 +53,16 @@ def assign(sums: np.ndarray, lows: np.ndarray, starts: np.ndarray, slots: np.nda
 
 @_compiled("void(f8[::1], i8[::1], i8, i8[::1], f8[::1])")
 def descend(sums: np.ndarray, starts: np.ndarray, top: int, nodes: np.ndarray, targets: np.ndarray) -> None:
-    passed = np.zeros(FAN_OUT + 1)
+    passed, eldest = np.zeros(FAN_OUT + 1), np.empty(len(nodes))
     for level in range(top - 1, -1, -1):
         own = sums[starts[level] :]
+        for i in range(len(nodes)):  # a loop this short keeps many loads in flight, and the next finds them cached
+            eldest[i] = own[np.uint64(nodes[i] * FAN_OUT)]
         for i in range(len(nodes)):
             base, target = nodes[i] * FAN_OUT, targets[i]
-            pick, total = 0, 0.0
-            for child in range(FAN_OUT):  # counts and does not branch: a misprediction would stall the next loads
+            passed[1] = total = eldest[i]
+            pick = int(total <= target)
+            for child in range(1, FAN_OUT):  # counts and does not branch, as no branch here could be predicted
                 total += own[np.uint64(base + child)]
                 passed[child + 1] = total
                 pick += int(total <= target)

@@ -49,6 +49,11 @@ def per_row(name: str, value: Any, rows: int) -> np.ndarray:
     return np.ascontiguousarray(array, dtype=np.float64)
 
 
+def extremes(array: np.ndarray) -> tuple[Any, Any]:
+    """The smallest and largest of some numbers, or NaN. On a batch this is several times quicker than min and max."""
+    return array.item(array.argmin()), array.item(array.argmax())
+
+
 def id_array(ids: Any) -> np.ndarray:
     array = np.asarray(untensored(ids))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
