@@ -25,7 +25,6 @@ from vecenv.buffers.reading import GAMMA
 from vecenv.buffers.replay import Path
 from vecenv.buffers.samplers import Annealing
 from vecenv.buffers.values import id_array
-from vecenv.errors import RateLimited
 from vecenv.integrations import ray_archive, ray_draws
 from vecenv.integrations.ray_draws import ShardedStats
 from vecenv.integrations.ray_fleet import Fleet, ShardLost
@@ -35,6 +34,7 @@ from vecenv.integrations.ray_senders import Outbox, ShardWriter
 __all__ = ["ShardLost", "ShardedReplay"]
 
 _CHUNK_BYTES, _CHUNK_STEPS = 2 << 20, 1024  # a default chunk is full at whichever comes first
+_ARRIVAL_SECONDS = 10
 
 ActorOptions = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -174,9 +174,7 @@ class ShardedReplay:
         batch_size = integer("batch_size", batch_size)
         if self._fleet.closed or (self._gate is not None and not self._gate.ask("can_sample", batch_size)):
             return False
-        surveys = self._fleet.ask_all("survey", batch_size).values()
-        needed = 1 if self._limiter is None else self._least_stored(self._limiter)
-        return sum(each.room for each in surveys) >= batch_size and sum(each.stored for each in surveys) >= needed
+        return self._holds_enough(batch_size)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set rows' priorities. Ids that have left, or whose shard is lost, are skipped and counted."""
@@ -297,7 +295,10 @@ class ShardedReplay:
         self._fleet.require_open()
         if self._gate is not None:
             self._gate.ask("sample", steps)
-            self._await_admitted(self._gate.limiter)
+            # The limiter counts steps when it admits them, a moment before they reach their shards.
+            deadline = time.monotonic() + _ARRIVAL_SECONDS
+            while not self._holds_enough(count) and time.monotonic() < deadline:
+                time.sleep(0.005)
         settings = self.sampler
         batch, masses, lowest = ray_draws.draw(self._fleet, settings is not None, method, count, options)
         if settings is not None and self._annealing is not None:
@@ -306,14 +307,8 @@ class ShardedReplay:
             self._annealing.advance()
         return batch
 
-    def _least_stored(self, limiter: RateLimiter) -> int:
-        """`min_size`, unless it is more than even the smallest shard could be filled to."""
-        return min(limiter.min_size, self._capacity // self._num_shards)
-
-    def _await_admitted(self, limiter: RateLimiter) -> None:
-        """The limiter counts steps when it admits them, a moment before they reach their shards."""
-        deadline = time.monotonic() + (math.inf if limiter.timeout is None else max(limiter.timeout, 1))
-        while (stored := len(self)) < self._least_stored(limiter):
-            if time.monotonic() > deadline:
-                raise RateLimited(f"the shards hold {stored} rows, fewer than min_size={limiter.min_size}")
-            time.sleep(0.005)
+    def _holds_enough(self, count: int) -> bool:
+        surveys = self._fleet.ask_all("survey", count).values()
+        # The limiter has seen `min_size` steps go by, but one shard alone may have got them, and evicted some.
+        needed = 1 if self._limiter is None else min(self._limiter.min_size, self._capacity // self._num_shards)
+        return sum(each.room for each in surveys) >= count and sum(each.stored for each in surveys) >= needed

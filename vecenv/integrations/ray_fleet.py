@@ -15,7 +15,7 @@ ray = require("ray", "ray", "ShardedReplay")
 
 # A restarted shard would give out old ids again, a retried call would store a chunk twice, and chunks need their order.
 _FIXED = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1}
-_DEFAULTS = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+_PLACING = {"scheduling_strategy", "label_selector", "placement_group", "accelerator_type"}
 _CLOSE_SECONDS = 2
 
 
@@ -44,7 +44,7 @@ class Fleet:
         fleet, remote = cls([], timeout), ray.remote(Shard)
 
         def place(index: int) -> Any:
-            return remote.options(**_DEFAULTS | options[index] | _FIXED).remote(index, count)
+            return remote.options(**_spread(index, options[index]) | options[index] | _FIXED).remote(index, count)
 
         try:
             fleet.actors.extend(map(place, range(count)))
@@ -187,9 +187,24 @@ def _each_shards(actor_options: Any, count: int) -> list[dict[str, Any]]:
     return [dict(own) for own in each]
 
 
-def _require_node(index: int, options: dict[str, Any]) -> None:
+def _wanted(options: dict[str, Any]) -> dict[str, float]:
     wanted = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
-    wanted = {name: amount for name, amount in (wanted | (options.get("resources") or {})).items() if amount}
+    return {name: amount for name, amount in (wanted | (options.get("resources") or {})).items() if amount}
+
+
+def _spread(index: int, options: dict[str, Any]) -> dict[str, Any]:
+    """Defaults that give the nodes a shard each in turn. Ray would place actors that reserve nothing at random."""
+    if _PLACING & options.keys():
+        return {"num_cpus": 0}
+    nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
+    if _wanted(options) or not nodes:
+        return {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+    strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=True)
+    return {"num_cpus": 0, "scheduling_strategy": strategy}
+
+
+def _require_node(index: int, options: dict[str, Any]) -> None:
+    wanted = _wanted(options)
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     if not any(all(node.get(name, 0) >= amount for name, amount in wanted.items()) for node in nodes):
         raise ValueError(

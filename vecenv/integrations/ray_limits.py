@@ -53,7 +53,6 @@ class SharedGate:
     """It runs on the node of the process that made the buffer, without which the shards end too."""
 
     def __init__(self, limiter: RateLimiter, counts: dict[str, int]) -> None:
-        self.limiter = limiter
         node = ray.get_runtime_context().get_node_id()
         here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
         remote = ray.remote(_Keeper).options(num_cpus=0, max_concurrency=_WAITERS, scheduling_strategy=here)
