@@ -96,10 +96,14 @@ def make(
 
     `env_kwargs` go to the env, and `wrappers` are applied to each in order. `options` go to the runner.
     """
+    runner, factory = runner_class(backend), env_factory(env, wrappers, env_kwargs)
+    return runner([factory] * arguments.integer("num_envs", num_envs), **options)
+
+
+def runner_class(backend: str) -> type[VectorEnv]:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {list(BACKENDS)}, got {backend!r}")
-    factory = env_factory(env, wrappers, env_kwargs)
-    return BACKENDS[backend]([factory] * arguments.integer("num_envs", num_envs), **options)
+    return BACKENDS[backend]
 
 
 def env_factory(env: Any, wrappers: Any = (), env_kwargs: Mapping[str, Any] | None = None) -> Callable[[], Any]:

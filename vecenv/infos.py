@@ -89,6 +89,16 @@ def merge(packs: Sequence[Pack], rows: int, row_of: Mapping[int, int] | None = N
     return merged
 
 
+def split(packs: Sequence[Pack], rows: int, row_of: Mapping[int, int] | None = None) -> dict[Any, Any]:
+    """In place of `merge`: under "each", one dict for each row, with the values as that env gave them."""
+    each: list[dict[Any, Any]] = [{} for _ in range(rows)]
+    for one in packs:
+        for key, piece in one.items():
+            for env_id, value in zip(piece[0], _values(key, *piece), strict=True):
+                each[env_id if row_of is None else row_of[env_id]][key] = value
+    return {"each": each}
+
+
 def from_rows(infos: Iterable[tuple[int, Mapping[Any, Any]]], rows: int) -> dict[Any, Any]:
     """The vector info of (row, info) pairs."""
     return merge([pack(infos, lambda value: (value,))], rows)

@@ -50,6 +50,7 @@ class Pool:
         self._owner = os.getpid()
         self._restarts = False  # not while the envs are first built
         self._next_check = 0.0
+        self.merge_infos = infos.merge  # `infos.split` under an adapter that wants each env's own dict
         self.arrived: list[Job] = []  # the finished jobs of `send`
         # True while requests and replies are being moved. Found true afterwards, it tells of an interrupt.
         self.busy = False
@@ -141,7 +142,7 @@ class Pool:
         values.sort(key=lambda value: value[0])
         row_of = None if ids is None else {i: row for row, i in enumerate(ids)}
         try:
-            return infos.merge([pack for _, pack in values], len(self.worker_of if ids is None else ids), row_of)
+            return self.merge_infos([pack for _, pack in values], len(self.worker_of if ids is None else ids), row_of)
         except Unsendable as error:
             self._fail(unsendable(error, phase))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -18,7 +18,7 @@ class Ledger:
         n = slots.plan.num_envs
         self._slots, self._layout, self._limit = slots, slots.plan.observations, options.max_restarts
         self._same_step = options.autoreset_mode is AutoresetMode.SAME_STEP
-        self.attributes: list[dict[str, Parcel]] = [{} for _ in range(n)]
+        self.attributes: list[dict[str, tuple[Callable[..., None], Parcel]]] = [{} for _ in range(n)]
         self.reset_options: list[Parcel | None] = [None] * n
         self._seeds = [np.random.SeedSequence() for _ in range(n)]
         # A copy of its own, since a failing worker may have half written the slot, or the caller may hold it.

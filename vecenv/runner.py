@@ -50,7 +50,7 @@ class VectorEnv(gym.vector.VectorEnv):
 
     def __init__(self, env_fns: Iterable[Callable[[], gym.Env[Any, Any]]], **options: Any) -> None:
         self.closed = True  # until there is something to close
-        self.env_fns = _check_factories(env_fns)
+        self.env_fns = check_factories(env_fns)
         checked = check_options(**options)
         self.num_envs = len(self.env_fns)
         self.autoreset_mode, self.observation_mode = checked.autoreset_mode, checked.observation_mode
@@ -293,14 +293,18 @@ class VectorEnv(gym.vector.VectorEnv):
 
     def set_attr(self, name: str, values: Any, env_ids: EnvIds = None, broadcast: bool = False) -> None:
         """Set an attribute through the wrappers. A list or tuple has one value for each env, unless `broadcast`."""
+        self._assign(_set, name, values, env_ids, broadcast)
+
+    def _assign(self, assign: Callable[..., None], name: str, values: Any, env_ids: EnvIds, broadcast: bool) -> None:
+        """`assign(env, value, name)` for each env, now and whenever it is rebuilt."""
         ids = self._ids(env_ids)
         sealed = {i: self._seal(name, value) for i, value in self._spread("values", values, ids, broadcast).items()}
-        job = self._start_apply(ids, name, (_set, (name,), {}), sealed)
+        job = self._start_apply(ids, name, (assign, (name,), {}), sealed)
         self._pool.wait(job)
         for i in (i for _, done in job.values for i in done):
             attributes = self._pool.ledger.attributes[i]
             attributes.pop(name, None)  # a rebuilt env gets them in the order in which they were last set
-            attributes[name] = sealed[i]
+            attributes[name] = (assign, sealed[i])
         self._apply_result(job, name)
 
     def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
@@ -422,7 +426,7 @@ class VectorEnv(gym.vector.VectorEnv):
         return job
 
 
-def _check_factories(env_fns: Any) -> list[Callable[[], Any]]:
+def check_factories(env_fns: Any) -> list[Callable[[], Any]]:
     if not isinstance(env_fns, Iterable) or isinstance(env_fns, str):
         raise TypeError(f"env_fns must be a list of functions that each make an env, got {env_fns!r}; see vecenv.make")
     factories = list(env_fns)

@@ -54,7 +54,7 @@ class Revival:
     """What an env is rebuilt from."""
 
     seed: int
-    attributes: dict[str, Parcel]
+    attributes: dict[str, tuple[Callable[..., None], Parcel]]  # name -> (assign(env, value, name), value)
     reset_options: Parcel | None
     last_obs: Parcel | None  # None where no episode was under way
     announce: bool  # set info["restarted"]
@@ -213,8 +213,8 @@ class Group:
                     "a new one: `lambda: gym.make(...)`, not `lambda: env`"
                 )
         if k in self._revivals:
-            for name, value in self._revivals[k].attributes.items():
-                env.set_wrapper_attr(name, copy_data(unseal(value)))
+            for name, (assign, value) in self._revivals[k].attributes.items():
+                assign(env, copy_data(unseal(value)), name)
         self.envs[k] = env
         return env
 

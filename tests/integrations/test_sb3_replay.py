@@ -1,0 +1,140 @@
+"""`sb3.ReplayBuffer`, with SB3's own buffers as the oracle."""
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from stable_baselines3 import DQN, SAC
+from stable_baselines3.common import buffers
+from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
+
+import vecenv
+from tests.integrations.envs import tagged
+from vecenv.cli import bench_sb3
+from vecenv.integrations.sb3 import ReplayBuffer
+
+pytestmark = pytest.mark.usefixtures("one_torch_thread")
+
+
+def model_on(envs, ours=True, size=48, learning_starts=10**6, **options):
+    algorithm = DQN if isinstance(envs.action_space, spaces.Discrete) else SAC
+    policy = "MultiInputPolicy" if isinstance(envs.observation_space, spaces.Dict) else "MlpPolicy"
+    choice = {"replay_buffer_class": ReplayBuffer if ours else None, "replay_buffer_kwargs": options}
+    settings = {"buffer_size": size, "learning_starts": learning_starts, "batch_size": 8, "train_freq": 1, "seed": 0}
+    return algorithm(policy, envs, **choice, **settings, policy_kwargs={"net_arch": [8]})
+
+
+def rows(samples):
+    """Every distinct transition, with each field's dtype and shape."""
+    tensors = []
+    for field in samples:
+        tensors += [field[key] for key in sorted(field)] if isinstance(field, dict) else [field] * (field is not None)
+    return {tuple((t.dtype, t[i].shape, t[i].numpy().tobytes()) for t in tensors) for i in range(len(samples.rewards))}
+
+
+def everything(model):
+    return rows(model.replay_buffer.sample(1200, model.get_vec_normalize_env()))
+
+
+@pytest.mark.filterwarnings("error:frame_stack")
+@pytest.mark.parametrize(
+    ("env", "wrap", "options"),
+    [
+        ({}, None, {}),
+        ({"continuous": True}, None, {}),
+        ({"kind": "discrete"}, None, {}),
+        ({"kind": "dict"}, None, {}),
+        ({"kind": "dict"}, lambda envs: VecNormalize(envs, norm_obs_keys=["where"]), {}),
+        ({"continuous": True}, VecNormalize, {}),
+        ({}, lambda envs: VecFrameStack(envs, 3), {"frame_stack": 3}),
+        ({"kind": "image"}, lambda envs: VecFrameStack(envs, 2), {"frame_stack": 2, "compress": True}),
+        ({}, None, {"handle_timeout_termination": False}),
+    ],
+)
+def test_samples_are_those_of_sb3s_buffer_after_it_wraps(env, wrap, options):
+    def filled(ours, **options):
+        envs = DummyVecEnv(tagged(**env))
+        return model_on(wrap(envs) if wrap else envs, ours, **options).learn(116)
+
+    ours = filled(True, **options)
+    theirs = filled(False, **{key: value for key, value in options.items() if key == "handle_timeout_termination"})
+    assert everything(ours) == everything(theirs)
+    for name in ("pos", "full", "buffer_size"):
+        assert getattr(ours.replay_buffer, name) == getattr(theirs.replay_buffer, name)
+
+
+def test_truncation_bootstraps_from_the_final_observation():
+    batch = model_on(DummyVecEnv(tagged())).learn(48).replay_buffer.sample(500)
+    env, _, step = batch.next_observations.T
+    assert torch.equal(batch.next_observations, batch.observations + torch.tensor([0, 0, 1]))
+    assert torch.equal(batch.dones[:, 0] == 1, (step == 3 + env) & (env % 2 == 0))
+    assert ((step == 3 + env) & (env % 2 == 1)).any()
+
+
+def test_n_step_samples_are_those_of_sb3s_buffer():
+    def table(ours):
+        model = model_on(DummyVecEnv(tagged()), size=400, n_steps=3, gamma=0.5)
+        if not ours:
+            shape = (400, model.observation_space, model.action_space, "cpu", 4)
+            model.replay_buffer = buffers.NStepReplayBuffer(*shape, n_steps=3, gamma=0.5)
+        batch = model.learn(60).replay_buffer.sample(1500)
+        # After termination one discount is 0, and the other is multiplied by 0.
+        return rows(batch._replace(discounts=batch.discounts * (1 - batch.dones)))
+
+    assert table(True) == table(False)
+
+
+def test_frames_are_stored_once():
+    envs = VecFrameStack(DummyVecEnv(tagged(1, kind="image")), 4)
+    plain, stacked = (model_on(envs, size=400, **options).replay_buffer.nbytes for options in ({}, {"frame_stack": 4}))
+    frame = 36 * 36 * 3
+    assert plain < 400 * 4 * frame * 1.2 and stacked < 400 * frame * 1.2
+
+
+@pytest.mark.parametrize("continuous", [False, True], ids=["dqn", "sac"])
+def test_training_repeats_and_survives_save_and_load(continuous, tmp_path):
+    def envs():
+        return VecFrameStack(DummyVecEnv(tagged(continuous=continuous)), 2)
+
+    model, twin = (model_on(envs(), size=400, learning_starts=20, frame_stack=2).learn(60) for _ in range(2))
+    assert model._n_updates and all(map(torch.equal, model.policy.parameters(), twin.policy.parameters()))
+    model.save(tmp_path / "model")
+    model.save_replay_buffer(tmp_path / "replay")
+    loaded = type(model).load(tmp_path / "model", envs())
+    assert isinstance(loaded.replay_buffer, ReplayBuffer) and loaded.replay_buffer.size() == 0
+    loaded.load_replay_buffer(tmp_path / "replay")
+    assert rows(loaded.replay_buffer.sample(5)) == rows(model.replay_buffer.sample(5))
+    before = everything(model)
+    assert everything(loaded.learn(40, reset_num_timesteps=False)) > before and loaded.replay_buffer.size() == 25
+    loaded.replay_buffer.reset()
+    with pytest.raises(vecenv.NotEnoughData):
+        loaded.replay_buffer.sample(1)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"sampler": vecenv.Prioritized()}, ValueError, "sampler=.* neither updates priorities"),
+        ({"limiter": vecenv.RateLimiter()}, ValueError, "limiter=.* one thread"),
+        ({"max_uses": 2}, ValueError, "max_uses=2"),
+        ({"max_staleness": 2}, ValueError, "max_staleness=2"),
+        ({"optimize_memory_usage": True}, ValueError, "stored once"),
+        ({"n_steps": 3}, ValueError, "n_steps=3 needs the model's gamma"),
+        ({"frame_stack": 2}, ValueError, "frame_stack=2 needs 2 frames"),
+        ({"n_step": 3}, TypeError, "unknown option n_step=3 .* n_steps"),
+    ],
+)
+def test_refused_options(options, error, message):
+    with pytest.raises(error, match=message):
+        ReplayBuffer(10, spaces.Box(0, 1, (3,)), spaces.Discrete(2), **options)
+
+
+def test_the_benchmark_runs(monkeypatch):
+    for name, small in {"_WORKLOADS": ("CartPole-v1",), "_NUM_ENVS": 2, "_ROLLOUT": 16, "_REPLAY_STEPS": 256}.items():
+        monkeypatch.setattr(bench_sb3, name, small)
+    result = bench_sb3.run(0.0, 1)
+    speeds, ratios = (result["training"][0][key] for key in ("steps_per_second", "ratios"))
+    assert ratios["DummyVecEnv"] == speeds["vecenv"] / speeds["DummyVecEnv"]
+    sizes = result["replay"]["bytes_per_step"]
+    assert sizes["SB3"] > 2 * 4 * 84 * 84 > 6 * sizes["vecenv, frame_stack=4"]
+    assert f"{np.round(speeds['SubprocVecEnv']):,.0f}" in bench_sb3.render(result)

@@ -1,0 +1,68 @@
+"""What the SB3 and Tianshou adapters share. Workers import this module, so it must not import those libraries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import AutoresetMode
+
+from vecenv import infos
+from vecenv.backends import runner_class
+from vecenv.runner import VectorEnv
+
+
+def start(
+    env_fns: Iterable[Callable[[], Any]], backend: str, mode: AutoresetMode, options: dict[str, Any]
+) -> VectorEnv:
+    """A runner whose infos stay one dict for each env. Read them with `own_infos`."""
+    if "autoreset_mode" in options:
+        raise TypeError(
+            f"autoreset_mode={options['autoreset_mode']!r} cannot be set: the adapter needs {mode.name}. Leave it out"
+        )
+    runner = runner_class(backend)(env_fns, autoreset_mode=mode, **options)
+    runner._pool.merge_infos = infos.split
+    return runner
+
+
+def own_infos(info: dict[str, Any], rows: int) -> list[dict[Any, Any]]:
+    return info.get("each") or [{} for _ in range(rows)]
+
+
+# Run in the workers
+
+
+def get_attr(env: gym.Env[Any, Any], name: str) -> Any:
+    return env.get_wrapper_attr(name)
+
+
+def call_method(env: gym.Env[Any, Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return env.get_wrapper_attr(name)(*args, **kwargs)
+
+
+def set_outermost(env: gym.Env[Any, Any], value: Any, name: str) -> None:
+    setattr(env, name, value)
+
+
+def set_unwrapped(env: gym.Env[Any, Any], value: Any, name: str) -> None:
+    setattr(env.unwrapped, name, value)
+
+
+def is_wrapped(env: gym.Env[Any, Any], wrapper_class: type) -> bool:
+    return any(isinstance(wrapper, wrapper_class) for wrapper in _wrappers(env))
+
+
+def _wrappers(env: gym.Env[Any, Any]) -> Iterator[gym.Env[Any, Any]]:
+    while isinstance(env, gym.Wrapper):
+        yield env
+        env = env.env
+
+
+def seed_by_method(env: gym.Env[Any, Any], seed: int | None) -> tuple[bool, Any]:
+    """Seed the action space, and call the env's own `seed` if it has one. Says whether it had, and the result."""
+    env.action_space.seed(seed)
+    try:
+        return True, env.seed(seed)  # type: ignore[attr-defined]
+    except (AttributeError, NotImplementedError):
+        return False, None
