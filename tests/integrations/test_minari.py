@@ -1,0 +1,139 @@
+"""Datasets as Minari itself loads them, and back."""
+
+import json
+from functools import partial
+
+import minari
+import numpy as np
+import pytest
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+
+import vecenv
+from tests.envs import Sampler
+from tests.integrations.envs import Tagged
+from tests.support import assert_same
+from vecenv.cli import main
+from vecenv.integrations.minari import from_dataset, to_dataset
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+FIELDS = ("obs", "action", "reward", "next_obs", "terminated", "truncated", "env_id", "info", "next_info", "extras")
+IMAGE = spaces.Box(0, 255, (32, 32, 3), np.uint8)
+
+
+def filled(factories, policy=None, capacity=1000, amount=None, **options):
+    with vecenv.DummyVectorEnv(factories) as envs:
+        buffer = vecenv.ReplayBuffer(capacity, envs.single_observation_space, envs.single_action_space, **options)
+        vecenv.Collector(envs, policy, buffer, seed=0).collect(**amount or {"episodes": 6})
+    return buffer
+
+
+def by_env(buffer):
+    """Each env's rows in time order: a dataset keeps that order, but not how the envs' steps were interleaved."""
+    ids = buffer.ids()
+    batch = buffer.get(ids[np.argsort(buffer.get(ids).env_id, kind="stable")])
+    return {name: getattr(batch, name) for name in FIELDS}
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        IMAGE,
+        spaces.Discrete(5, start=-2),
+        spaces.Text(6, charset="aé/ 中"),
+        spaces.Tuple([spaces.MultiBinary(3), spaces.Dict(image=IMAGE, grid=spaces.MultiDiscrete([2, 3]))]),
+        spaces.Dict({"cameras/left": IMAGE, "größe": spaces.Box(-1, 1, (), np.float64), ".": spaces.Text(3)}),
+        spaces.Dict({1: spaces.Discrete(3), 2: spaces.Box(0, 1, (2,), np.float16)}),
+    ],
+    ids=["image", "discrete", "text", "tuple", "odd-keys", "integer-keys"],
+)
+def test_episodes_come_back_unchanged(space):
+    buffer = filled([partial(Sampler, space)] * 3)
+    assert to_dataset(buffer, "team/noise-v0").total_episodes == 6
+    loaded = from_dataset("team/noise-v0")
+    assert (loaded.observation_space, loaded.action_space, loaded.capacity) == (space, space, len(buffer))
+    assert_same(by_env(loaded), by_env(buffer))
+    assert len(loaded.sample_episodes(6)) == 6
+
+
+def test_minari_loads_lossless_images():
+    buffer = filled([partial(Sampler, IMAGE)], amount={"episodes": 1}, compress=True)
+    to_dataset(buffer, "noise-v0", author="me", description="noise")
+    dataset, stored = minari.load_dataset("noise-v0"), buffer.get(buffer.ids())
+    assert_same(dataset[0].observations, np.concatenate([stored.obs, stored.next_obs[-1:]]))
+    assert_same(dataset[0].actions, stored.action)
+    assert dataset.storage.metadata["description"] == "noise"
+
+
+def test_only_whole_episodes_are_written():
+    # Steps 2 to 10 are kept, so episode 0 has lost its start and episode 3 has no end.
+    buffer = filled([partial(Tagged, 0, 3)], capacity=9, amount={"steps": 11})
+    episodes = list(to_dataset(buffer, "tagged-v0"))
+    assert [e.observations.tolist() for e in episodes] == [[[0, n, t] for t in range(4)] for n in (1, 2)]
+    assert [e.terminations.tolist() for e in episodes] == [[False, False, True]] * 2
+
+
+class Chatty(Tagged):
+    def step(self, action):
+        result = super().step(action)[:4]
+        info = {"t": np.int16(self.t), "deep/er": {"naïve": np.ones(2, np.float32) * self.t}}
+        return *result, info | ({"word": f"é{self.t}"} if self.t == 2 else {})
+
+
+def test_infos_and_extras_come_back():
+    def policy(obs):
+        return vecenv.Decision(np.zeros(len(obs), int), {"value": obs[:, 2] / 2, "state": {"h": obs}})
+
+    buffer = filled([partial(Chatty, i, 3 + i) for i in range(2)], policy, info_keys="all")
+    infos = to_dataset(buffer, "chatty-v0")[0].infos
+    assert infos["t"].tolist() == [0, 1, 2, 3] and infos["_t"].tolist() == [False, True, True, True]
+    assert_same(by_env(from_dataset("chatty-v0")), by_env(buffer))
+    other = from_dataset("chatty-v0", capacity=5, info_keys=(), sampler=vecenv.Prioritized())
+    assert len(other) == 5 and other.sample(1).info == {} and other.sampler is not None
+
+
+def test_infos_that_minari_cannot_hold_are_named():
+    buffer = filled([partial(Tagged, 1)], info_keys=["only odd", "t"])
+    with pytest.warns(UserWarning, match="left out.*only odd"):
+        assert set(to_dataset(buffer, "odd-v0")[0].infos) == {"t", "_t"}
+
+
+def test_a_foreign_datasets_unfinished_episodes_are_not_joined():
+    flags = {"terminations": [False] * 2, "truncations": [False] * 2}
+    episode = EpisodeBuffer(observations=[0, 1, 0], actions=[1, 1], rewards=[1.0, 2.0], **flags)
+    both = {"observation_space": spaces.Discrete(2), "action_space": spaces.Discrete(2)}
+    with pytest.warns(UserWarning, match="None"):
+        minari.create_dataset_from_buffers("foreign-v0", [episode, episode], **both)
+    buffer = from_dataset("foreign-v0")
+    assert buffer.get(buffer.ids(), n_step=4, gamma=1).reward.tolist() == [3, 2, 3, 2]
+
+
+def test_refusals_leave_nothing_behind(datasets):
+    buffer = filled([Tagged])
+    to_dataset(buffer, "taken-v0")
+    nul = vecenv.ReplayBuffer(1, spaces.Text(3), spaces.Discrete(2))
+    nul.add(("a",), [0], [0.0], ("a\0b",), [True], [False])
+    for error, message, call in [
+        (ValueError, "'taken-v0' already exists", lambda: to_dataset(buffer, "taken-v0")),
+        (ValueError, "looks like 'name-v0'", lambda: to_dataset(buffer, "no-version")),
+        (ValueError, "looks like 'name-v0'", lambda: to_dataset(buffer, "../outside-v0")),
+        (TypeError, "must be a vecenv.ReplayBuffer", lambda: to_dataset([], "new-v0")),
+        (TypeError, "auther", lambda: to_dataset(buffer, "new-v0", auther="me")),
+        (ValueError, "whole episode", lambda: to_dataset(filled([Tagged], amount={"steps": 2}), "new-v0")),
+        (ValueError, "NULL", lambda: to_dataset(nul, "new-v0")),
+        (FileNotFoundError, "no Minari dataset 'new-v0'", lambda: from_dataset("new-v0")),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+    with pytest.raises(ValueError, match="cannot store the observation space at 'list'"):
+        to_dataset(filled([partial(Sampler, spaces.Dict(list=spaces.Sequence(spaces.Discrete(2))))]), "new-v0")
+    assert [path.name for path in datasets.iterdir()] == ["taken-v0"] and len(from_dataset("taken-v0")) == len(buffer)
+
+
+def test_collect_writes_a_dataset(capfd):
+    command = ["collect", "CartPole-v1", "--episodes", "5", "--num-envs", "2", "--minari", "pole-v0", "--json"]
+    assert main(command) == 0
+    reported = json.loads(capfd.readouterr().out)["episode_returns"]
+    assert sorted(episode.rewards.sum() for episode in minari.load_dataset("pole-v0")) == sorted(reported)
+    assert main(command) == 2 and "already exists" in capfd.readouterr().err

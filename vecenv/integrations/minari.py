@@ -1,0 +1,237 @@
+"""Minari: a buffer's whole episodes to a dataset, and a dataset into a buffer."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv import arguments, infos
+from vecenv.buffers import Batch, ReplayBuffer
+from vecenv.layout import Layout, object_array, path_name
+
+__all__ = ["from_dataset", "to_dataset"]
+
+_EXTRAS = "vecenv_extras"  # the info key that holds a policy's extras, which have no field in Minari
+_KEYS = "vecenv_keys"  # in the metadata: stored name -> key, for the keys that HDF5 cannot take
+_ENV_ID = "vecenv_env_id"  # in an episode's metadata
+_STORABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
+
+
+def check_new_id(dataset_id: str) -> None:
+    """Raise unless a dataset can be written under this id."""
+    path = _path(dataset_id)
+    if path.exists():
+        raise ValueError(
+            f"the Minari dataset {dataset_id!r} already exists, at {path}. Use a new version, or remove it with "
+            f"`minari delete {dataset_id}`"
+        )
+
+
+def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
+    """Write the buffer's whole episodes, oldest first and with lossless images, and return the `MinariDataset`.
+
+    `metadata` goes to `minari.create_dataset_from_buffers`: `env`, `author`, `description` and so on.
+    """
+    if not isinstance(buffer, ReplayBuffer):
+        raise TypeError(f"buffer must be a vecenv.ReplayBuffer, got {buffer!r}")
+    check_new_id(dataset_id)
+    writer, episodes = _Writer(buffer), buffer._whole_episodes()
+    first = next(episodes, None)
+    if first is None:
+        raise ValueError(
+            f"none of the buffer's {len(buffer)} steps belongs to a whole episode, so {dataset_id!r} was not written. "
+            "Use collect(episodes=...), with a capacity that holds them"
+        )
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"(`\w+` is set to|env_spec is) None")  # one for each optional field
+            dataset = _minari().create_dataset_from_buffers(
+                dataset_id,
+                map(writer.episode, itertools.chain([first], episodes)),  # one in memory at a time
+                observation_space=writer.observation_space,
+                action_space=writer.action_space,
+                jpeg_encoding=False,
+                **metadata,
+            )
+        dataset.storage.update_episode_metadata({_ENV_ID: env_id} for env_id in writer.env_ids)
+        dataset.storage.update_metadata({_KEYS: {name: key for name, key in writer.keys.items() if name != key}})
+    except BaseException:
+        shutil.rmtree(_path(dataset_id), ignore_errors=True)  # half a dataset would take up the id
+        raise
+    if writer.left_out:
+        warnings.warn(f"Minari holds only numbers and text, so these were left out: {writer.left_out}", stacklevel=2)
+    return dataset
+
+
+def from_dataset(dataset_id: str, **buffer_options: Any) -> ReplayBuffer:
+    """A new buffer with a local dataset's episodes. `capacity` is its size and `info_keys` is "all", unless given."""
+    if not _path(dataset_id).exists():
+        raise FileNotFoundError(
+            f"there is no Minari dataset {dataset_id!r} at {_path(dataset_id)}. Set MINARI_DATASETS_PATH, or get it "
+            f"with `minari download {dataset_id}`"
+        )
+    dataset = _minari().load_dataset(dataset_id)
+    keys = dataset.storage.metadata.get(_KEYS, {})
+
+    def key_of(name: str) -> Any:
+        return keys.get(name, name)
+
+    buffer = ReplayBuffer(
+        observation_space=_renamed_space(dataset.observation_space, key_of),
+        action_space=_renamed_space(dataset.action_space, key_of),
+        **{"capacity": max(dataset.total_steps, 1), "info_keys": "all", **buffer_options},
+    )
+    for batch in _batches(dataset, Layout(buffer.observation_space), key_of):
+        buffer.extend(batch)
+    return buffer
+
+
+class _Writer:
+    """Turns episodes into Minari's form, and notes what the dataset's metadata must say about them."""
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        self.keys: dict[str, Any] = {}
+        self.env_ids: list[int] = []
+        self.left_out: list[str] = []
+        self._observations, self._actions = Layout(buffer.observation_space), Layout(buffer.action_space)
+        _require_storable("observation", self._observations)
+        _require_storable("action", self._actions)
+        self.observation_space = _renamed_space(buffer.observation_space, self._name)
+        self.action_space = _renamed_space(buffer.action_space, self._name)
+
+    def episode(self, batch: Batch) -> Any:
+        self.env_ids.append(int(batch.env_id[0]))
+        parts = zip(self._observations.flatten(batch.obs), self._observations.flatten(batch.next_obs), strict=True)
+        # Minari wants text as a list, since it takes a tuple for a Tuple space.
+        observations = [np.concatenate([a[:1], b]) if isinstance(a, np.ndarray) else [a[0], *b] for a, b in parts]
+        actions = [a if isinstance(a, np.ndarray) else list(a) for a in self._actions.flatten(batch.action)]
+        return _minari().data_collector.EpisodeBuffer(
+            observations=_renamed(self._observations.unflatten(observations), self._name),
+            actions=_renamed(self._actions.unflatten(actions), self._name),
+            rewards=batch.reward,
+            terminations=batch.terminated,
+            truncations=batch.truncated,
+            infos=_renamed(self._storable(_infos(batch), ()), self._name),
+        )
+
+    def _storable(self, info: dict[Any, Any], path: tuple[Any, ...]) -> dict[Any, Any]:
+        """Columns of numbers or text. A `_key` mask stays only where some step lacks the key."""
+        kept: dict[Any, Any] = {}
+        for key, column in info.items():
+            if (mask := info.get(f"_{key}")) is None:
+                continue  # it is a mask itself
+            if isinstance(column, dict):
+                kept[key] = self._storable(column, (*path, key))
+            elif column.dtype.kind in "biufc" and column.size:
+                kept[key] = column
+            elif column.ndim == 1 and all(isinstance(item, str) for item in column[mask]):
+                kept[key] = [item or "" for item in column]
+            elif (name := f"info[{path_name((*path, key))!r}]") not in self.left_out:
+                self.left_out.append(name)
+            if key in kept and not mask.all():
+                kept[f"_{key}"] = mask
+        return kept
+
+    def _name(self, key: Any) -> str:
+        """HDF5 names are text, in which a slash nests and a dot is the group itself."""
+        name = {"": "%", ".": "%2E"}.get(key) or str(key).replace("/", "%2F")
+        if self.keys.setdefault(name, key) != key or not isinstance(key, (str, int)):
+            raise ValueError(f"the key {key!r} cannot be told from others in a Minari dataset; rename it")
+        return name
+
+
+def _infos(batch: Batch) -> dict[Any, Any]:
+    """One row for each of the episode's observations, so one more than it has steps."""
+    if not (batch.info or batch.next_info or batch.extras):
+        return {}
+    rows: list[dict[Any, Any]] = [{}]
+    for t in range(len(batch)):
+        rows[t] |= infos.row(batch.info, t) | ({_EXTRAS: infos.row(batch.extras, t)} if batch.extras else {})
+        rows.append(infos.row(batch.next_info, t))
+    return infos.from_rows(enumerate(rows), len(rows))
+
+
+def _batches(dataset: Any, layout: Layout, key_of: Callable[[str], Any]) -> Iterator[Batch]:
+    stream = 0
+    details = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
+    for episode, detail in zip(dataset.iterate_episodes(), details, strict=True):
+        steps = len(episode.rewards)
+        if not steps:
+            continue
+        observations = _renamed(episode.observations, key_of)
+        info = _renamed(_readable(episode.infos or {}, steps + 1), key_of)
+        extras, _ = info.pop(_EXTRAS, {}), info.pop(f"_{_EXTRAS}", None)
+        yield Batch(
+            obs=layout.take(observations, slice(-1)),
+            action=_renamed(episode.actions, key_of),
+            reward=episode.rewards,
+            next_obs=layout.take(observations, slice(1, None)),
+            terminated=episode.terminations,
+            truncated=episode.truncations,
+            env_id=np.full(steps, detail.get(_ENV_ID, stream)),
+            info=infos.take(info, np.arange(steps)),
+            next_info=infos.take(info, np.arange(steps) + 1),
+            extras=infos.take(extras, np.arange(steps)),
+        )
+        # After an episode with no ending, one that began on the same observation would be taken to go on from it.
+        stream += not (episode.terminations[-1] or episode.truncations[-1])
+
+
+def _readable(info: dict[str, Any], rows: int) -> dict[str, Any]:
+    kept: dict[str, Any] = {}
+    for key, column in info.items():
+        if isinstance(column, dict):
+            kept[key] = _readable(column, rows)
+        elif np.shape(column)[:1] != (rows,):
+            warnings.warn(
+                f"info[{key!r}] does not have one entry for each observation, so it is left out", stacklevel=2
+            )
+        elif np.asarray(column).dtype.hasobject:
+            kept[key] = object_array([item.decode() if isinstance(item, bytes) else item for item in column])
+        else:
+            kept[key] = column
+    return kept
+
+
+def _require_storable(what: str, layout: Layout) -> None:
+    for leaf in layout.leaves:
+        where = f"the {what} space{f' at {leaf.name!r}' * bool(leaf.path)}"
+        if not isinstance(leaf.space, _STORABLE):
+            kinds = ", ".join(kind.__name__ for kind in _STORABLE)
+            raise ValueError(f"Minari cannot store {where}, {leaf.space}. Convert it in a wrapper to one of {kinds}")
+        if isinstance(leaf.space, spaces.Discrete) and leaf.dtype != np.int64:
+            warnings.warn(f"{where} has dtype {leaf.dtype}, but Minari loads every Discrete as int64", stacklevel=4)
+
+
+def _renamed(tree: Any, rename: Callable[[Any], Any], as_dict: Any = dict, as_tuple: Any = tuple) -> Any:
+    if isinstance(tree, dict):
+        return as_dict([(rename(key), _renamed(part, rename, as_dict, as_tuple)) for key, part in tree.items()])
+    return as_tuple([_renamed(part, rename, as_dict, as_tuple) for part in tree]) if type(tree) is tuple else tree
+
+
+def _renamed_space(space: spaces.Space[Any], rename: Callable[[Any], Any]) -> Any:
+    layout = Layout(space)
+    return _renamed(layout.unflatten([leaf.space for leaf in layout.leaves]), rename, spaces.Dict, spaces.Tuple)
+
+
+def _path(dataset_id: str) -> Any:
+    minari = _minari()
+    try:
+        minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
+    except (TypeError, ValueError):  # a missing version is a TypeError there
+        raise ValueError(
+            f"a Minari dataset id looks like 'name-v0' or 'namespace/name-v0', got {dataset_id!r}"
+        ) from None
+    return minari.storage.get_dataset_path(dataset_id)
+
+
+def _minari() -> Any:
+    for module in ("h5py", "PIL"):  # Minari asks for these only once it has made the dataset's folder
+        arguments.require(module, "minari", "a Minari dataset")
+    return arguments.require("minari", "minari", "a Minari dataset")
