@@ -1,0 +1,106 @@
+"""Envs with one flaw each, for `vecenv check`."""
+
+import functools
+import os
+import random
+import threading
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from tests.envs import strike
+
+
+class Flawed(gym.Env):
+    """Sound, but for `flaw`, which mostly shows only from its 30th step on."""
+
+    steps_in_process = 0
+    history = [{"x": float(i)} for i in range(5000)]
+
+    def __init__(self, flaw=None, phase="step"):
+        self.flaw, self.phase, self.steps, self.episodes = flaw, phase, 0, 0
+        leaves = {"arm/left": spaces.Box(-1, 1, (3,)), "größe": spaces.Discrete(3)}
+        self.observation_space = spaces.Dict(leaves | ({"mission": spaces.Text(5)} if flaw == "text" else {}))
+        self.action_space = spaces.Discrete(2)
+        print("an env that prints")
+        self.strike("construct")
+
+    def strike(self, phase):
+        if phase == self.phase:
+            strike(self.flaw)
+
+    def observe(self):
+        obs = {"arm/left": self.np_random.uniform(-1, 1, 3).astype(np.float32), "größe": 1}
+        return obs | ({"mission": "go"} if self.flaw == "text" else {})
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.strike("reset")
+        self.t, self.episodes = 0, self.episodes + 1
+        if seed is not None:
+            self.steps = Flawed.steps_in_process = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t, self.steps = self.t + 1, self.steps + 1
+        Flawed.steps_in_process += 1
+        obs, reward, terminated, info = self.observe(), float(action), self.t == 7, {"t": self.t}
+        if self.flaw == "old_api":
+            return obs, reward, terminated, info
+        if self.flaw == "heavy_info":
+            info["history"] = self.history
+        if self.flaw == "nan_then_crash" and self.steps > 5:
+            reward = np.nan
+            strike("segfault" if self.steps > 9 else None)
+        if self.steps >= 30:
+            self.strike("step")
+            reward = self.spoil(obs, info, reward)
+        return obs, reward, terminated, False, info
+
+    def spoil(self, obs, info, reward):
+        if self.flaw in ("nan", "bounds"):
+            obs["arm/left"][2] = np.nan if self.flaw == "nan" else 7
+        if self.flaw == "shape":
+            obs["arm/left"] = obs["arm/left"][:2]
+        if self.flaw == "discrete":
+            obs["größe"] = 3
+        if self.flaw == "lock":
+            info["guard"] = threading.Lock()
+        rewards = {
+            "vector_reward": lambda: np.ones(2),
+            "pid": os.getpid,
+            "numpy": np.random.random,
+            "random": random.random,
+            "leftover": lambda: self.episodes,
+            "shared": lambda: Flawed.steps_in_process,
+        }
+        return rewards.get(self.flaw, lambda: reward)()
+
+    def close(self):
+        self.strike("close")
+
+
+class Unseeded(Flawed):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+def _holding(lock):
+    return Flawed()
+
+
+holds_a_lock = functools.partial(_holding, threading.Lock())
+
+
+class _OneWay:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+does_not_unpickle = functools.partial(_holding, _OneWay())
+
+
+@functools.cache
+def singleton():
+    return Flawed()

@@ -1,0 +1,110 @@
+"""`vecenv check`, on envs with one known flaw each."""
+
+import json
+import re
+
+import pytest
+
+from vecenv.cli import main
+
+FAULTS = "tests.integrations.faults"
+
+
+@pytest.fixture
+def check(capfd):
+    def check(env, *flags, **kwargs):
+        status = main(["check", env, "--json", "--steps", "40", "--kwargs", json.dumps(kwargs), *flags])
+        return status, json.loads(capfd.readouterr().out)
+
+    return check
+
+
+def test_a_sound_env_has_no_findings(check):
+    expected = {"env": f"{FAULTS}:Flawed", "ok": True, "complete": True, "steps": 40, "episodes": 5, "findings": []}
+    assert check(f"{FAULTS}:Flawed") == (0, expected)
+
+
+@pytest.mark.parametrize(
+    ("flaw", "checks", "message"),
+    [
+        ("nan", ["nan"], r"at step 30, the observation at 'arm/left' holds NaN at index \[2\]"),
+        ("bounds", ["observation"], r"'arm/left' holds 7.0 at index \[2\], outside its space's bounds, -1.0 to 1.0"),
+        ("shape", ["observation"], r"at 'arm/left': expected shape \(3,\), found shape \(2,\)"),
+        ("discrete", ["observation"], r"at 'größe' is 3, outside its space Discrete\(3\)"),
+        ("vector_reward", ["reward"], "the reward is array"),
+        ("lock", ["info"], r"info\['guard'\] cannot be pickled"),
+        ("pid", ["seed"], "two envs given the same seed and actions differ at step"),
+        ("leftover", ["seed"], "seeded again differs"),
+        ("numpy", ["global-randomness", "seed"], r"step\(\) uses the global random state of numpy.random"),
+        ("random", ["global-randomness", "seed"], "of the random module"),
+        ("shared", ["shared-state"], "affect each other"),
+        ("old_api", ["exception"], r"must return \(observation, reward, terminated, truncated, info\)"),
+        ("raise", ["exception"], r"(?s)ZeroDivisionError while stepping.*envs.py.*in strike"),
+        ("sys_exit", ["crash"], "while stepping.*exit code 4"),
+        ("nan_then_crash", ["nan", "crash"], "at step 6, the reward is NaN"),
+    ],
+)
+def test_faults(flaw, checks, message, check):
+    status, result = check(f"{FAULTS}:Flawed", flaw=flaw)
+    assert status == 1 and not result["ok"]
+    assert [(finding["check"], finding["severity"]) for finding in result["findings"]] == [(c, "fault") for c in checks]
+    assert re.search(message, result["findings"][0]["problem"]) and result["findings"][0]["advice"]
+
+
+@pytest.mark.parametrize(
+    ("factory", "name", "message"),
+    [
+        ("holds_a_lock", "factory", "cannot reach a worker.*lock"),
+        ("does_not_unpickle", "factory", "cannot reach a worker.*not a number"),
+        ("singleton", "factory", "the same env object"),
+        ("Unseeded", "gymnasium", r"super\(\).reset\(seed=seed\)"),
+    ],
+)
+def test_faults_of_factories_and_by_gymnasiums_checker(factory, name, message, check):
+    status, result = check(f"{FAULTS}:{factory}")
+    problems = {finding["check"]: finding["problem"] for finding in result["findings"]}
+    assert status == 1 and re.search(message, problems[name])
+
+
+@pytest.mark.parametrize(
+    ("phase", "doing"), [("construct", "making"), ("reset", "resetting"), ("step", "stepping"), ("close", "closing")]
+)
+def test_a_hang_is_reported_with_the_envs_own_frames(phase, doing, check):
+    status, result = check(f"{FAULTS}:Flawed", "--timeout", "1.5", flaw="hang_with_gil", phase=phase)
+    (finding,) = result["findings"]
+    assert (status, result["complete"], finding["check"]) == (1, False, "hang")
+    assert f"while {doing}" in finding["problem"] and "in strike" in finding["problem"]
+    assert "audit.py" not in finding["problem"]
+
+
+def test_a_module_that_crashes_on_import(check, tmp_path, monkeypatch):
+    (tmp_path / "explosive.py").write_text("import ctypes\nctypes.string_at(0)\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    status, result = check("explosive:make")
+    assert status == 1 and re.search("while importing.*SIGSEGV", result["findings"][0]["problem"])
+
+
+@pytest.mark.parametrize(
+    ("flaw", "flags", "status", "name", "message"),
+    [
+        ("text", [], 0, "shared-memory", "at 'mission' is a Text"),
+        ("heavy_info", ["--strict"], 1, "info-cost", r"The largest is info\['history'\]"),
+    ],
+)
+def test_warnings_fail_only_under_strict(flaw, flags, status, name, message, capfd):
+    assert main(["check", f"{FAULTS}:Flawed", "--steps", "9", "--kwargs", f'{{"flaw": "{flaw}"}}', *flags]) == status
+    assert re.search(rf"WARNING \[{name}\] .*{message}.*\n  What to do: ", out := capfd.readouterr().out)
+    assert "0 faults and 1 warning (9 steps, 1 episode)" in out
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (["NoSuchEnv-v0"], "neither a Gymnasium id nor module:factory"),
+        (["CartPole-v1", "--kwargs", '{"mass": 1}'], "do not suit ENV 'CartPole-v1'"),
+        (["CartPole-v1", "--kwargs", "[1]"], "must be a JSON object"),
+    ],
+)
+def test_mistakes_on_the_command_line(command, message, capfd):
+    assert main(["check", *command]) == 2
+    assert message in capfd.readouterr().err
