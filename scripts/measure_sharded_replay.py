@@ -84,6 +84,8 @@ def measure(name: str, make: Callable[[], Any], num_envs: int, steps: int, laps:
         wall, sender, shard, daemons = np.median(rounds, axis=0) / steps * 1e6
         print(f"{name}: {sum(sizes) / steps:.1f} bytes per step, in chunks of {statistics.median(sizes):.0f} bytes")
         print(f"  us per step: sender CPU {sender:.2f}, shard CPU {shard:.2f}, raylets {daemons:.2f}, wall {wall:.2f}")
+        for _ in range(30):  # the first calls load numba and link the rows
+            replay.update_priorities(replay.sample(32, n_step=3).id, 1)
         for size in (32, 256):
             times, before = [], cpu(replay)
             for _ in range(60):
