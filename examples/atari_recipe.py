@@ -1,0 +1,139 @@
+"""The Atari recipe: preprocessing, frame stacks, compressed replay, true game scores, checkpoint and resume.
+
+The learner is a plain DQN, which needs millions of steps and a GPU to play well. Run the command again to resume.
+
+pip install ".[torch,plot,envs,compress]"
+python examples/atari_recipe.py --steps 20000 --checkpoint atari_checkpoint --out atari_recipe.png
+"""
+
+import argparse
+import copy
+from pathlib import Path
+
+import numpy as np
+import torch
+from gymnasium import wrappers
+from matplotlib.figure import Figure
+from torch import nn
+from tqdm import tqdm
+
+import vecenv
+
+STACK = 4
+STEPS_PER_UPDATE = 8
+UPDATES_PER_TARGET = 1_000
+STEPS_PER_CHECKPOINT = 50_000
+EXPLORATION_STEPS = 250_000  # over which epsilon falls from 1 to 0.05
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--game", default="ALE/SpaceInvaders-v5")
+parser.add_argument("--steps", type=int, default=20_000, help="env steps in all, those of earlier runs included")
+parser.add_argument("--warm-up", type=int, default=5_000, help="steps before the first update")
+parser.add_argument("--capacity", type=int, default=100_000, help="of a new replay buffer")
+parser.add_argument("--num-envs", type=int, default=8)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--checkpoint", type=Path, default=Path("atari_checkpoint"), help="a folder to save to and resume")
+parser.add_argument("--out", type=Path, default=Path("atari_recipe.png"), help="where to save the learning curve")
+args = parser.parse_args()
+if args.steps < 1 or not args.out.parent.is_dir():
+    parser.error(f"--steps must be at least 1 and --out in a folder that exists, got {args.steps} and {args.out}")
+
+
+def preprocess(env):
+    env = wrappers.AtariPreprocessing(env, frame_skip=4)  # 84x84 gray frames
+    env = wrappers.RecordEpisodeStatistics(env)  # inside the clipping, so info["episode"] has the true score
+    env = wrappers.ClipReward(env, -1, 1)
+    return wrappers.FrameStackObservation(env, STACK)
+
+
+# AtariPreprocessing does the frame skipping. Every info but the score is dropped in the workers.
+envs = vecenv.make(args.game, args.num_envs, wrappers=[preprocess], env_kwargs={"frameskip": 1}, info_keys=["episode"])
+num_actions = int(envs.single_action_space.n)
+
+torch.manual_seed(args.seed)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+q = nn.Sequential(
+    *(nn.Conv2d(STACK, 32, 8, stride=4), nn.ReLU()),
+    *(nn.Conv2d(32, 64, 4, stride=2), nn.ReLU()),
+    *(nn.Conv2d(64, 64, 3), nn.ReLU(), nn.Flatten()),
+    *(nn.Linear(64 * 7 * 7, 512), nn.ReLU(), nn.Linear(512, num_actions)),
+).to(device)
+target_q = copy.deepcopy(q)
+optimizer = torch.optim.Adam(q.parameters(), lr=1e-4, eps=1.5e-4)
+learner = {"q": q, "target_q": target_q, "optimizer": optimizer}
+
+args.checkpoint.mkdir(parents=True, exist_ok=True)
+buffer_file, learner_file = args.checkpoint / "replay.npz", args.checkpoint / "learner.pt"
+if learner_file.exists():
+    saved = torch.load(learner_file, map_location=device)
+    if saved["game"] != args.game:
+        parser.error(f"{args.checkpoint} is a run of {saved['game']}, not {args.game}. Give another --checkpoint")
+    for name, part in learner.items():
+        part.load_state_dict(saved[name])
+    steps, updates, scores = saved["steps"], saved["updates"], saved["scores"]
+    buffer = vecenv.ReplayBuffer.load(buffer_file)
+    print(f"resumed at step {steps} with {len(buffer)} steps of replay")
+else:
+    steps, updates, scores = 0, 0, []
+    # A step adds one new frame to its stack, and only that one is stored, compressed.
+    spaces = envs.single_observation_space, envs.single_action_space
+    buffer = vecenv.ReplayBuffer(args.capacity, *spaces, frame_stack=STACK, compress=True, seed=args.seed)
+
+
+def save():
+    buffer.save(buffer_file)  # atomic, as the rename below makes the learner's file
+    state = {name: part.state_dict() for name, part in learner.items()}
+    draft = learner_file.with_suffix(".draft")
+    torch.save({**state, "game": args.game, "steps": steps, "updates": updates, "scores": scores}, draft)
+    draft.replace(learner_file)
+
+
+@torch.no_grad()
+def policy(obs):
+    greedy = q(torch.from_numpy(obs).to(device) / 255).argmax(dim=1).cpu().numpy()
+    epsilon = max(0.05, 1 - steps / EXPLORATION_STEPS)
+    return np.where(rng.random(len(obs)) < epsilon, rng.integers(num_actions, size=len(obs)), greedy)
+
+
+def update():
+    batch = buffer.sample(32, n_step=3, gamma=0.99).to_torch(device)  # frames travel as uint8
+    with torch.no_grad():
+        target = batch.reward + batch.discount * target_q(batch.next_obs / 255).amax(dim=1)
+    loss = nn.functional.smooth_l1_loss(q(batch.obs / 255).gather(1, batch.action[:, None])[:, 0], target)
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+# A resumed run starts new games, from seeds that it has not used.
+rng = np.random.default_rng([args.seed, steps])
+collector = vecenv.Collector(envs, policy, buffer, seed=args.seed + steps)
+
+saved_at = steps
+with envs, tqdm(total=args.steps, initial=min(steps, args.steps), unit="step") as bar:
+    while steps < args.steps:
+        stats = collector.collect(steps=STEPS_PER_UPDATE)
+        steps += stats.steps
+        # `stats.episode_returns` would be sums of clipped rewards.
+        scores += [(steps, float(info["episode"]["r"])) for info in stats.final_infos]
+        while updates < (steps - args.warm_up) // STEPS_PER_UPDATE:
+            update()
+            updates += 1
+            if updates % UPDATES_PER_TARGET == 0:
+                target_q.load_state_dict(q.state_dict())
+        if steps >= min(saved_at + STEPS_PER_CHECKPOINT, args.steps):
+            save()
+            saved_at = steps
+        bar.update(min(steps, args.steps) - bar.n)
+        if stats.final_infos:
+            bar.set_postfix(score=scores[-1][1])
+
+figure = Figure(figsize=(6, 4), layout="constrained")
+axes = figure.subplots()
+axes.plot([step for step, _ in scores], [score for _, score in scores], ".")
+axes.set(title=f"DQN on {args.game}", xlabel="env steps", ylabel="game score")
+figure.savefig(args.out)
+recent = f"mean score {np.mean([score for _, score in scores[-20:]]):.1f}" if scores else "no game finished"
+print(
+    f"{recent} after {steps} steps and {updates} updates; replay takes {buffer.nbytes / 1e6:.0f} MB; saved {args.out}"
+)
