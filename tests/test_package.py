@@ -20,7 +20,7 @@ LAYERS = [
     {"workers", "buffers"},
     {"actions", "restarts", "pool", "lifecycle", "calls"},
     {"runner", "backends"},
-    {"collector", "recorder"},
+    {"collector"},
     {"integrations"},
     {"cli", "__init__", "__main__"},
 ]

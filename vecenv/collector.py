@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments, infos, probing
-from vecenv.buffers import ReplayBuffer
+from vecenv.buffers import RolloutBuffer
 from vecenv.errors import RateLimited
 from vecenv.layout import Layout, Misfit, object_array
 from vecenv.parcels import snapshot
@@ -94,7 +94,8 @@ class Collector:
         self._writer: Any = None if buffer is None else buffer.writer()
         self._open = np.zeros(len(self._all), bool)  # the writer has the env's current observation
         self._stores_info = buffer is not None and bool(buffer.info_keys)
-        if isinstance(buffer, ReplayBuffer) and not self._warned and probing.has_running_normalisation(self.envs):
+        replays = buffer is not None and not isinstance(buffer, RolloutBuffer)
+        if replays and not self._warned and probing.has_running_normalisation(self.envs):
             self._warned = True
             warnings.warn(
                 "a wrapper normalises with running statistics, so old rows of the replay buffer will keep old scales. "

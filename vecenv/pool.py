@@ -15,7 +15,7 @@ from vecenv.parcels import Unsendable, unseal
 from vecenv.restarts import Ledger
 from vecenv.workers.base import Crew, Worker
 from vecenv.workers.failures import Failure
-from vecenv.workers.group import Reply, Request, unsendable
+from vecenv.workers.group import WRITES_ROWS, Reply, Request, unsendable
 from vecenv.workers.slots import Plan, Slots
 
 # Seconds between checks for a worker that is dead or stuck with its channel still open.
@@ -23,7 +23,6 @@ _TICK = 0.05
 # Seconds that envs get to close, unless `close` is given a timeout.
 CLOSE_GRACE = 3.0
 
-_ROWS = ("step", "step_timed", "reset")  # requests whose results are in the slots
 
 Posts = Iterable[tuple[Worker, Request]]
 
@@ -174,7 +173,7 @@ class Pool:
         values, loose, failures, job.finished = reply or (None, None, [], 0.0)
         if values:
             job.values.append((worker.ids.start, values))
-        if method not in _ROWS:
+        if method not in WRITES_ROWS:
             for failure in failures:
                 if method == "build":
                     self._fail(failure)
@@ -262,7 +261,7 @@ class Pool:
         for job, (method, slot, subset, payload) in again:
             if method == "reset":  # the seed that it was given may be what breaks it
                 payload = ({i: None if i in culprits else seed for i, seed in payload[0].items()}, payload[1])
-            elif method in _ROWS:
+            elif method in WRITES_ROWS:
                 payload = None
             self.submit(job, [(worker, (method, slot, subset, payload))])
 

@@ -14,8 +14,8 @@ from vecenv import arguments
 from vecenv.buffers.values import untensored
 from vecenv.integrations import adapting
 from vecenv.layout import Layout, Misfit, object_array
+from vecenv.lifecycle import check_factories
 from vecenv.resets import seeds_by_env
-from vecenv.runner import check_factories
 
 arguments.require("tianshou", "tianshou", "vecenv.integrations.tianshou")
 

@@ -1,7 +1,19 @@
-"""Messages over one non-blocking socket, and the waiting for them.
+"""Messages between the parent and one worker.
 
 A frame is two lengths, a body and a tail. The body is a pickle. The tail is raw rows of arrays, from a worker that
 shares no memory. The usual reply to a step is a frame with neither.
+
+Frames go over a non-blocking socket. When the receiver is spinning and has read all earlier ones, a small frame goes
+through a mailbox in shared memory instead, which saves three system calls. Each direction has one:
+
+    LATEST    sender     number of the last frame sent, by either way; written after the frame
+    BOXED     sender     number of the frame in the mailbox, which is older than any unread frame in the socket
+    LENGTH    sender     of that frame, whose bytes follow
+    READ      receiver   number of the last frame read
+    WATCHING  receiver   1 while it will look at LATEST before it sleeps
+
+The receiver may stop watching just as a frame is boxed. So each side writes its word, fences, and reads the other's:
+the receiver sees the frame, or the sender sees that it must wake the receiver through the socket.
 """
 
 from __future__ import annotations
@@ -10,8 +22,8 @@ import os
 import select
 import socket
 import struct
+import threading
 from collections.abc import Callable, Sequence
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -19,10 +31,16 @@ import numpy as np
 _HEADER = struct.Struct("<QQ")
 _CHUNK = 1 << 16
 
+MAILBOX_SIZE = 8192
+READ, WATCHING, LATEST, _BOXED, _LENGTH = 0, 1, 8, 9, 10  # int64s; a cache line for each writer
+_BYTES_AT = 88
+_CAPACITY = MAILBOX_SIZE - _BYTES_AT
+
 Frame = tuple[Any, Any]  # body and tail, as buffers
 
 EMPTY = _HEADER.pack(0, 0)
-_ONE_EMPTY: Sequence[Frame] = ((b"", None),)
+_WAKE_UP = _HEADER.pack(0, 2**64 - 1)
+ONE_EMPTY: Sequence[Frame] = ((b"", None),)
 
 
 def frame(body: bytes, tail_size: int = 0) -> bytes:
@@ -30,35 +48,70 @@ def frame(body: bytes, tail_size: int = 0) -> bytes:
 
 
 class Channel:
-    def __init__(self, sock: socket.socket) -> None:
+    def __init__(self, sock: socket.socket, outbox: memoryview, inbox: memoryview) -> None:
         sock.setblocking(False)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         self.socket, self.fd = sock, sock.fileno()
+        self._out, self._out_bytes = outbox.cast("q"), outbox[_BYTES_AT:]
+        self.inbox, self._in_bytes = inbox.cast("q"), inbox[_BYTES_AT:]
+        self._fence = threading.Lock()
         self.torn = False  # a frame was left half sent, so nothing more can be
         self._rest = b""
         self._large: tuple[memoryview, int, int] | None = None  # a frame being read: buffer, body size, bytes so far
 
-    def send(self, data: Any, blocked: Callable[[], None]) -> None:
-        """Send all of `data`, calling `blocked` whenever the socket is full. It should wait a little, or raise."""
-        if len(data) <= 2048:  # goes whole or not at all
+    def send(self, data: bytes, blocked: Callable[[], None], tail: Sequence[Any] = ()) -> None:
+        """Send a frame, calling `blocked` whenever the socket is full. That should wait a little, or raise."""
+        out, size = self._out, len(data)
+        number = out[LATEST] + 1
+        if out[WATCHING] and out[READ] + 1 == number and size <= _CAPACITY and not tail:
+            self._out_bytes[:size] = data
+            out[_LENGTH] = size
+            out[_BOXED] = out[LATEST] = number
+            with self._fence:
+                watching = out[WATCHING]
+            if not watching:
+                self.write(_WAKE_UP, blocked)
+        else:
+            self.write(data, blocked, tail)
+            out[LATEST] = number
+
+    def write(self, data: bytes, blocked: Callable[[], None], tail: Sequence[Any] = ()) -> None:
+        """Put bytes in the socket."""
+        if len(data) <= 2048 and not tail:  # goes whole or not at all
             try:
-                sent = os.write(self.fd, data)
+                if not (data := data[os.write(self.fd, data) :]):
+                    return
             except BlockingIOError:
-                sent = 0
-            if sent == len(data):
-                return
-            data = data[sent:]
-        view = memoryview(data)
+                pass
         self.torn = True
-        while view:
-            try:
-                view = view[os.write(self.fd, view) :]
-            except BlockingIOError:
-                blocked()
+        for part in (data, *tail):
+            view = memoryview(part)
+            while view:
+                try:
+                    view = view[os.write(self.fd, view) :]
+                except BlockingIOError:
+                    blocked()
         self.torn = False
 
     def receive(self) -> Sequence[Frame]:
         """The frames that can be completed now. Raises `EOFError` once the peer is gone."""
+        inbox = self.inbox
+        number = inbox[READ] + 1
+        if inbox[_BOXED] == number:
+            frames = ONE_EMPTY if inbox[_LENGTH] == _HEADER.size else self._unbox()
+        else:
+            frames = self._read()
+            if frames and inbox[_BOXED] == number:  # boxed since the first look, and before those
+                frames = [*self._unbox(), *frames]
+        inbox[READ] = number - 1 + len(frames)
+        return frames
+
+    def _unbox(self) -> Sequence[Frame]:
+        data = self._in_bytes[: self.inbox[_LENGTH]].tobytes()
+        end = _HEADER.size + _HEADER.unpack_from(data)[0]
+        return ((data[_HEADER.size : end], data[end:] or None),)
+
+    def _read(self) -> Sequence[Frame]:
         try:
             if self._large:
                 return self._continue_large(*self._large)
@@ -68,7 +121,7 @@ class Channel:
         except ConnectionError:
             raise EOFError from None
         if data == EMPTY and not self._rest:
-            return _ONE_EMPTY
+            return ONE_EMPTY
         if not data:
             raise EOFError
         return self._split(self._rest + data)
@@ -77,8 +130,11 @@ class Channel:
         frames: list[Frame] = []
         at = 0
         while len(data) - at >= _HEADER.size:
-            body, tail = _HEADER.unpack_from(data, at)
             start = at + _HEADER.size
+            if data.startswith(_WAKE_UP, at):
+                at = start
+                continue
+            body, tail = _HEADER.unpack_from(data, at)
             at = start + body + tail
             if at > len(data):
                 buffer = np.empty(body + tail, np.uint8).data
@@ -100,16 +156,17 @@ class Channel:
         return ((buffer[:body], buffer[body:] or None),)
 
     def skip_to(self, token: bytes) -> bool:
-        """Discard what has come, and say whether it ended with `token`.
+        """Discard what has come, and say whether it ended with `token`, after which the peer must be idle.
 
-        This needs no framing, which an interrupt in `receive` may have lost.
+        This needs neither the framing nor the counts, which an interrupt may have broken, and it mends both.
         """
-        self._large = None
+        self._large, self._fence = None, threading.Lock()
         try:
             while data := os.read(self.fd, _CHUNK):
                 self._rest = (self._rest + data)[-len(token) :]
                 if self._rest == token:
                     self._rest = b""
+                    self.inbox[READ], self._out[LATEST] = self.inbox[LATEST], self._out[READ]
                     return True
         except BlockingIOError:
             return False
@@ -126,31 +183,6 @@ class Channel:
         self.socket.close()
         self.fd = -1  # the number may now be given to another file
 
-
-class Waiter:
-    """Waits for descriptors to become readable, spinning first while waits have lately been short.
-
-    Waking a sleeping core costs tens of microseconds, as much as a small batch of steps. The spin yields, so a process
-    with work takes the core; and it stops after one long wait, so it takes nothing from a policy's inference.
-    """
-
-    def __init__(self, spin: float) -> None:
-        self._poller = select.poll()
-        self.register, self.unregister = self._poller.register, self._poller.unregister
-        self._spin = spin
-        self._spinning = False
-
-    def wait(self, timeout: float | None) -> list[tuple[int, int]]:
-        poll, start = self._poller.poll, perf_counter()
-        if self._spinning and timeout != 0:
-            end = start + self._spin
-            while True:
-                os.sched_yield()
-                if events := poll(0):
-                    return events
-                if perf_counter() > end:
-                    break
-        events = poll(None if timeout is None else timeout * 1000)
-        if timeout != 0:
-            self._spinning = perf_counter() - start < self._spin
-        return events
+    def unmap(self) -> None:
+        for view in (self._out, self._out_bytes, self.inbox, self._in_bytes):
+            view.release()

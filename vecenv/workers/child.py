@@ -1,7 +1,6 @@
 """The life of a worker process, from its own side.
 
-It inherits a socket, a status file and, for shared memory, the block's file. The status file starts with three int64s:
-what the group is doing, the number of requests begun, and where the closing report starts. Stack dumps follow them.
+It inherits a socket, a status file and, for shared memory, the block's file. See `status.py`.
 """
 
 from __future__ import annotations
@@ -9,15 +8,13 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import functools
-import mmap
 import os
 import pickle
-import select
 import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,12 +23,14 @@ import threadpoolctl
 
 from vecenv.parcels import seal_for_parent
 from vecenv.workers.block import map_block
-from vecenv.workers.channel import EMPTY, Channel, Waiter, frame
+from vecenv.workers.channel import EMPTY, Channel, frame
 from vecenv.workers.failures import Failure
-from vecenv.workers.group import Group, Reply, Request, Rules
+from vecenv.workers.group import WRITES_ROWS, Group, Reply, Request, Rules
+from vecenv.workers.placement import Home
 from vecenv.workers.slots import SPARE, Plan, Slots, private_memory
+from vecenv.workers.status import BEGUN, StatusFile
+from vecenv.workers.waiter import Waiter
 
-STATUS_SIZE = 24
 # Simulators and X servers use SIGUSR1 and SIGUSR2 themselves.
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGUSR2", 0)
 THREAD_VARIABLES = (
@@ -44,7 +43,6 @@ THREAD_VARIABLES = (
     "NUMBA_NUM_THREADS",
     "OPENCV_FOR_THREADS_NUM",
 )
-_WRITES_ROWS = ("step", "step_timed", "reset")
 
 
 @dataclass(frozen=True)
@@ -56,6 +54,7 @@ class Setup:
     rules: Rules
     argv: list[str]
     spin: float
+    core: int | None
 
 
 def main(channel_fd: int, status_fd: int, block_fd: int) -> None:
@@ -89,7 +88,7 @@ def _run(channel_fd: int, status_fd: int, block_fd: int, inherited: Any) -> None
             os.set_inheritable(fd, False)
     faulthandler.enable(status_fd)
     faulthandler.register(DUMP_SIGNAL, status_fd)
-    server = _Server(Channel(socket.socket(fileno=channel_fd)), status_fd, block_fd, inherited)
+    server = _Server(socket.socket(fileno=channel_fd), StatusFile(status_fd), block_fd, inherited)
     try:
         server.serve()
     except BaseException as error:
@@ -104,47 +103,36 @@ def _run(channel_fd: int, status_fd: int, block_fd: int, inherited: Any) -> None
 
 
 class _Server:
-    def __init__(self, channel: Channel, status_fd: int, block_fd: int, inherited: Any) -> None:
-        self._channel, self._status_fd, self._block_fd, self._inherited = channel, status_fd, block_fd, inherited
-        self._status = memoryview(mmap.mmap(status_fd, STATUS_SIZE)).cast("q")
-        self._waiter = self._new_waiter(0.0)
-        self._blocked = functools.partial(channel.wait_writable, None)
+    def __init__(self, sock: socket.socket, status: StatusFile, block_fd: int, inherited: Any) -> None:
+        self._status, self._block_fd, self._inherited = status, block_fd, inherited
+        self._channel = Channel(sock, status.to_parent, status.to_worker)
+        self._waiter = Waiter(0.0)
+        self._waiter.add(self._channel, self)
+        self._blocked = functools.partial(self._channel.wait_writable, None)
         self._group: Any = None
+        self._home: Home | None = None
         self._private: Slots | None = None  # where results go when no memory is shared
-
-    def _new_waiter(self, spin: float) -> Waiter:
-        waiter = Waiter(spin)
-        waiter.register(self._channel.fd, select.POLLIN)
-        return waiter
 
     def serve(self) -> None:
         """Answer requests until the parent closes the channel or dies."""
-        status, send, blocked = self._status, self._channel.send, self._blocked
-        for request in self._requests():
-            status[1] += 1
-            try:
-                if request[0][0] == "_":
-                    getattr(self, request[0])(request[3])
-                elif self._private is not None and request[0] in _WRITES_ROWS:
-                    self._answer_with_rows(request, self._private)
-                else:
-                    reply = self._answer(request)
-                    send(EMPTY if reply is None else frame(seal_for_parent(reply)), blocked)
-            except ConnectionError:
-                return
-
-    def _requests(self) -> Iterator[Request]:
+        status, wait, receive = self._status.words, self._waiter.wait, self._channel.receive
         # Step requests repeat. Nothing changes a request, so one object can serve again.
         cached = functools.lru_cache(64)(pickle.loads)
-        receive = self._channel.receive
-        while True:
-            self._waiter.wait(None)
-            try:
-                frames = receive()
-            except EOFError:
-                return
-            for body, _ in frames:
-                yield cached(body) if len(body) < 80 and type(body) is bytes else pickle.loads(body)
+        with contextlib.suppress(EOFError, ConnectionError):
+            while True:
+                wait(None)
+                if self._home is not None and self._home.current() != self._home.core:
+                    self._home.go()
+                for body, _ in receive():
+                    request = cached(body) if len(body) < 80 and type(body) is bytes else pickle.loads(body)
+                    status[BEGUN] += 1
+                    if request[0][0] == "_":
+                        getattr(self, request[0])(request[3])
+                    elif self._private is not None and request[0] in WRITES_ROWS:
+                        self._answer_with_rows(request, self._private)
+                    else:
+                        reply = self._answer(request)
+                        self._channel.send(EMPTY if reply is None else frame(seal_for_parent(reply)), self._blocked)
 
     def _answer(self, request: Request) -> Reply:
         try:
@@ -160,21 +148,21 @@ class _Server:
         parts = slots.export(None if ids is None else [i - self._group.ids.start for i in ids])
         size = sum(map(len, parts))
         head = frame(b"" if reply is None else seal_for_parent(reply), size)
-        for data in [b"".join([head, *parts])] if size < 1 << 16 else [head, *parts]:  # type: ignore[list-item]
-            self._channel.send(data, self._blocked)
+        if size < 1 << 16:
+            self._channel.send(b"".join([head, *parts]), self._blocked)  # type: ignore[list-item]
+        else:
+            self._channel.send(head, self._blocked, parts)
 
     def close(self) -> None:
-        failures = self._group.close() if self._group else []
-        start = os.lseek(self._status_fd, 0, os.SEEK_END)
-        os.write(self._status_fd, pickle.dumps(failures))
-        self._status[2] = start
+        self._status.write_report(self._group.close() if self._group else [])
 
     # Messages for the process itself. They get no reply frame.
 
     def _setup(self, setup: Setup) -> None:
         sys.argv = setup.argv
-        self._waiter = self._new_waiter(setup.spin)
-        self._group = Group(setup.ids, setup.factories or self._inherited, setup.rules, self._status, remote=True)
+        self._waiter.spin = setup.spin
+        self._home = None if setup.core is None else Home(setup.core)
+        self._group = Group(setup.ids, setup.factories or self._inherited, setup.rules, self._status.words, remote=True)
 
     def _attach(self, payload: tuple[bytes, int, int]) -> None:
         layouts, num_envs, count = payload
@@ -189,4 +177,4 @@ class _Server:
             self._group.attach(self._private, slice(None))
 
     def _echo(self, token: bytes) -> None:
-        self._channel.send(token, self._blocked)
+        self._channel.write(token, self._blocked)

@@ -25,6 +25,7 @@ from vecenv.workers.slots import Slots
 
 Request = tuple[str, int, list[int] | None, Any]
 Reply = tuple[Any, Any, list[Failure], float] | None
+WRITES_ROWS = ("step", "step_timed", "reset")  # the methods whose results are in the slots
 
 # Before it calls an env, a group writes `env id * len(PHASES) + phase` to status[0], where the parent can read it
 # after a crash or during a hang.
@@ -88,7 +89,7 @@ class Group:
         self._rewards: Any = slots.reward[rows].data
         self._terminated: Any = slots.terminated[rows].data
         self._truncated: Any = slots.truncated[rows].data
-        self._shared_actions: dict[tuple[int, str], np.ndarray] = {}
+        self._plain: tuple[Any, Any] = (None, None)  # the last parts that named one shared array, and its rows
 
     def handle(self, request: Request) -> Reply:
         method, slot, ids, payload = request
@@ -305,12 +306,14 @@ class Group:
         """Each env's action, its own to keep. See `actions.py` for the forms of a part."""
         if parts is None:  # only envs that were just revived, which ignore theirs
             return itertools.repeat(None)
+        if rows is self._rows and parts is self._plain[0]:
+            return iter(self._plain[1].copy())
         columns: list[Iterable[Any]] = []
         for index, part in enumerate(parts):
             if type(part) is str:
-                shared = self._shared_actions.get((index, part))
-                if shared is None:
-                    shared = self._shared_actions[index, part] = self._slots.actions(index, part)[self._own]
+                shared = self._slots.actions(index, part)[self._own]
+                if not self._action_layout.nested:
+                    self._plain = (parts, shared)
                 columns.append(shared.copy() if rows is self._rows else shared[rows])
             elif part[0] is None:
                 columns.append(unseal(part[1]))

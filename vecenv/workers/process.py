@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
-import pickle
 import secrets
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import time
@@ -22,10 +20,9 @@ import psutil
 from vecenv.errors import EnvTimeout, WorkerDied, name_envs
 from vecenv.options import Options
 from vecenv.workers import child, reaper
-from vecenv.workers.block import anonymous_file
 from vecenv.workers.channel import Channel
-from vecenv.workers.failures import Failure
 from vecenv.workers.group import PHASES
+from vecenv.workers.status import BEGUN, DOING, StatusFile
 
 # A process group of its own keeps Ctrl-C away and gathers the envs' children. A session would too, but Linux schedules
 # sessions as separate groups, between which a yield does nothing: small batches took twice as long.
@@ -82,14 +79,14 @@ class Child:
         self.tag = f"VECENV_WORKER_{secrets.token_hex(8)}"
         self._seen: tuple[Any, float] = (None, 0.0)  # the last status read, and when it was first read
         with contextlib.ExitStack() as undo:
-            self._status_fd = anonymous_file()
-            undo.callback(os.close, self._status_fd)
-            os.write(self._status_fd, bytes(child.STATUS_SIZE))
+            self.status = StatusFile.create()
+            undo.callback(self.status.close)
             ours, theirs = socket.socketpair()
             with theirs:
-                self.channel = Channel(undo.enter_context(ours))
+                self.channel = Channel(undo.enter_context(ours), self.status.to_worker, self.status.to_parent)
+                undo.callback(self.channel.unmap)
                 _parent_ends.add(self.channel)
-                self._launch([theirs.fileno(), self._status_fd, block_fd], options, inherited)
+                self._launch([theirs.fileno(), self.status.fd, block_fd], options, inherited)
             undo.pop_all()
         self.pid: int = self._process.pid
 
@@ -127,18 +124,12 @@ class Child:
 
     def doing(self) -> tuple[list[int], str]:
         """The env that the group is in and the phase; all of its envs when it is in none."""
-        mark, begun, _ = self._status()
+        mark, begun = self.status.words[DOING], self.status.words[BEGUN]
         env_id, phase = divmod(mark, len(PHASES))
         return ([env_id], PHASES[phase]) if mark else (list(self.ids), "idle" if begun else "construct")
 
-    def _status(self) -> tuple[int, ...]:
-        return struct.unpack("3q", os.pread(self._status_fd, child.STATUS_SIZE, 0))
-
-    def _read_from(self, offset: int) -> bytes:
-        return os.pread(self._status_fd, os.fstat(self._status_fd).st_size - offset, offset)
-
     def _dump(self) -> str:
-        text = self._read_from(child.STATUS_SIZE).decode(errors="replace").strip()
+        text = self.status.dumps()
         return f"\n\nThe worker's Python stack:\n{text}" if text else ""
 
     def death(self) -> WorkerDied:
@@ -161,7 +152,7 @@ class Child:
         """Raise `EnvTimeout` if the status has not changed for `env_timeout`. That costs the worker no clock reads."""
         if self._timeout is None:
             return
-        status, now = self._status(), time.monotonic()
+        status, now = self.status.words.tolist(), time.monotonic()
         if status != self._seen[0]:
             self._seen = (status, now)
         if now - self._seen[1] <= self._timeout:
@@ -171,7 +162,7 @@ class Child:
             if psutil.Process(self.pid).status() != psutil.STATUS_STOPPED:
                 return
             raise EnvTimeout(f"{name_envs(ids)}, {phase}: worker process {self.pid} is stopped by a signal", ids, phase)
-        if self._status() == status:
+        if self.status.words.tolist() == status:
             raise EnvTimeout(
                 f"{name_envs(ids)}, in {phase}: no answer within env_timeout={self._timeout:g} s.{self.stack()}",
                 ids,
@@ -195,17 +186,13 @@ class Child:
         with contextlib.suppress(OSError):
             self.channel.socket.shutdown(socket.SHUT_RDWR)
 
-    def closing_report(self) -> list[Failure] | None:
-        """What the envs' `close` raised, or None if the worker has not got through them."""
-        start = self._status()[2]
-        return list(pickle.loads(self._read_from(start))) if start else None
-
     def release(self) -> None:
         """Free what the parent holds of a worker that has been swept."""
         if self.wait(time.monotonic() + reaper.SIGNAL_GRACE) and not isinstance(self._process, subprocess.Popen):
             self._process.close()
         self.channel.close()
-        os.close(self._status_fd)
+        self.channel.unmap()
+        self.status.close()
 
 
 def end(children: list[Child], guard: Guard) -> None:

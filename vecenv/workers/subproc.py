@@ -6,7 +6,6 @@ import contextlib
 import os
 import pickle
 import secrets
-import select
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -17,16 +16,17 @@ from vecenv.machine import usable_cores
 from vecenv.parcels import seal_for_worker
 from vecenv.workers import process, reaper
 from vecenv.workers.base import Crew, Worker
-from vecenv.workers.channel import Frame, Waiter, frame
+from vecenv.workers.channel import ONE_EMPTY, Frame, frame
 from vecenv.workers.child import Setup
 from vecenv.workers.failures import Failure
 from vecenv.workers.group import Reply, Request
+from vecenv.workers.placement import home_cores
 from vecenv.workers.shipping import ship
 from vecenv.workers.slots import Slots
+from vecenv.workers.waiter import Waiter
 
-# How long a worker, and the parent, may spin before they sleep.
-_WORKER_SPIN = float(os.environ.get("WS", 300e-6))
-_PARENT_SPIN = float(os.environ.get("PS", 100e-6))
+# The longest that a worker or the parent spins before it sleeps.
+_SPIN = 1e-3
 # After an interrupt, a worker has this long to finish what it was doing before it is replaced.
 RESYNC_GRACE = 2.0
 
@@ -75,7 +75,9 @@ class ProcessWorker(Worker):
             raise EOFError from None
 
     def take(self) -> Iterable[tuple[Reply, Any]]:
-        return [(pickle.loads(body) if body else None, tail) for body, tail in self.frames()]
+        if (frames := self.frames()) is ONE_EMPTY:
+            return ((None, None),)
+        return [(pickle.loads(body) if body else None, tail) for body, tail in frames]
 
     def frames(self) -> Sequence[Frame]:
         if self._early:
@@ -113,11 +115,11 @@ class SubprocCrew(Crew):
         if os.name != "posix":
             raise OSError("worker processes need Linux or macOS. Use the dummy backend here")
         # With more workers than cores, a spin only takes time from one that has work.
-        self._spin = _WORKER_SPIN if len(slices) <= cores else 0.0
-        self._waiter = Waiter(_WORKER_SPIN if len(slices) < cores else min(self._spin, _PARENT_SPIN))
-        self._by_fd: dict[int, ProcessWorker] = {}
+        self._spin = _SPIN if len(slices) <= cores else 0.0
+        self._waiter = Waiter(self._spin)
         self._backlog: set[ProcessWorker] = set()
         self.workers = [ProcessWorker(ids, source, self._backlog) for ids, source in zip(slices, sources, strict=True)]
+        self._cores = dict(zip(self.workers, home_cores(len(slices)), strict=True))
         self._guard = process.Guard()
         # All are launched before any is spoken to, so that they start side by side.
         for worker in self.workers:
@@ -129,12 +131,13 @@ class SubprocCrew(Crew):
         inherited = worker.factories if self.options.context == "fork" else None
         worker.adopt(process.Child(worker.ids, self.options, self._block_fd, inherited))
         self._guard.tell("+", worker.child)
-        self._by_fd[worker.child.channel.fd] = worker
-        self._waiter.register(worker.child.channel.fd, select.POLLIN)
+        self._waiter.add(worker.child.channel, worker)
 
     def _set_up(self, worker: ProcessWorker) -> None:
         shipped = None if self.options.context == "fork" else worker.factories
-        worker.post(("_setup", 0, None, Setup(worker.ids, shipped, self.rules, sys.argv, self._spin)))
+        worker.post(
+            ("_setup", 0, None, Setup(worker.ids, shipped, self.rules, sys.argv, self._spin, self._cores[worker]))
+        )
 
     def attach(self, worker: ProcessWorker, slots: Slots) -> None:
         worker.post(attach_request(slots))
@@ -144,14 +147,12 @@ class SubprocCrew(Crew):
             waiting = list(self._backlog)
             self._backlog.clear()
             return waiting
-        by_fd = self._by_fd
-        return [by_fd[fd] for fd, _ in self._waiter.wait(timeout)]
+        return self._waiter.wait(timeout)
 
     def replace(self, worker: ProcessWorker) -> None:
         if worker.child is not None:
             old = worker.child
-            self._waiter.unregister(old.channel.fd)
-            del self._by_fd[old.channel.fd]
+            self._waiter.remove(old.channel)
             worker.adopt(None)
             process.end([old], self._guard)
         self._launch(worker)
@@ -169,9 +170,9 @@ class SubprocCrew(Crew):
         for worker in waiting:
             worker.forget()
             with contextlib.suppress(ConnectionError, EOFError):
-                worker.child.channel.send(frame(pickle.dumps(("_echo", 0, None, token))), give_up)
+                worker.child.channel.write(frame(pickle.dumps(("_echo", 0, None, token))), give_up)
         while waiting and time.monotonic() < deadline:
-            self._waiter.wait(0.01)
+            time.sleep(0.001)
             for worker in list(waiting):
                 try:
                     if worker.child.channel.skip_to(token):
@@ -191,7 +192,7 @@ class SubprocCrew(Crew):
                 child.hang_up()
             deadline = time.monotonic() + grace
             for child in alive if grace else ():
-                exited, report = child.wait(deadline), child.closing_report()
+                exited, report = child.wait(deadline), child.status.report()
                 if report is not None:
                     failures += report
                 elif exited:

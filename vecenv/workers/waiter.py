@@ -1,0 +1,88 @@
+"""Waiting for frames: by spinning while that pays, and else by sleeping.
+
+Waking a sleeping core costs tens of microseconds, and far more in a busy virtual machine: as much as a batch of cheap
+steps. So a wait first spins, yielding to whatever has work. But a spin that runs out has taken a core from a policy's
+inference for nothing, and a yield to an unrelated busy process loses a whole time slice. Each waiter therefore keeps
+an account, in seconds, of what spinning has saved and cost, and spins only while it is in credit.
+"""
+
+from __future__ import annotations
+
+import os
+import platform
+import select
+import threading
+from time import perf_counter
+from typing import Any
+
+from vecenv.workers.channel import LATEST, READ, WATCHING, Channel
+
+# Mailboxes need memory barriers, which Python lacks. x86 keeps stores in order, and there a lock is a full fence.
+_ORDERED = platform.machine() in ("x86_64", "AMD64")
+
+_HIT = 150e-6  # a spin that ended in a frame
+_MISS = 200e-6  # one that ran out; the time by which it overran is charged too
+_RETRY = 50e-6  # a sleep so short that a spin would have hit
+_LONGEST_CHARGE = 4e-3
+_MOST_CREDIT = 20e-3
+
+
+class Waiter:
+    def __init__(self, spin: float) -> None:
+        self.spin = spin
+        self._poller = select.poll()
+        self._owners: dict[int, Any] = {}
+        self._inboxes: list[tuple[memoryview, Any]] = []
+        self._credit, self._watching = 0.0, False
+
+    def add(self, channel: Channel, owner: Any) -> None:
+        self._owners[channel.fd] = owner
+        self._inboxes.append((channel.inbox, owner))
+        self._poller.register(channel.fd, select.POLLIN)
+
+    def remove(self, channel: Channel) -> None:
+        self._inboxes = [entry for entry in self._inboxes if entry[0] is not channel.inbox]
+        self._poller.unregister(channel.fd)
+        del self._owners[channel.fd]
+
+    def wait(self, timeout: float | None) -> list[Any]:
+        """The owners of the channels that have something to receive."""
+        end = perf_counter() + self.spin
+        spinning = self._credit > 0 and timeout != 0
+        if spinning:
+            if not self._watching and _ORDERED:
+                self._watch(True)
+            while not (ready := self._unread() if _ORDERED else self._readable(0)):
+                os.sched_yield()
+                if (late := perf_counter() - end) > 0:
+                    self._credit -= _MISS + min(late, _LONGEST_CHARGE)
+                    break
+            else:
+                if self._credit < _MOST_CREDIT:
+                    self._credit += _HIT
+                return ready
+        if self._watching:
+            self._watch(False)
+            if ready := self._unread():
+                return ready
+        ready = self._readable(None if timeout is None else timeout * 1000)
+        if not spinning and timeout != 0 and perf_counter() < end:
+            self._credit += _RETRY
+        return ready
+
+    def _unread(self) -> list[Any]:
+        ready = []
+        for inbox, owner in self._inboxes:
+            if inbox[LATEST] > inbox[READ]:
+                ready.append(owner)
+        return ready
+
+    def _readable(self, milliseconds: float | None) -> list[Any]:
+        return [self._owners[fd] for fd, _ in self._poller.poll(milliseconds)]
+
+    def _watch(self, watching: bool) -> None:
+        self._watching = True  # first, so that an interrupt here leaves no flag set and forgotten
+        for inbox, _ in self._inboxes:
+            inbox[WATCHING] = watching
+        with threading.Lock():
+            self._watching = watching
