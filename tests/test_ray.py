@@ -1,9 +1,13 @@
 """What is particular to the Ray runner. It shares the other backends' tests through the `backend` fixtures."""
 
 import os
+import signal
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
 import vecenv
@@ -44,8 +48,58 @@ def test_what_cannot_be_placed_is_an_error():
         vecenv.make("CartPole-v1", backend="ray", actor_options={"num_gpus": 1})
     with pytest.raises(vecenv.VecEnvError, match="cannot place.*'rig': 1.*after 0.5 s"):
         vecenv.make("CartPole-v1", backend="ray", actor_options={"resources": {"rig": 1}}, placement_timeout=0.5)
-    with pytest.raises(ValueError, match="max_task_retries"):
-        vecenv.make("CartPole-v1", backend="ray", actor_options={"max_task_retries": 1})
+    for name, value in {"max_task_retries": 1, "max_concurrency": 2, "get_if_exists": True}.items():
+        with pytest.raises(ValueError, match=name):
+            vecenv.make("CartPole-v1", backend="ray", actor_options={name: value})
+
+
+def test_actors_reserve_only_what_is_asked(build):
+    import ray
+
+    options = {"memory": 2**20, "runtime_env": {"env_vars": {"RIG": "7"}}}
+    envs = build("ray", counters([5]), actor_options=options)
+    assert psutil.Process(envs.call("pid")[0]).environ()["RIG"] == "7"
+
+    def reserved():
+        free = ray.available_resources()
+        return {name: total - free.get(name, 0) for name, total in ray.cluster_resources().items()}
+
+    assert eventually(lambda: (reserved()["memory"], reserved()["CPU"]) == (2**20, 0))
+
+
+ABANDONED = """
+import functools, ray, vecenv
+from tests.envs import Parent
+from vecenv.integrations.ray import ShardedReplay
+
+def refuses(use):
+    try:
+        use()
+    except RuntimeError as error:
+        return "Ray was shut down" in str(error)
+
+envs = vecenv.RayVectorEnv([functools.partial(Parent, 0, "step", "hang_with_gil")])
+replay = ShardedReplay(1, 10, envs.single_observation_space, envs.single_action_space)
+pids = envs.call("pids")[0]
+ray.shutdown()
+assert refuses(envs.reset) and refuses(replay.ids) and not ray.is_initialized()
+ray.init()
+assert refuses(envs.reset) and refuses(replay.ids)
+envs.close(), replay.close()
+print("pids", *pids)
+"""
+
+
+def test_what_outlives_its_ray_says_so_and_leaves_no_process(cluster):
+    environment = os.environ | {"RAY_ADDRESS": cluster.address}
+    done = subprocess.run([sys.executable, "-c", ABANDONED], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    pids = [int(pid) for pid in done.stdout.partition("pids")[2].split()[:3]]
+    try:
+        assert len(pids) == 3 and eventually(lambda: not any(map(alive, pids)), 15)
+    finally:
+        for pid in filter(alive, pids):
+            os.kill(pid, signal.SIGKILL)
 
 
 def test_a_node_is_removed_in_mid_collection(cluster, build):

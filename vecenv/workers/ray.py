@@ -7,7 +7,7 @@ import contextlib
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -27,7 +27,40 @@ from vecenv.workers.subproc import RESYNC_GRACE, attach_request
 _PLACEMENT_TIMEOUT = 30.0
 # Added to an actor's own deadline, for Ray's transport and the sweep of its processes.
 _SLACK = 2.0
-_NO_RETRIES = {"max_restarts": 0, "max_task_retries": 0}
+# Each actor is new, and runs each call once and in order. Else a step could be repeated or swapped unnoticed.
+FIXED_OPTIONS = {
+    "max_restarts": 0,
+    "max_task_retries": 0,
+    "max_concurrency": 1,
+    "allow_out_of_order_execution": False,
+    "get_if_exists": False,
+}
+PLACING_OPTIONS = {"scheduling_strategy", "label_selector", "placement_group", "accelerator_type"}
+# When an actor ends, Ray would kill its children, the guard among them, and so leave the envs' own children running.
+_SPARE_CHILDREN = {"RAY_kill_child_processes_on_worker_exit": "0"}
+
+
+def connection() -> tuple[str, str] | None:
+    """What tells one `ray.init` from the next. An actor's handle is of no use after its own, and starts a new Ray."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()  # each new cluster numbers its jobs from 1
+
+
+def needs_of(options: Mapping[str, Any]) -> dict[str, float]:
+    """The resources that an actor with these options reserves."""
+    needs = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
+    return {name: amount for name, amount in (needs | (options.get("resources") or {})).items() if amount}
+
+
+def room_for(needs: dict[str, float]) -> dict[str, int]:
+    """For each node's id, how many actors with these needs it could hold if it had no other work."""
+    return {
+        node["NodeID"]: int(min(node["Resources"].get(k, 0) / v for k, v in needs.items()) + 1e-9)  # 0.3 / 0.1 < 3
+        for node in ray.nodes()
+        if node["Alive"]
+    }
 
 
 class RayWorker(Worker):
@@ -35,9 +68,19 @@ class RayWorker(Worker):
         super().__init__(ids)
         self.shipment = shipment
         self.actor: Any = None
+        self._connection = connection()
         self.calls: deque[Any] = deque()  # of `exchange`, whose results are still to be read
 
+    def connected(self) -> bool:
+        return connection() == self._connection
+
+    def require_ray(self) -> None:
+        if not self.connected():
+            cause = "Ray was shut down, and their actor with it. Close the runner, and make a new one"
+            raise VecEnvError(f"{name_envs(self.ids)}: {cause}", self.ids, "idle")
+
     def post(self, request: Request) -> None:
+        self.require_ray()
         self.calls.append(self.actor.exchange.remote(pickle.dumps(request, pickle.HIGHEST_PROTOCOL)))
 
     def take(self) -> Iterable[tuple[Reply, Any]]:
@@ -74,21 +117,22 @@ class RayCrew(Crew):
         super().__init__(factories, options)
         if options.context is not None:
             raise ValueError(f"context={options.context!r} cannot be used on Ray, which starts the processes. Omit it")
-        for name in _NO_RETRIES:
-            if actor_options.get(name):
+        for name, value in FIXED_OPTIONS.items():
+            if actor_options.get(name, value) != value:
                 raise ValueError(
-                    f"actor_options[{name!r}]={actor_options[name]} would let Ray repeat a step on a fresh env "
-                    "unnoticed. Use the runner's own max_restarts"
+                    f"actor_options[{name!r}]={actor_options[name]} would let Ray repeat a step, or run it out of turn "
+                    "or on another env, unnoticed. Leave it out; for restarts, use the runner's own max_restarts"
                 )
-        self._actor_options, self._placement_timeout = actor_options | _NO_RETRIES, placement_timeout
-        asked = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
-        needs = {name: actor_options.get(key) for name, key in asked.items()} | (actor_options.get("resources") or {})
-        self._needs = {name: amount for name, amount in needs.items() if amount}
+        runtime = dict(actor_options.get("runtime_env") or {})
+        runtime["env_vars"] = _SPARE_CHILDREN | (runtime.get("env_vars") or {})
+        self._actor_options = actor_options | FIXED_OPTIONS | {"runtime_env": runtime}
+        self._needs, self._placement_timeout = needs_of(actor_options), placement_timeout
+        if self._needs and actor_options.get("num_cpus") is None:
+            self._actor_options["num_cpus"] = 0  # Ray would add a CPU to any other need
 
     def start(self) -> None:
         if not ray.is_initialized():
             ray.init(include_dashboard=False)
-        self._job = ray.get_runtime_context().get_job_id()
         self._class = ray.remote(Relay)
         slices = self.split(max(1, len(self._places())))
         shipments = ship(self.factories, slices)
@@ -98,30 +142,24 @@ class RayCrew(Crew):
 
     def _places(self) -> list[str]:
         """A node id for each actor that the cluster has room for, the nodes taking turns. By default, one per CPU."""
-        room = {
-            node["NodeID"]: int(min(node["Resources"].get(k, 0) / v for k, v in ({"CPU": 1} | self._needs).items()))
-            for node in ray.nodes()
-            if node["Alive"]
-        }
+        room = room_for({"CPU": 1} | self._needs)
         return [node for turn in range(max(room.values())) for node, count in room.items() if turn < count]
 
-    def _room(self) -> float:
-        """How many actors could be placed if the cluster had no other work."""
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        if not self._needs:
-            return float("inf")
-        return sum(int(min(node.get(k, 0) / v for k, v in self._needs.items())) for node in nodes)
-
     def _place(self, workers: list[RayWorker]) -> None:
-        if self._placement_timeout is None and self._room() < len(self.workers):
-            raise self._unplaced(workers, f"the cluster has room for {self._room()}")
+        if self._placement_timeout is None and self._needs:
+            room = sum(room_for(self._needs).values())
+            if room < len(self.workers):
+                raise self._unplaced(workers, f"the cluster has room for {room}")
         places = self._places()
         for worker in workers:
             options = dict(self._actor_options)
-            # An actor that reserves nothing gives Ray no reason to spread them.
-            if places and not self._needs and not {"scheduling_strategy", "label_selector"} & set(options):
-                node = places[self.workers.index(worker) % len(places)]
-                options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+            # An actor that reserves no CPU gives Ray no reason to spread them.
+            if "CPU" not in self._needs and not PLACING_OPTIONS & options.keys():
+                if self._needs:
+                    options["scheduling_strategy"] = "SPREAD"
+                elif places:
+                    node = places[self.workers.index(worker) % len(places)]
+                    options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
             worker.actor = self._class.options(**options).remote()
         timeout = self._placement_timeout or _PLACEMENT_TIMEOUT
         placed = {worker.actor.placed.remote(): worker for worker in workers}
@@ -151,6 +189,7 @@ class RayCrew(Crew):
         worker.post(attach_request(slots))
 
     def wait(self, timeout: float) -> Iterable[Worker]:
+        self.workers[0].require_ray()
         for worker in self.workers:
             if worker.unanswered and not worker.calls:
                 worker.calls.append(worker.actor.exchange.remote(None))
@@ -174,6 +213,7 @@ class RayCrew(Crew):
                     raise
 
     def resync(self) -> list[Worker]:
+        self.workers[0].require_ray()
         for worker in self.workers:
             worker.calls.clear()
         answers = self._ask_all("resync", (), RESYNC_GRACE)
@@ -181,8 +221,7 @@ class RayCrew(Crew):
 
     def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
         atexit.unregister(self.stop)
-        # Once Ray is shut down the actors are gone, and any call would start a new Ray.
-        if not self.workers or not ray.is_initialized() or ray.get_runtime_context().get_job_id() != self._job:
+        if not self.workers or not self.workers[0].connected():
             return [], []
         try:
             reports = self._ask_all("stop", (grace,), grace).values()
