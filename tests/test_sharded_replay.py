@@ -1,9 +1,11 @@
 """ShardedReplay on a real Ray cluster of several nodes. The oracle is what each row's own numbers say it must be."""
 
+import gc
 import json
 import os
 import pickle
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -13,6 +15,7 @@ from collections import defaultdict
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import FrameStackObservation, TransformObservation
@@ -27,7 +30,7 @@ ray = pytest.importorskip("ray")
 
 from vecenv.integrations.ray import ShardedReplay, ShardLost  # noqa: E402
 from vecenv.integrations.ray_fleet import Fleet  # noqa: E402
-from vecenv.integrations.ray_senders import IN_FLIGHT  # noqa: E402
+from vecenv.integrations.ray_senders import IN_FLIGHT, Outbox  # noqa: E402
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -420,6 +423,84 @@ def test_a_node_is_removed_in_mid_collection(cluster, sharded, tmp_path):
         assert len(set(check_every_row(loaded, n_step=1).env_id)) == 9 and loaded.map_shards(len)[0] == 3
 
 
+def drop_connections(buffer, size):
+    """A fault of the network, for the shard with this many rows: it hangs up on those who called it."""
+    connections = psutil.Process().net_connections("tcp") if len(buffer) == size else []
+    ports = {each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN}
+    for each in connections:
+        if each.status == psutil.CONN_ESTABLISHED and each.laddr.port in ports:
+            with socket.socket(fileno=os.dup(each.fd)) as own:
+                own.shutdown(socket.SHUT_RDWR)
+
+
+def test_a_shard_that_was_out_of_reach_returns_and_catches_up(sharded):
+    buffer = sharded(chunk_size=4)
+    buffer.extend(steps_of(0, [0, 1, 2], 3))
+    collector = collector_of(buffer, [3, 7])
+    collector.collect(steps=10)
+
+    def lose_shard_0():
+        with pytest.warns(ShardLost, match="shard 0 .*ActorUnavailableError.* unless it answers again"):
+            assert list(buffer.map_shards(drop_connections, buffer.map_shards(len)[0])) == [1]
+
+    lose_shard_0()
+    assert eventually(lambda: not buffer.stats().lost, 30)
+    collector.collect(steps=10)
+    assert len(check_every_row(buffer)) == 29
+
+    lose_shard_0()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Fleet, "_conclude", lambda *_: None)  # it stays away for these calls
+        buffer.version = 3
+        buffer.clear()
+    assert eventually(lambda: not buffer.stats().lost, 30)
+    assert buffer.map_shards(lambda shard: (len(shard), shard.version)) == {0: (0, 3), 1: (0, 3)}
+
+
+def test_a_dropped_sender_leaves_nothing_open(sharded):
+    buffer = sharded(1)
+    collector, other = collector_of(buffer, [1, 2]), pickle.loads(ray.cloudpickle.dumps(buffer))
+    collector.collect(steps=4)
+    unfinished = steps_of(3, [0], 5)
+    unfinished.truncated[:] = False
+    other.extend(unfinished)
+    assert buffer.map_shards(lambda shard: len(shard._streams.open)) == {0: 3}
+    del collector, other
+    gc.collect()
+    assert buffer.map_shards(lambda shard: len(shard._streams.open)) == {0: 0}
+    assert len(check_every_row(buffer)) == 9
+
+
+def test_an_interrupted_extend_leaves_nothing_for_the_next(sharded, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    buffer, plain = sharded(1), vecenv.ReplayBuffer(100, *SPACES)
+    first, second, third = map(plain.get, np.split(plain.extend(steps_of(3, [0], 24)), 3))
+    buffer.extend(first)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Outbox, "_report", interrupt)  # just after the rows are copied
+        buffer.extend(second)
+    assert_same(buffer.get(buffer.extend(third)).obs, third.obs)
+    assert len(check_every_row(buffer)) == 16
+
+
+def test_overlapping_saves_do_not_mix(sharded, tmp_path, monkeypatch):
+    buffer, call = sharded(1), Fleet.call
+    buffer.extend(steps_of(0, [0], 3))
+
+    def overtake(self, index, method, *args):
+        if method == "read":
+            buffer.extend(steps_of(0, [1], 3))
+            call(self, index, "snapshot", "another")
+        return call(self, index, method, *args)
+
+    monkeypatch.setattr(Fleet, "call", overtake)
+    with pytest.raises(RuntimeError, match="another handle's save"):
+        buffer.save(tmp_path / "replay")
+    assert not os.listdir(tmp_path)
+
+
 def test_losing_every_shard_is_an_error(sharded):
     buffer = sharded()
     buffer.extend(steps_of(0, [0, 1], 3))
@@ -486,6 +567,7 @@ def test_a_version_1_checkpoint_opens_and_a_bad_one_is_named(cluster, tmp_path):
         ({"limiter": vecenv.RateLimiter(min_size=10**6)}, ValueError, "min_size"),
         ({"actor_options": [{}]}, ValueError, "a list of 2"),
         ({"actor_options": {"max_task_retries": 1}}, ValueError, "max_task_retries=1"),
+        ({"actor_options": {"name": "one", "get_if_exists": True}}, ValueError, "get_if_exists=True"),
         ({"actor_options": {"num_gpus": 99}}, ValueError, "no node of the cluster has that much"),
         ({"actor_options": {"resources": {"far": 10}}, "timeout": 1}, RuntimeError, "Ray did not start shard"),
         ({"num_shards": 1, "capacity": 10**13}, MemoryError, "shard 0 .* needs about"),

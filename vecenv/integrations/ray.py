@@ -131,7 +131,7 @@ class ShardedReplay:
 
     @version.setter
     def version(self, value: int) -> None:
-        self._fleet.ask_all("run", setattr, ("version", integer("version", value, 0, 2**62)), {})
+        self._fleet.change_all(setattr, "version", integer("version", value, 0, 2**62))
 
     def __len__(self) -> int:
         return sum(self._fleet.ask_all("run", len, (), {}).values())
@@ -181,7 +181,7 @@ class ShardedReplay:
         ids = id_array(ids)
         values = self._model._check_priorities("priorities", priorities, len(ids))
         if len(ids) and ids.min() < 0:
-            raise IndexError(f"id {ids.min()} was never given to a row")
+            raise IndexError(f"id {ids.min()} was never given to a row; leave out those for which extend returned -1")
         shards = ids % self._num_shards
         largest = self._fleet.ask("update", {i: (ids[shards == i], values[shards == i]) for i in self._fleet.live()})
         ray_draws.level(self._fleet, largest)
@@ -219,7 +219,7 @@ class ShardedReplay:
 
     def clear(self) -> None:
         """Evict every row. Ids go on counting, open episodes go on, and a limiter starts afresh."""
-        self.map_shards(ReplayBuffer.clear)
+        self._fleet.change_all(ReplayBuffer.clear, patient=True)
         if self._gate is not None:
             self._gate.ask("reset", {})
 

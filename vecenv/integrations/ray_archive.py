@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -22,8 +23,9 @@ _PIECE_BYTES = 8 << 20
 
 
 def write(path: str, fleet: Fleet, options: dict[str, Any], state: dict[str, Any]) -> None:
+    save = secrets.token_hex(8)  # so that no piece is read from another save's snapshot
     try:
-        snapshots = fleet.ask_all("snapshot", patient=True)
+        snapshots = fleet.ask_all("snapshot", save, patient=True)
         header = {
             "format": FORMAT,
             "version": VERSION,
@@ -32,18 +34,18 @@ def write(path: str, fleet: Fleet, options: dict[str, Any], state: dict[str, Any
             "state": state | {"senders": max(senders for _, senders in snapshots.values())},
         }
         arrays = [
-            containers.Array(f"shards/{index}", (size,), np.dtype(np.uint8), _pieces(fleet, index, size))
+            containers.Array(f"shards/{index}", (size,), np.dtype(np.uint8), _pieces(fleet, index, save, size))
             for index, (size, _) in snapshots.items()
         ]
         containers.write_file(path, header, arrays)
     finally:
-        for index in set(range(len(fleet.actors))) - fleet.lost.keys():
-            fleet.call(index, "discard")
+        for index in range(len(fleet.actors)):
+            fleet.call(index, "discard", save)
 
 
-def _pieces(fleet: Fleet, index: int, size: int) -> Iterator[np.ndarray]:
+def _pieces(fleet: Fleet, index: int, save: str, size: int) -> Iterator[np.ndarray]:
     for start in range(0, size, _PIECE_BYTES):
-        yield fleet.result(index, fleet.call(index, "read", start, _PIECE_BYTES))
+        yield fleet.result(index, fleet.call(index, "read", save, start, _PIECE_BYTES))
 
 
 class Archive:

@@ -13,9 +13,8 @@ from vecenv.integrations.ray_shard import Shard
 
 ray = require("ray", "ray", "ShardedReplay")
 
-# A restarted shard would give out old ids again, a retried call would store a chunk twice, and chunks need their order.
-_FIXED = {"max_restarts": 0, "max_task_retries": 0, "max_concurrency": 1}
-_PLACING = {"scheduling_strategy", "label_selector", "placement_group", "accelerator_type"}
+from vecenv.workers.ray import FIXED_OPTIONS, PLACING_OPTIONS, connection, needs_of, room_for  # noqa: E402
+
 _CLOSE_SECONDS = 2
 
 
@@ -30,7 +29,8 @@ class Fleet:
         self.actors, self.timeout = actors, timeout
         self.names = [f"shard {index}" for index in range(len(actors))]
         self.lost: dict[int, str] = {}  # index -> what happened
-        self.closed = False
+        self._closed, self._connection = False, connection()
+        self._missed: dict[int, dict[Any, Any]] = {}  # index -> the changes that a lost shard must make if it returns
         self._probes: dict[int, Any] = {}  # calls to lost shards that may only have been out of reach
         self._lock = threading.Lock()
 
@@ -44,7 +44,8 @@ class Fleet:
         fleet, remote = cls([], timeout), ray.remote(Shard)
 
         def place(index: int) -> Any:
-            return remote.options(**_spread(index, options[index]) | options[index] | _FIXED).remote(index, count)
+            own = options[index]
+            return remote.options(**_spread(index, own) | own | FIXED_OPTIONS).remote(index, count)
 
         try:
             fleet.actors.extend(map(place, range(count)))
@@ -73,11 +74,15 @@ class Fleet:
             raise RuntimeError(f"Ray did not start shard {index} with actor_options={options}: {cause}") from error
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fleet, (self.actors, self.timeout), {"names": self.names, "closed": self.closed}
+        return Fleet, (self.actors, self.timeout), {"names": self.names, "_closed": self.closed}
+
+    @property
+    def closed(self) -> bool:
+        return self._closed or connection() != self._connection
 
     def require_open(self) -> None:
         if self.closed:
-            raise RuntimeError("the buffer is closed")
+            raise RuntimeError(f"the buffer is closed{'' if self._closed else ', since Ray was shut down'}")
 
     def live(self) -> list[int]:
         """The shards not known to be lost. There is at least one."""
@@ -124,29 +129,41 @@ class Fleet:
     def ask_all(self, method: str, *args: Any, patient: bool = False) -> dict[int, Any]:
         return self.ask(method, dict.fromkeys(self.live(), args), patient=patient)
 
+    def change_all(self, function: Callable[..., Any], *args: Any, patient: bool = False) -> None:
+        """Run `function(buffer, *args)` on every shard: on one that is out of reach, when it answers again."""
+        try:
+            self.ask_all("run", function, args, {}, patient=patient)
+        finally:
+            with self._lock:
+                for index in self.lost:
+                    self._missed.setdefault(index, {})[function] = args
+
     @staticmethod
     def explains(error: ShardLost) -> bool:
         """False for the warning itself, which a filter of the user's has made an error."""
         return error.__cause__ is not None
 
     def close(self) -> None:
-        if not self.closed and ray.is_initialized():
+        if not self.closed:
             with contextlib.suppress(ray.exceptions.RayError):
                 calls = [self.call(index, "close") for index in range(len(self.names)) if index not in self.lost]
                 ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_SECONDS)
             for actor in self.actors:
                 ray.kill(actor)
-        self.closed = True
+        self._closed = True
 
     def _lose(self, index: int, error: Exception) -> None:
         with self._lock:
             if index in self.lost:
                 return
-            self.lost[index] = f"{self.names[index]} is lost ({type(error).__name__}: {' '.join(str(error).split())})"
+            cause = f"{self.names[index]} is lost ({type(error).__name__}: {' '.join(str(error).split())})"
+            self.lost[index] = cause
+            fate = "Its rows, and any on their way to it, are gone"
             if not isinstance(error, ray.exceptions.ActorDiedError):
                 self._probes[index] = self.call(index, "host")
+                fate += " unless it answers again"
         left = f"{len(self.actors) - len(self.lost)} of {len(self.actors)} shards go on"
-        warnings.warn(ShardLost(f"{self.lost[index]}. Its rows, and any on their way to it, are gone; {left}"), None, 4)
+        warnings.warn(ShardLost(f"{cause}. {fate}; {left}"), None, 4)
 
     def _conclude(self, index: int) -> None:
         try:
@@ -156,6 +173,8 @@ class Fleet:
         except ray.exceptions.RayError:
             self._probes[index] = self.call(index, "host")
         else:
+            for function, args in self._missed.pop(index, {}).items():
+                self.call(index, "run", function, args, {})
             del self.lost[index]
 
 
@@ -178,35 +197,29 @@ def _each_shards(actor_options: Any, count: int) -> list[dict[str, Any]]:
             f"actor_options must be a dict of Ray's actor options, or a list of {count} of them, got {actor_options!r}"
         )
     for own in each:
-        for name, value in _FIXED.items():
+        for name, value in FIXED_OPTIONS.items():
             if own.get(name, value) != value:
                 raise ValueError(
-                    f"actor_options cannot set {name}={own[name]!r}: a shard must run each call once, in order, and "
-                    "cannot be rebuilt with its rows. Leave it out"
+                    f"actor_options cannot set {name}={own[name]!r}: a shard must be a new actor that runs each call "
+                    "once, in order, and it cannot be rebuilt with its rows. Leave it out"
                 )
     return [dict(own) for own in each]
 
 
-def _wanted(options: dict[str, Any]) -> dict[str, float]:
-    wanted = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
-    return {name: amount for name, amount in (wanted | (options.get("resources") or {})).items() if amount}
-
-
 def _spread(index: int, options: dict[str, Any]) -> dict[str, Any]:
     """Defaults that give the nodes a shard each in turn. Ray would place actors that reserve nothing at random."""
-    if _PLACING & options.keys():
+    if PLACING_OPTIONS & options.keys():
         return {"num_cpus": 0}
     nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
-    if _wanted(options) or not nodes:
+    if needs_of(options) or not nodes:
         return {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
     strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=True)
     return {"num_cpus": 0, "scheduling_strategy": strategy}
 
 
 def _require_node(index: int, options: dict[str, Any]) -> None:
-    wanted = _wanted(options)
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    if not any(all(node.get(name, 0) >= amount for name, amount in wanted.items()) for node in nodes):
+    wanted = needs_of(options)
+    if wanted and not any(room_for(wanted).values()):
         raise ValueError(
             f"actor_options asks {wanted} for shard {index}, but no node of the cluster has that much. Ask for less, "
             "or add such a node first"

@@ -74,5 +74,4 @@ class SharedGate:
         """They were counted when they were admitted, so that two senders cannot both take the last room."""
 
     def close(self) -> None:
-        if ray.is_initialized():
-            ray.kill(self._actor)
+        ray.kill(self._actor)

@@ -8,8 +8,10 @@ even a single env fills all the shards.
 
 from __future__ import annotations
 
+import os
 import time
 import warnings
+import weakref
 from collections import deque
 from typing import Any, NoReturn
 
@@ -47,6 +49,13 @@ def _narrow(envs: Envs) -> Envs:
     return envs
 
 
+def _forget(fleet: Fleet, sender: int, pid: int) -> None:
+    """A sender is gone. Without this, the shards would grow with every task that collects and every handle's copy."""
+    if os.getpid() == pid and not fleet.closed:
+        for index in range(len(fleet.actors)):
+            fleet.call(index, "forget", sender)
+
+
 class Outbox(Buffer):
     """One sender's rows that are still to leave. `model` is a buffer with the shards' options."""
 
@@ -71,11 +80,11 @@ class Outbox(Buffer):
         self._gate = gate  # type: ignore[assignment]
         with self._lock:
             self._fleet.live()
-            self._priorities = None
-            own = self.extend(batch, priority)
-            ids = np.full(len(own), -1)
-            self._given = {int(own[0]): ids} if len(own) else {}
+            self._priorities, end = None, self._store.rows.end
             try:
+                own = self.extend(batch, priority)
+                ids = np.full(len(own), -1)
+                self._given = {end: ids}
                 while len(self):
                     self.wait(IN_FLIGHT - 1)
                     self.send(min(len(self), self.full))
@@ -83,7 +92,8 @@ class Outbox(Buffer):
             except BaseException:
                 # The caller has the error, so nothing of this batch may leave or be reported later.
                 self._flying.clear()
-                self._routes = {}
+                if self._store.rows.end != end:  # one that was refused whole cuts no episode
+                    self._routes = {}
                 raise
             finally:
                 self._store.clear()
@@ -111,6 +121,7 @@ class Outbox(Buffer):
 
     def wait(self, rounds: int) -> None:
         """Wait until at most this many rounds are unanswered. This is what slows a sender down."""
+        self._fleet.require_open()
         while len(self._flying) > rounds:
             calls = self._flying[0]
             while calls:
@@ -140,6 +151,7 @@ class Outbox(Buffer):
         while self._sender is None:
             for sender in self._fleet.ask("enrol", {self._fleet.live()[0]: ()}).values():
                 self._sender, self._turn = sender, sender // len(self._fleet.actors)
+                weakref.finalize(self, _forget, self._fleet, sender, os.getpid()).atexit = False
         return self._sender
 
     def _route(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[int, int]]:
@@ -232,7 +244,7 @@ class ShardWriter:
         raise TypeError("a writer cannot leave its process; pass the ShardedReplay, and call its writer() there")
 
     def __del__(self) -> None:
-        if len(self._rows) and not self._outbox._fleet.closed:
+        if len(self._rows) and not self._outbox._fleet._closed:
             warnings.warn(
                 f"a ShardedReplay's writer was dropped with {len(self._rows)} steps unsent; call its flush() first",
                 RuntimeWarning,

@@ -43,6 +43,7 @@ class Shard:
         self._senders = 0  # above `sender // count` of every sender that was enrolled or heard here
         self._held: dict[int, tuple[int, Held]] = {}  # sender -> the number of its next chunk, and what that needs
         self._file: IO[bytes] | None = None  # a checkpoint on its way out or in
+        self._save: str | None = None  # the token of the save that it is for
 
     def host(self) -> str:
         return socket.gethostname()
@@ -156,15 +157,16 @@ class Shard:
 
     # Checkpoints pass through a temporary file on this node, a piece at a time.
 
-    def snapshot(self) -> tuple[int, int]:
+    def snapshot(self, save: str) -> tuple[int, int]:
         """Make a checkpoint for `read`, and return its size and the count of senders."""
+        self.discard(self._save)
         with tempfile.TemporaryDirectory(dir=self.buffer._folder) as folder:
             self.buffer.save(path := os.path.join(folder, "shard"))
-            self._file = open(path, "rb")  # noqa: SIM115  (`discard` closes it)
+            self._file, self._save = open(path, "rb"), save  # noqa: SIM115  (`discard` closes it)
             return os.path.getsize(path), self._senders
 
-    def read(self, start: int, size: int) -> np.ndarray:
-        if self._file is None:
+    def read(self, save: str, start: int, size: int) -> np.ndarray:
+        if self._file is None or save != self._save:
             raise RuntimeError("another handle's save took this one's place; save from one handle at a time")
         return np.frombuffer(os.pread(self._file.fileno(), size, start), np.uint8)
 
@@ -188,13 +190,13 @@ class Shard:
             self.discard()
         self._senders = senders
 
-    def discard(self) -> None:
-        if self._file is not None:
+    def discard(self, save: str | None = None) -> None:
+        if self._file is not None and save == self._save:
             self._file.close()
             self._file = None
 
     def close(self) -> None:
-        self.discard()
+        self.discard(self._save)
         if hasattr(self, "buffer"):
             self.buffer.close()
 
