@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import itertools
-import statistics
 import time
 import tracemalloc
 import warnings
@@ -18,6 +18,7 @@ from gymnasium import spaces
 
 from vecenv.arguments import integer, number
 from vecenv.buffers import Batch, Prioritized, ReplayBuffer
+from vecenv.cli.measure import aligned, take_turns
 from vecenv.machine import available_memory
 
 BATCH, ATARI_BATCH, ENVS = 256, 32, 16
@@ -62,37 +63,31 @@ def render(result: dict[str, Any]) -> str:
     for name, row in result["operations"].items():
         ratio = "-" if row["ratio"] is None else f"{row['ratio']:.2f}x {row['best_peer']}"
         table.append([name, *(f"{row['us'][each]:.1f}" if each in row["us"] else "-" for each in names), ratio])
-    lines += [*_aligned(table), ""]
+    lines += [*aligned(table), ""]
     atari = result["atari"]
     lines.append(f"{atari['rows']:,} steps of 4x84x84 stacks ({atari['frames']}), batches of {ATARI_BATCH}")
     table = [["buffer", "us a sample", "bytes a step"]]
     table += [[name, f"{us:.0f}", f"{atari['bytes_per_step'][name]:,.0f}"] for name, us in atari["us"].items()]
-    lines += [*_aligned(table), "", "vecenv by size; us a call"]
+    lines += [*aligned(table), "", "vecenv by size; us a call"]
     table = [["rows", *result["operations"]]]
     table += [[f"{each['rows']:,}", *(f"{us:.1f}" for us in each["us"].values())] for each in result["scaling"]]
-    lines += _aligned(table)
+    lines += aligned(table)
     if result["skipped"]:
         lines += ["", f"skipped: {', '.join(result['skipped'])}"]
     return "\n".join(lines)
 
 
-def _aligned(table: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
-
-
 def _race(calls: dict[Any, Call], seconds: float, rounds: int) -> dict[Any, float]:
-    times: dict[Any, list[float]] = {name: [] for name in calls}
-    for _ in range(rounds):
-        for name, call in calls.items():
-            call()  # compiles, and refills the cache after the last contender
-            count, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < seconds or not count:
-                for _ in range(10):
-                    call()
-                count += 10
-            times[name].append(1e6 * elapsed / count)
-    return {name: statistics.median(each) for name, each in times.items()}
+    return take_turns({name: functools.partial(_microseconds, call) for name, call in calls.items()}, seconds, rounds)
+
+
+def _microseconds(call: Call, seconds: float) -> float:
+    count, start = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < seconds or not count:
+        for _ in range(10):
+            call()
+        count += 10
+    return 1e6 * elapsed / count
 
 
 def _races(
