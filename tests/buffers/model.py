@@ -74,6 +74,7 @@ class Row:
     chain: object = None  # rows of one stream share this until a cut
     segment: object = None  # and this until a cut or an episode's end
     first: bool = False
+    headless: bool = False  # known to start in mid-episode
     version: int = 0
     priority: float = 1.0
     uses: int = 0
@@ -93,6 +94,7 @@ class Stream:
     info: dict = field(default_factory=dict)
     chain: object = field(default_factory=object)
     segment: object = None
+    headless: bool = False
 
 
 @dataclass
@@ -112,7 +114,7 @@ class Model:
         return self.rows[self.oldest :]
 
     def put(self, stream, row):
-        row.first = stream.segment is None
+        row.first, row.headless, stream.headless = stream.segment is None, stream.headless, False
         stream.segment = stream.segment or object()
         row.chain, row.segment, row.version, row.priority = stream.chain, stream.segment, self.version, self.largest
         stream.obs, stream.info = row.next_obs, row.next_info
@@ -132,5 +134,5 @@ class Model:
         return [each for each in kin if each.id < row.id], [each for each in kin if each.id >= row.id]
 
     def episodes(self):
-        segments = [self.around(row)[1] for row in self.stored if row.first]
+        segments = [self.around(row)[1] for row in self.stored if row.first and not row.headless]
         return [rows for rows in segments if rows[-1].done]

@@ -80,6 +80,15 @@ def test_copies_and_state_dicts():
     assert_twins(target, buffer)
 
 
+def test_damaged_limiter_counts_change_nothing():
+    target, broken = (filled(count, 3, limiter=RateLimiter()) for count in (3, 2))
+    before, state = target.state_dict(), broken.state_dict()
+    state["header"]["state"]["limiter"] = {"insert": 2}
+    with pytest.raises(ValueError, match=r"is damaged: .*inserts"):
+        target.load_state_dict(state)
+    assert_same(target.state_dict(), before)
+
+
 def test_load_state_dict_may_change_the_compression_but_no_other_option():
     space, frames = spaces.Box(0, 255, (300,), np.uint8), np.arange(600).reshape(2, 300) // 7
     packed, plain = ReplayBuffer(5, space, CHOICE, compress=True), ReplayBuffer(5, space, CHOICE)

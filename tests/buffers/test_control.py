@@ -1,5 +1,6 @@
 """Limits, rate limiting, threads, stats and the monitor."""
 
+import contextlib
 import logging.handlers
 import queue
 import time
@@ -51,6 +52,44 @@ def test_the_ratio_window_by_hand():
         buffer.sample(7)
     buffer.add(*step(7))
     assert buffer.get([6], n_step=2).steps.tolist() == [2]
+
+
+@pytest.mark.parametrize("ask", [lambda b: b.can_sample(1), lambda b: b.sample(1), lambda b: b.sample_episodes(1)])
+def test_a_sampler_with_nothing_to_draw_lets_one_add_pass_the_ratio(ask):
+    buffer = filled(4, 99, max_staleness=0, limiter=RateLimiter(1, min_size=2, tolerance=2, timeout=0))
+    with pytest.raises(NotEnoughData):
+        buffer.sample(1, sample_range=slice(0))
+    with pytest.raises(RateLimited, match="must sample first"):
+        buffer.add(*step(4))
+    buffer.version = 1
+    with contextlib.suppress(NotEnoughData):
+        ask(buffer)
+    assert buffer.add(*step(4)).tolist() == [4]
+    with pytest.raises(RateLimited, match="5 steps were added and 0 sampled"):
+        buffer.add(*step(5))
+
+
+def test_episodes_longer_than_the_ratio_window_get_finished():
+    buffer = filled(2, 99, limiter=RateLimiter(1, min_size=2, timeout=30))
+    with ThreadPoolExecutor(1) as pool:
+        adding = pool.submit(lambda: [buffer.add(*step(t, terminated=t == 19)) for t in range(2, 20)])
+        episodes = []
+        while not episodes and not (adding.done() and adding.exception()):
+            with contextlib.suppress(NotEnoughData):
+                episodes = buffer.sample_episodes(1)
+        adding.result()
+    assert episodes[0].id.tolist() == list(range(20))
+
+
+def test_rows_added_while_clear_reports_are_kept():
+    def on_evict(batch):
+        left.extend(batch.id)
+        pool.submit(buffer.add, *step(3)).result(30)  # it would wait for ever if the lock were held
+
+    left, buffer = [], filled(3, 9, on_evict=on_evict)
+    with ThreadPoolExecutor(1) as pool:
+        buffer.clear()
+    assert (left, buffer.ids().tolist()) == ([0, 1, 2], [3])
 
 
 def test_a_bulk_load_is_admitted_below_min_size_and_episodes_count_their_steps():

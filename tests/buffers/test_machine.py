@@ -158,7 +158,12 @@ class BufferMachine(RuleBasedStateMachine):
                 self.stream(source, env).obs, self.stream(source, env).info = self.fresh(rng), self.some_info(rng)
             if started := [self.stream(source, env) for env in starting]:
                 obs, info = batch_of([each.obs for each in started]), columns_of([each.info for each in started])
-                writer.start(obs, env_ids=env_ids if starting == envs else starting, info=info)
+                headless = rng.random(len(started)) < 0.2
+                for each, flag in zip(started, headless, strict=True):
+                    if flag:
+                        each.headless, each.chain = True, object()
+                which = env_ids if starting == envs else starting
+                writer.start(obs, env_ids=which, info=info, mid_episode=headless if headless.any() else None)
             streams = [self.stream(source, env) for env in envs]
             rows = [self.take_step(rng, env, s, s.obs, s.info) for env, s in zip(envs, streams, strict=True)]
             positional, named = self.arguments(rows)
@@ -216,7 +221,8 @@ class BufferMachine(RuleBasedStateMachine):
             self.buffer.save(path)
             self.buffer = ReplayBuffer.load(path, **self.placement)
             self.writers = [self.buffer.writer(), self.buffer.writer()]
-        self.streams.clear()
+        newest = {row.env: row for row in self.model.stored}.values()
+        self.streams = {("add", row.env): Stream(row.next_obs, headless=True) for row in newest if not row.done}
 
     def count_draws(self, batch, candidates, steps):
         model, ids = self.model, batch.id.tolist()

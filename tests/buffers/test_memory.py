@@ -141,6 +141,21 @@ def test_a_full_disk_refuses_the_step_and_keeps_the_rest(tmp_path):
     assert_same(buffer.get([0, 1], n_step=2).next_obs, np.concatenate([3 * frame, 3 * frame]))
 
 
+def test_the_part_of_an_extend_that_fits_the_disk_has_its_priorities_and_is_counted(tmp_path):
+    options = {"sampler": Prioritized(), "limiter": RateLimiter(1), "directory": tmp_path}
+    buffer, frames = ReplayBuffer(9, IMAGE, CHOICE, **options), np.ones((21, 1000, 1000), np.uint8)
+    limits, zeros = resource.getrlimit(resource.RLIMIT_FSIZE), np.zeros(20, int)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_500_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="cannot store a frame"):
+            buffer.extend(Batch(frames[:-1], zeros, zeros, frames[1:], zeros, zeros), np.arange(20))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    state = buffer.state_dict()
+    assert state["arrays"]["rows/priority"].tolist() == list(range(9))
+    assert state["header"]["state"]["limiter"]["inserts"] == 9
+
+
 def test_the_size_is_estimated_at_construction():
     frames = available_memory() // FRAME_BYTES
     with pytest.raises(MemoryError, match=r"What would fit: frame_stack=4 .* compress=True .* directory=.* capacity"):

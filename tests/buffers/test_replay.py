@@ -1,5 +1,6 @@
 """Adding and reading: the documented cases, what is refused, and what survives."""
 
+import pickle
 import subprocess
 import sys
 
@@ -124,6 +125,9 @@ def test_nothing_is_kept_or_returned_by_reference():
         ({"next_obs": np.zeros((3, 2), np.float32)}, SpaceMismatch, "the next_obs"),
         ({"action": np.array([0.5, 1])}, SpaceMismatch, "the action .* dtype int64"),
         ({"reward": np.zeros((2, 1))}, SpaceMismatch, "the reward"),
+        ({"reward": np.array([0, -4e38])}, SpaceMismatch, r"the reward .* fit float32, found one of size 4e\+38"),
+        ({"reward": []}, SpaceMismatch, "the next_obs .* no rows, as no env or reward was given, found 2"),
+        ({"env_ids": []}, SpaceMismatch, "the next_obs .* no rows"),
         ({"reward": 1.0}, SpaceMismatch, "one row per env"),
         ({"terminated": False}, SpaceMismatch, "the terminated flag"),
         ({"truncated": np.array([0, 2])}, SpaceMismatch, "the truncated flag"),
@@ -162,6 +166,51 @@ def test_append_needs_a_start():
     with pytest.raises(RuntimeError, match=r"envs 1, 2, 3: call writer\.start"):
         writer.append(*step(1, range(4))[1:])
     assert writer.append(*step(0)[1:]).tolist() == [1]
+
+
+@pytest.mark.parametrize("options", [{}, {"on_evict": print}])
+def test_a_writer_keeps_every_reward_that_float32_can_hold_and_refuses_the_rest(options):
+    buffer = ReplayBuffer(99, POINT, CHOICE, **options)
+    writer, (_, action, _, *rest) = buffer.writer(), step(0, (0, 1, 2))
+    writer.start(points(0, (0, 1, 2)))
+    rewards = np.array([[1, 2, 3], [0, 3.4e38, -3.4e38], [np.inf, np.nan, 1e-300]])
+    for reward in rewards:
+        writer.append(action, reward, *rest)
+        for large in ([0, 3.5e38, 0], [np.nan, 0, -1e300]):
+            with pytest.raises(SpaceMismatch, match=r"the reward .* values that fit float32"):
+                writer.append(action, np.array(large), *rest)
+    assert_same(buffer.get(buffer.ids()).reward, rewards.astype(np.float32).ravel())
+
+
+def test_a_writer_does_not_drop_rows_that_name_no_env():
+    writer = filled(3).writer()
+    with pytest.raises(SpaceMismatch, match=r"the obs .* no rows"):
+        writer.start(points(0, [0]), env_ids=[])
+    with pytest.raises(SpaceMismatch, match=r"the next_obs .* no rows"):
+        writer.append(*step(0)[1:], env_ids=[])
+
+
+@pytest.mark.parametrize("how", ["cleared", "evicted", "loaded", "loaded twice", "told"])
+def test_the_tail_of_an_episode_is_not_a_whole_one(how):
+    buffer = filled(2, capacity=5 if how == "evicted" else 9)
+    if how == "cleared":
+        buffer.clear()
+    for _ in range({"loaded": 1, "loaded twice": 2}.get(how, 0)):
+        buffer = pickle.loads(pickle.dumps(buffer))
+    if how == "told":
+        writer = buffer.writer()
+        writer.start(points(2, [0]), mid_episode=[True])
+        writer.append(*step(2)[1:])
+        writer.append(*step(3, terminated=True)[1:])
+        buffer.add(*step(4))
+    else:
+        for t in range(2, 5):
+            buffer.add(*step(t, terminated=t == 3))
+    buffer.add(*step(5, truncated=True))
+    for each in (buffer, pickle.loads(pickle.dumps(buffer))):
+        assert {tuple(episode.id) for episode in each.sample_episodes(30)} == {(4, 5)}
+    if how not in ("cleared", "evicted"):
+        assert buffer.get([1, 2], n_step=9).steps.tolist() == [1, 2]
 
 
 def test_no_rows_is_no_change():

@@ -78,7 +78,7 @@ class Buffer:
         intake = self._intake
         envs = intake.envs(env_ids, intake.count("reward", reward) if env_ids is None else 0)
         if not envs[1]:
-            return np.empty(0, np.int64)
+            return intake.nothing("next_obs", next_obs)
         steps = intake.steps(envs, action, reward, next_obs, terminated, truncated, next_info, extras)
         return self._add(steps, obs, info, priority, repeats=False)
 
@@ -96,7 +96,7 @@ class Buffer:
         intake = self._intake
         envs = intake.repeating_envs(batch.env_id, intake.count("reward", batch.reward))
         if not envs[1]:
-            return np.empty(0, np.int64)
+            return intake.nothing("next_obs", batch.next_obs)
         ends = batch.terminated, batch.truncated
         steps = intake.steps(envs, batch.action, batch.reward, batch.next_obs, *ends, batch.next_info, batch.extras)
         return self._add(steps, batch.obs, batch.info, priority, repeats=True)
@@ -130,12 +130,15 @@ class Buffer:
                 if self._gate is not None:
                     self._gate.wait_to_add(steps.count, self)
                 self._require_open()
-                ids = write(self._store, self._streams, steps, columns, flat, evicted)
-                if priorities is not None:
-                    self._prioritize_new(ids, priorities)
-                if self._gate is not None:
-                    self._gate.added(steps.count)
-        except OSError:  # the disk filled, maybe after the first pieces of a long `extend`
+                rows, start = self._store.rows, self._store.rows.end
+                try:
+                    ids = write(self._store, self._streams, steps, columns, flat, evicted)
+                finally:  # a full disk may stop a long `extend` after its first pieces
+                    if priorities is not None and rows.end > start:
+                        self._prioritize_new(np.arange(start, rows.end), priorities[: rows.end - start])
+                    if self._gate is not None:
+                        self._gate.added(rows.end - start)
+        except OSError:
             self._report(evicted)
             raise
         self._report(evicted)

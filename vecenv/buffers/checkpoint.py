@@ -145,7 +145,8 @@ def restore(buffer: ReplayBuffer, source: Source, allow_pickle: bool) -> None:
             integer(name, state[name], 0) for name in ("sampled", "stale_updates", "evicted_uses", "evicted_used")
         )
         rows.any_drawn = True
-        counts = {name: integer(name, count, 0) for name, count in (state["limiter"] or {}).items()}
+        names = () if buffer._gate is None else buffer._gate.counts()
+        counts = {name: integer(name, state["limiter"][name], 0) for name in names}
         if isinstance(sampler, TreeSampler) and annealing is not None:
             saved = dict(state["priorities"])
             for _, slots in rows.chunks(rows.oldest, rows.end):

@@ -19,7 +19,7 @@ from vecenv.buffers.annex import Annex, Key
 from vecenv.buffers.containers import Array, Source
 from vecenv.buffers.frames import Pool
 from vecenv.buffers.memory import CHUNK_BYTES, spans, zeros
-from vecenv.buffers.rows import ANNEXES, Rows
+from vecenv.buffers.rows import ANNEXES, HEADLESS, Rows
 from vecenv.buffers.storage import Blobs, Storage, lz4
 from vecenv.buffers.store import Store
 from vecenv.layout import object_array
@@ -166,9 +166,9 @@ class Import:
             self._fill_pool(pool, rows, description)
         for ids, slots in rows.chunks(self._oldest, self._end):
             records = rows.record.take(slots)
-            linked = (records["previous"] < ids) & (records["previous"] >= np.where(records["first"], -1, 0))
-            if not linked.all() or records["uses"].min() < 0:
-                raise ValueError("its rows' links or counts are not valid")
+            linked = (records["previous"] < ids) & (records["previous"] >= np.where(records["first"], HEADLESS, 0))
+            if not linked.all() or min(records["uses"].min(), records["env_id"].min()) < 0:
+                raise ValueError("its rows' links, env ids or counts are not valid")
         rows.oldest, rows.end = self._oldest, self._end
 
     def _fill_column(self, name: str, column: np.ndarray) -> None:

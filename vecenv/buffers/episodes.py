@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from vecenv.buffers.memory import assign_together, zeros
-from vecenv.buffers.rows import Rows
+from vecenv.buffers.rows import HEADLESS, Rows
 from vecenv.errors import NotEnoughData
 
 
@@ -14,7 +14,7 @@ class Episodes:
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
-        self._origin = zeros(rows.capacity, (), np.int64)  # the id of each row's first row; -1 if that had left
+        self._origin = zeros(rows.capacity, (), np.int64)  # the id of each row's first row; -1 if that is missing
         self._bounds = np.empty((2, 0), np.int64)  # each episode's first and last id, by the first
         self._indexed = 0
 
@@ -64,7 +64,7 @@ class Episodes:
         previous, first = records["previous"], records["first"]
         tops, _ = climb(np.where(first | (previous < start), ids, previous) - start)
         inherited = np.where(previous >= rows.oldest, self._origin[previous % rows.capacity], -1)
-        origins = np.where(first, ids, inherited)[tops]
+        origins = np.where(first & (previous != HEADLESS), ids, inherited)[tops]
         self._origin[slots] = origins
         ends = (records["terminated"] | records["truncated"]) & (origins >= rows.oldest)
         bounds = self._bounds[:, self._bounds[0].searchsorted(rows.oldest) :]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +17,11 @@ from vecenv.buffers.rows import action_fields
 from vecenv.buffers.values import detached, untensored
 from vecenv.layout import Layout, Leaf, Misfit
 
-_INT64, _BOOL = np.dtype(np.int64), np.dtype(bool)
-_REWARD = Leaf((), spaces.Space(), (), np.dtype(np.float32), True)
+_INT64, _BOOL, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, bool, np.float32, np.float64))
+_REWARD = Leaf((), spaces.Space(), (), _FLOAT32, True)
 _FLAG = Leaf((), spaces.Space(), (), _BOOL, True)
-_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
+_TOP_BYTES = slice(7 if sys.byteorder == "little" else 0, None, 8)  # of float64s: the sign, and most of the exponent
+_MODEST = bytes(top for top in range(256) if top & 0x7F < 0x47)  # those of numbers below 2 ** 113
 _NOTHING: Flat = {}
 
 Envs = tuple[np.ndarray, Sequence[int]]  # env ids as an array, and as a list or a range from 0
@@ -65,6 +67,8 @@ class Intake:
             return everyone
         if type(env_ids) is np.ndarray and env_ids.dtype == _INT64 and env_ids.ndim == 1:
             listed = env_ids.tolist()
+            if listed and listed[-1] == len(listed) - 1 and listed == list(range(len(listed))):
+                return self.envs(None, len(listed))  # the form that the short cuts know
             if listed and min(listed) >= 0 and len(set(listed)) == len(listed):
                 return env_ids, listed
         listed = env_id_list(env_ids)
@@ -85,12 +89,18 @@ class Intake:
                 name, (), "add"
             ) from None
 
-    def count_observations(self, obs: Any) -> int:
+    def count_observations(self, name: str, obs: Any) -> int:
         try:
             parts = self.observations.flatten(obs)
         except Misfit as misfit:
-            raise misfit.named("obs", (), "add") from None
-        return self.count("obs", parts[0] if parts else None)
+            raise misfit.named(name, (), "add") from None
+        return self.count(name, parts[0] if parts else None)
+
+    def nothing(self, name: str, obs: Any) -> np.ndarray:
+        """The ids of a call for no envs, which must not have brought any observations."""
+        if count := self.count_observations(name, obs):
+            raise Misfit((), "no rows, as no env or reward was given", f"{count}").named(name, (), "add")
+        return np.empty(0, np.int64)
 
     def steps(
         self,
@@ -107,12 +117,12 @@ class Intake:
         count, ndarray = len(listed), np.ndarray
         shape = (count,)
         # Arrays that need no conversion are recognised inline: on small batches, calls are most of the cost.
-        if not (type(reward) is ndarray and reward.shape == shape and reward.dtype in _FLOATS):
+        if not (type(reward) is ndarray and reward.shape == shape and surely_float32(reward)):
             reward = _scalars("reward", _REWARD, reward, listed)
         if not (type(terminated) is ndarray and terminated.shape == shape and terminated.dtype is _BOOL):
-            terminated = _scalars("terminated flag", _FLAG, terminated, listed)
+            terminated = self.flags("terminated", terminated, listed)
         if not (type(truncated) is ndarray and truncated.shape == shape and truncated.dtype is _BOOL):
-            truncated = _scalars("truncated flag", _FLAG, truncated, listed)
+            truncated = self.flags("truncated", truncated, listed)
         values, done = {"reward": reward}, None
         if terminated.tobytes().strip(b"\0"):
             values["terminated"] = done = terminated
@@ -124,6 +134,9 @@ class Intake:
         next_info = _NOTHING if next_info is None else self.info("next_info", next_info, count)
         extras = _NOTHING if extras is None else annex.flatten("extras", extras, shape)
         return Steps(count, env_ids, listed, values, next_obs, done, next_info, extras)
+
+    def flags(self, name: str, flags: Any, listed: Sequence[int]) -> np.ndarray:
+        return _scalars(f"{name} flag", _FLAG, flags, listed)
 
     def columns(self, name: str, layout: Layout, batch: Any, listed: Sequence[int]) -> list[np.ndarray]:
         if type(batch) is np.ndarray and layout.fixed and not layout.nested:
@@ -140,6 +153,13 @@ class Intake:
         if info is None or not self.keeps_info:
             return _NOTHING
         return annex.flatten(name, info, (count,), self.info_keys)
+
+
+def surely_float32(reward: np.ndarray) -> bool:
+    """Whether these are floats that cannot overflow float32. On a small batch, any NumPy call would cost far more."""
+    if reward.dtype is _FLOAT64:
+        return not reward.tobytes()[_TOP_BYTES].lstrip(_MODEST)
+    return reward.dtype is _FLOAT32
 
 
 def _scalars(name: str, leaf: Leaf, value: Any, listed: Sequence[int]) -> np.ndarray:

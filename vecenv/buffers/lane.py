@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.buffers.frames import Pool
-from vecenv.buffers.intake import Envs
+from vecenv.buffers.intake import Envs, surely_float32
 from vecenv.buffers.rows import Rows
 from vecenv.buffers.streams import Steady, Streams
 
@@ -34,7 +34,7 @@ class Lane:
             action.shape, reward.shape, next_obs.shape, terminated.shape, truncated.shape,
             action.dtype, reward.dtype, next_obs.dtype, terminated.dtype, truncated.dtype,
         )  # fmt: skip
-        if form != self._known.get(count) and not self._fits(form, count):
+        if (form != self._known.get(count) and not self._fits(form, count)) or not surely_float32(reward):
             return None
         end, ending = rows.end, (terminated.tobytes() + truncated.tobytes()).strip(b"\0")
         if end % rows.capacity + count > rows.capacity or streams.version != rows.version or any(self._annexes):

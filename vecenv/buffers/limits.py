@@ -21,8 +21,8 @@ class RateLimiter:
 
     Sampling waits until `min_size` rows are stored. With s = `samples_per_insert`, `inserts * s - samples` is kept
     within `min_size * s` plus or minus `tolerance`. The default tolerance is the larger of a tenth of `min_size * s`
-    and one add batch times s plus one sample batch. A wait longer than `timeout` seconds (None: no limit) raises
-    `RateLimited`, and the call has then changed nothing.
+    and one add batch times s plus one sample batch. A sample that finds nothing to draw lets one add pass the ratio.
+    A wait longer than `timeout` seconds (None: no limit) raises `RateLimited`, and the call has then changed nothing.
     """
 
     samples_per_insert: float | None = None
@@ -65,6 +65,7 @@ class Gate:
         self._next_add = self._next_sample = -math.inf  # when each rate next admits a call
         self._changed = threading.Condition(lock)
         self._closed = False
+        self._starved = False  # the latest sample was admitted, but found nothing to draw
 
     def wait_to_add(self, count: int, buffer: Sized) -> None:
         limiter = self.limiter
@@ -75,7 +76,8 @@ class Gate:
             self._note("add_batch", count)
 
         def delay() -> float:
-            if len(buffer) >= limiter.min_size and self._excess(count, 0) > self._tolerance(self.sample_batch):
+            held = len(buffer) >= limiter.min_size and not self._starved
+            if held and self._excess(count, 0) > self._tolerance(self.sample_batch):
                 return math.inf
             return self._next_add - time.monotonic()
 
@@ -101,13 +103,21 @@ class Gate:
         return self._next_sample - time.monotonic()
 
     def added(self, count: int) -> None:
-        self.inserts += count
+        self.inserts, self._starved = self.inserts + count, False
         self._next_add = _paced(self._next_add, count, self.limiter.max_adds_per_second)
         self._changed.notify_all()
 
     def sampled(self, count: int) -> None:
-        self.samples += count
+        self.samples, self._starved = self.samples + count, False
         self._next_sample = _paced(self._next_sample, count, self.limiter.max_samples_per_second)
+        self._changed.notify_all()
+
+    def starve(self) -> None:
+        """Admit one add, whatever the ratio: only new rows can help a sampler that has nothing to draw."""
+        self._starved = True
+        self._changed.notify_all()
+
+    def wake(self) -> None:
         self._changed.notify_all()
 
     def counts(self) -> dict[str, int]:
@@ -115,6 +125,7 @@ class Gate:
 
     def reset(self, inserts: int = 0, samples: int = 0, add_batch: int = 1, sample_batch: int = 1) -> None:
         self.inserts, self.samples, self.add_batch, self.sample_batch = inserts, samples, add_batch, sample_batch
+        self._starved = False
         self._changed.notify_all()
 
     def close(self) -> None:

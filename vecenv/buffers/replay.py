@@ -24,6 +24,7 @@ from vecenv.buffers.stats import Draws, ReplayStats
 from vecenv.buffers.storage import lz4
 from vecenv.buffers.store import Store
 from vecenv.buffers.values import extremes, id_array
+from vecenv.errors import NotEnoughData
 
 Path = str | os.PathLike[str]
 
@@ -168,7 +169,9 @@ class ReplayBuffer(Buffer):
         with self._lock:
             if self._closed or (self._gate is not None and self._gate.sample_delay(batch_size, len(self)) > 0):
                 return False
-            return self._sampler.can_draw(batch_size)
+            if not (possible := self._sampler.can_draw(batch_size)):
+                self._starve()
+            return possible
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set rows' priorities. Ids that have left are skipped and counted; of a repeated id, the last value stays."""
@@ -207,16 +210,24 @@ class ReplayBuffer(Buffer):
 
     def clear(self) -> None:
         """Evict every row. Ids go on counting, open episodes go on, and a limiter starts afresh."""
+        piece = max(1, (16 << 20) // (2 * self._intake.observations.nbytes + 256))
         with self._lock:
-            rows, end = self._store.rows, self._store.rows.end
-            piece = max(1, (16 << 20) // (2 * self._intake.observations.nbytes + 256))
-            while self._on_evict is not None and rows.oldest < end:
-                batch = reading.transitions(self._store, np.arange(rows.oldest, min(rows.oldest + piece, end)))
-                rows.evict(rows.oldest + len(batch))
-                self._on_evict(batch)
-            self._store.clear()
+            store, rows, end = self._store, self._store.rows, self._store.rows.end
             if self._gate is not None:
                 self._gate.reset()
+            if self._on_evict is None:
+                store.clear()
+                return
+        while True:  # `on_evict` runs outside the lock, so rows may arrive meanwhile. They stay.
+            with self._lock:
+                if rows.oldest >= end or store is not self._store:
+                    store.discard_unused()
+                    return
+                batch = reading.transitions(store, np.arange(rows.oldest, min(rows.oldest + piece, end)))
+                rows.evict(rows.oldest + len(batch))
+                if self._gate is not None:
+                    self._gate.wake()  # below `min_size`, a waiting add is admitted
+            self._report([batch])
 
     def close(self) -> None:
         """Refuse further adds and samples, wake those that wait on the limiter, and delete any frame files.
@@ -312,6 +323,7 @@ class ReplayBuffer(Buffer):
                 streams.cut()
                 store.sources.add(streams)
             assign_together(self, _store=store, _sampler=sampler, _draws=draws, _episodes=None)
+            store.resume(self._streams)
             old.close()
             if self._gate is not None:
                 self._gate.reset(**limiter_counts)
@@ -322,7 +334,12 @@ class ReplayBuffer(Buffer):
         if self._gate is not None:
             self._gate.wait_to_sample(lambda: steps, self)
         self._require_open()
-        ids, slots, weight = self._sampler.draw(count, within)
+        try:
+            ids, slots, weight = self._sampler.draw(count, within)
+        except NotEnoughData:
+            if within is None or not self._sampler.can_draw(count):  # an empty range is the caller's own choice
+                self._starve()
+            raise
         return ids, slots, self._note(steps, slots), weight
 
     def _note(self, steps: int, slots: np.ndarray) -> np.ndarray:
@@ -342,7 +359,15 @@ class ReplayBuffer(Buffer):
 
     def _choose_episodes(self, count: int) -> list[np.ndarray]:
         self._sampler.catch_up()
-        return self._episode_index().choose(count, self._sampler.rng, self._sampler.fresh_from(), self._max_uses)
+        try:
+            return self._episode_index().choose(count, self._sampler.rng, self._sampler.fresh_from(), self._max_uses)
+        except NotEnoughData:
+            self._starve()
+            raise
+
+    def _starve(self) -> None:
+        if self._gate is not None:
+            self._gate.starve()
 
     def _steps_in_next_episodes(self, count: int) -> int:
         """What `sample_episodes` would draw now. The random state is put back, so it then draws just that."""

@@ -18,6 +18,7 @@ from vecenv.buffers.memory import assign_together, spans, zeros
 from vecenv.layout import Layout
 
 ANNEXES = ("info", "next_info", "extras")
+HEADLESS = -2  # as `previous`: a cut, after which the segment is known to start in mid-episode
 
 
 def record_dtype(stack_shapes: Sequence[tuple[int, ...]]) -> np.dtype[Any]:
@@ -29,7 +30,7 @@ def record_dtype(stack_shapes: Sequence[tuple[int, ...]]) -> np.dtype[Any]:
                 for pool, shape in enumerate(stack_shapes)
                 for side in ("obs", "next_obs")
             ),
-            ("previous", "i8"),  # the id of the stream's row before, across episodes but not across cuts; or -1
+            ("previous", "i8"),  # the id of the stream's row before, across episodes; negative after a cut
             ("following", "i8"),  # the reverse, valid below `Rows._linked`
             ("env_id", "i8"),
             ("version", "i8"),

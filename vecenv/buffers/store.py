@@ -17,7 +17,7 @@ from vecenv.buffers.batch import Batch
 from vecenv.buffers.frames import Group, Pool, StackPool, pieces
 from vecenv.buffers.intake import Envs, Intake, Steps
 from vecenv.buffers.lane import Lane
-from vecenv.buffers.rows import Rows, opaque
+from vecenv.buffers.rows import HEADLESS, Rows, opaque
 from vecenv.buffers.streams import Streams
 from vecenv.buffers.values import equal_rows
 
@@ -53,7 +53,9 @@ class Store:
         self.sources.add(streams)
         return streams
 
-    def start(self, streams: Streams, envs: Envs, obs: list[np.ndarray], info: Flat) -> None:
+    def start(
+        self, streams: Streams, envs: Envs, obs: list[np.ndarray], info: Flat, headless: np.ndarray | None
+    ) -> None:
         env_ids, listed = envs
         streams.steady = None
         streams.enrol(listed)
@@ -64,9 +66,28 @@ class Store:
         streams.starting = True
         for name, value in (*frames.items(), ("first", True), ("env_id", env_ids)):
             streams.field[name][places] = value
+        if headless is not None:
+            streams.field["previous"][places] = np.where(headless, HEADLESS, streams.field["previous"][places])
         if info or streams.info.columns:
             streams.info.write(places, streams.info.admit(info))
         streams.open.update(listed)
+
+    def resume(self, streams: Streams) -> None:
+        """After a load, let `add` recognise the rest of an unfinished episode, so as not to take it for a whole one."""
+        rows = self.rows
+        newest: dict[int, int] = {}  # env id -> the slot of its last row
+        for _, slots in rows.chunks(rows.oldest, rows.end):
+            env_ids, places = np.unique(rows.field["env_id"][slots[::-1]], return_index=True)
+            newest.update(zip(env_ids.tolist(), slots[::-1][places].tolist(), strict=True))
+        records = rows.record.take(np.array(list(newest.values()), np.int64))
+        records = records[~(records["terminated"] | records["truncated"])]
+        if listed := records["env_id"].tolist():
+            streams.enrol(listed)
+            held = streams.places(records["env_id"], listed)
+            for pool in self.pools:
+                streams.field[pool.obs_field][held] = records[pool.next_field]
+            streams.field["previous"][held] = HEADLESS
+            streams.open.update(listed)
 
     def append(self, streams: Streams, steps: Steps, evicted: list[Batch] | None) -> np.ndarray:
         """Store one step of each of some open streams. Rows that leave are added to `evicted`, if that is a list."""
@@ -127,7 +148,7 @@ class Store:
         source, previous = self._sources(streams, places, steps, obs, done, earlier)
         values, records = steps.values, np.zeros(steps.count, rows.record.dtype)
         records["version"] = rows.version
-        values.update(previous=previous, first=source == -2, env_id=steps.env_ids)
+        values.update(previous=previous, first=(source == -2) | (previous == HEADLESS), env_id=steps.env_ids)
         for pool in self.pools:
             held = streams.field[pool.obs_field][places]
             values[pool.obs_field], values[pool.next_field] = pool.pairs(obs, steps.next_obs, held, source)
@@ -198,6 +219,9 @@ class Store:
     def clear(self) -> None:
         """Drop every row. Open streams go on from where they are."""
         self.rows.evict(self.rows.end)
+        self.discard_unused()
+
+    def discard_unused(self) -> None:
         for pool in self.pools:
             pool.discard_unused()
 

@@ -29,7 +29,7 @@ class Streams:
     """Tables with a place for each env. The buffer's lock guards them.
 
     An env's *draft* is the record of its next row, as far as that is known: `env_id`, `version`, `first`, the frames
-    of its `obs`, and `previous`, which is the env's newest row or -1 after a cut. So a step copies one record.
+    of its `obs`, and `previous`, which is the env's newest row, or negative after a cut. So a step copies one record.
     """
 
     def __init__(self, record: np.dtype[Any]) -> None:

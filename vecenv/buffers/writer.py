@@ -26,16 +26,22 @@ class Writer:
         self._streams = buffer._store.new_streams()
         self._direct = buffer._store.lane is not None and buffer._gate is None and buffer._on_evict is None
 
-    def start(self, obs: Any, *, env_ids: Any = None, info: Any = None) -> None:
-        """Give the first observation of an episode or segment. An env that is in mid-episode is cut first."""
+    def start(self, obs: Any, *, env_ids: Any = None, info: Any = None, mid_episode: Any = None) -> None:
+        """Give the first observation of an episode or segment. An env that is in mid-episode is cut first.
+
+        `mid_episode` is a mask of the rows that no reset gave. Their segments never count as whole episodes.
+        """
         buffer, intake = self._buffer, self._intake
-        envs = intake.envs(env_ids, intake.count_observations(obs) if env_ids is None else 0)
-        if envs[1]:
-            columns = intake.columns("obs", intake.observations, obs, envs[1])
-            flat = intake.info("info", info, len(envs[1]))
-            with buffer._lock:
-                buffer._require_open()
-                buffer._store.start(self._streams, envs, columns, flat)
+        envs = intake.envs(env_ids, intake.count_observations("obs", obs) if env_ids is None else 0)
+        if not envs[1]:
+            intake.nothing("obs", obs)
+            return
+        columns = intake.columns("obs", intake.observations, obs, envs[1])
+        flat = intake.info("info", info, len(envs[1]))
+        headless = None if mid_episode is None else intake.flags("mid_episode", mid_episode, envs[1])
+        with buffer._lock:
+            buffer._require_open()
+            buffer._store.start(self._streams, envs, columns, flat, headless)
 
     def append(
         self,
@@ -56,7 +62,7 @@ class Writer:
         buffer, intake, streams = self._buffer, self._intake, self._streams
         envs = intake.envs(env_ids, intake.count("reward", reward) if env_ids is None else 0)
         if not envs[1]:
-            return np.empty(0, np.int64)
+            return intake.nothing("next_obs", next_obs)
         if self._direct and extras is None and (next_info is None or not intake.keeps_info):
             with buffer._lock:
                 if (lane := buffer._store.lane) is not None and not buffer._closed:
