@@ -62,6 +62,13 @@ def test_collect_saves_when_it_is_stopped(command, tmp_path, number):
     assert_rows_of_mine(tmp_path / "b.vecenv", result["stored_steps"])
 
 
+def test_collect_keeps_an_earlier_file_when_it_got_nothing(tmp_path):
+    (out := tmp_path / "b.vecenv").write_text("earlier")
+    with pytest.raises(TypeError):
+        main(f"collect CartPole-v1 --steps 9 --backend dummy --policy os:getpid --out {out}".split())
+    assert out.read_text() == "earlier"
+
+
 def test_collect_reports_in_words(capsys):
     assert main(["collect", "CartPole-v1", "--steps", "500", "--seed", "1", "--backend", "dummy"]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["envs", "steps", "returns", "memory"]
@@ -77,6 +84,7 @@ def test_collect_reports_in_words(capsys):
         ("collect CartPole-v1 --steps 1 --kwargs [1]", "--kwargs"),
         ('collect CartPole-v1 --steps 1 --kwargs {"mass":1}', "mass"),
         ("collect CartPole-v1 --steps 1 --out /no/such/folder/b", "--out"),
+        ('collect FrozenLake-v1 --steps 1 --backend dummy --kwargs {"map_name":"9x9"}', "9x9"),
         ("bench CartPol-v1", "CartPol"),
         ("bench CartPole-v1 --replay", "--replay"),
         ("bench --kwargs {}", "--kwargs"),

@@ -65,9 +65,8 @@ def assert_true_rows(buffer, lengths):
 RUNNERS = {
     "dummy": vecenv.DummyVectorEnv,
     "shmem": vecenv.ShmemVectorEnv,
-    "wrapped": lambda *a, **k: wrappers.DictInfoToList(
-        wrappers.RecordEpisodeStatistics(vecenv.DummyVectorEnv(*a, **k))
-    ),
+    "statistics": lambda *a, **k: wrappers.RecordEpisodeStatistics(vecenv.DummyVectorEnv(*a, **k)),
+    "listed": lambda *a, **k: wrappers.DictInfoToList(vecenv.DummyVectorEnv(*a, **k)),
     "sync": partial(gym.vector.SyncVectorEnv, copy=False),
     "async": partial(gym.vector.AsyncVectorEnv, copy=False),
 }
@@ -194,6 +193,8 @@ def test_goes_on_mid_episode_after_the_buffer_is_cleared_or_swapped(build, swap)
     collector.buffer.clear()
     collector.collect(steps=2)
     assert collector.buffer.get(collector.buffer.ids()).obs.tolist() == [[0, 0, 2], [1, 0, 2]]
+    collector.collect(steps=40)
+    assert {len(episode.reward) for episode in collector.buffer.sample_episodes(20)} == {9}
 
 
 def test_a_rate_limit_drops_no_step(build):
@@ -241,3 +242,36 @@ def test_progress_and_bad_arguments(build, capsys):
     collector.policy = lambda obs: np.zeros(3, int)
     with pytest.raises(vecenv.SpaceMismatch, match=r"policy's action.*\(2,\).*\(3,\)"):
         collector.collect(steps=1)
+
+
+def test_a_step_held_by_a_rate_limit_is_a_copy_and_its_episodes_are_reported(build):
+    envs = build("dummy", counters([3, 5]))
+    limiter = vecenv.RateLimiter(samples_per_insert=1, min_size=4, tolerance=12, timeout=0.01)
+    buffer, policy = buffer_for(envs, info_keys=["t"], limiter=limiter), Vandal()
+    collector = vecenv.Collector(envs, policy, buffer, pass_context=True)
+    with pytest.raises(vecenv.RateLimited):
+        collector.collect(steps=100)
+    policy.action[:], policy.seen[:] = 77, 77
+    buffer.sample(8)
+    stats = collector.collect(steps=1)
+    rows = assert_true_rows(buffer, [3, 5])
+    assert len(stats.episode_lengths) == (rows.terminated | rows.truncated).sum() > 1
+
+
+@pytest.mark.parametrize("wait_num", [None, 2])
+@pytest.mark.parametrize(("extra", "complaint"), [(np.zeros(9), "9 rows"), ((np.zeros(2), np.zeros(2)), "tuple")])
+def test_extras_with_other_rows_are_refused(build, wait_num, extra, complaint):
+    envs = build("dummy", counters([3, 3]))
+    policy = lambda obs: vecenv.Decision(obs[:, 2], {"deep": {"state": extra}})  # noqa: E731
+    with pytest.raises((TypeError, ValueError), match=f"'state'.*{complaint}"):
+        vecenv.Collector(envs, policy, buffer_for(envs), wait_num=wait_num).collect(steps=4)
+
+
+def test_an_envs_own_restarted_key(build):
+    plain, restarting = (build("dummy", counters([5]), max_restarts=n) for n in (0, 1))
+    for envs in (plain, restarting):
+        envs.call("run", lambda env: env.info.update(restarted=True))
+    stats = vecenv.Collector(plain).collect(episodes=2)
+    assert stats.episode_lengths.tolist() == [5, 5] and stats.restarts == 0
+    with pytest.raises(vecenv.EnvError, match="restarted.*Rename"):
+        restarting.reset()

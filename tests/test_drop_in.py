@@ -90,8 +90,9 @@ WRAPPERS = [
 def test_vector_wrappers(build, backend):
     factories = [lambda: gym.make("Pendulum-v1", max_episode_steps=4)] * 2
     base = build(backend, factories)
-    for wrapper in WRAPPERS:
-        ours, theirs = wrapper(base), wrapper(SyncVectorEnv(factories))
+    # Kept, since before Gymnasium 1.3 a dropped wrapper closes what it wraps.
+    for wrapper, ours in [(wrapper, wrapper(base)) for wrapper in WRAPPERS]:
+        theirs = wrapper(SyncVectorEnv(factories))
         assert_same(ours.reset(seed=1), theirs.reset(seed=1))
         for _ in range(9):
             actions = theirs.action_space.sample()

@@ -73,6 +73,13 @@ def test_unpicklable_info_is_named(build, process_backend):
         envs.step([0, 0, 0])
 
 
+def test_unpicklable_info_key_is_an_error_of_the_step(build):
+    envs = build("shmem", counters([5]))
+    envs.call("run", lambda env: env.info.update({threading.Lock(): 1}))
+    with pytest.raises(vecenv.EnvError, match="env 0, in reset.*info key.*lock"):
+        envs.reset()
+
+
 def test_a_key_that_looks_like_a_mask_keeps_its_value(build):
     envs = build("dummy", [Scripted])
     envs.set_attr("info", {"_x": 5, "x": 1})

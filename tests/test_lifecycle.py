@@ -200,3 +200,19 @@ def test_container_limits(tmp_path, monkeypatch, membership, files):
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     assert (machine.usable_cores(), machine.available_memory()) == (1, 500)
+
+
+def test_close_after_the_exit_hook_closes_no_other_file(tmp_path):
+    source = """
+        import atexit, os
+
+        @atexit.register
+        def last():
+            files = [open(os.devnull) for _ in range(12)]
+            envs.close()
+            print(len([os.fstat(file.fileno()) for file in files]))
+
+        import vecenv
+        envs = vecenv.make("CartPole-v1", 2)
+    """
+    assert run_script(tmp_path, source) == "12\n"

@@ -1,10 +1,12 @@
 import os
 import signal
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
 import vecenv
-from tests.envs import counters, one_faulty
+from tests.envs import Counter, Faulty, counters, one_faulty, strike
 from tests.support import MODES, alive, eventually
 
 NEXT, SAME, DISABLED = MODES
@@ -88,8 +90,7 @@ def test_a_failed_reset_is_done_again(build, budget, phase, fault):
 def test_idle_death_then_call_and_first_ready(build, process_backend):
     envs = build(process_backend, counters([9] * 4), max_restarts=1)
     envs.reset()
-    os.kill(pid := envs.call("pid")[0], signal.SIGKILL)
-    assert eventually(lambda: not alive(pid))
+    kill_first_worker(envs)
     assert envs.get_attr("index") == (0, 1, 2, 3)
     envs.send([0] * 4)
     assert envs.recv()[3].tolist() == [True, True, False, False]
@@ -102,3 +103,44 @@ def test_a_call_that_kills_is_raised_and_the_envs_go_on(build):
     with pytest.raises(vecenv.WorkerDied, match="env 3, in call"):
         envs.call("poke")
     assert envs.step([0] * 4)[4]["restarted"].tolist() == [False, False, True, True]
+
+
+def kill_first_worker(envs):
+    os.kill(pid := envs.call("run", lambda env: os.getpid())[0], signal.SIGKILL)
+    assert eventually(lambda: not alive(pid))
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.parametrize("name", ["subproc", "shmem"])
+def test_an_ended_env_keeps_its_final_state_through_a_death(build, name):
+    envs = build(name, counters([1, 9]), max_restarts=1, autoreset_mode=DISABLED, num_workers=1)
+    envs.reset()
+    envs.step([0, 0])
+    kill_first_worker(envs)
+    assert envs.reset(options={"reset_mask": np.array([False, True])})[0].tolist() == [[0, 0, 1], [1, 0, 0]]
+    with pytest.raises(gym.error.ResetNeeded, match="env 0"):
+        envs.step([0, 0])
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+def test_a_rebuilt_env_can_render(build):
+    envs = build("shmem", [lambda: gym.wrappers.OrderEnforcing(Counter(7))], max_restarts=1)
+    envs.reset()
+    kill_first_worker(envs)
+    assert envs.step([0])[3].all() and envs.render()[0].max() == 7
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+def test_a_rebuild_that_hangs_is_bounded(build, tmp_path, monkeypatch):
+    def factory():
+        if (tmp_path / "built").exists():
+            strike("hang")
+        (tmp_path / "built").touch()
+        return Faulty(0, "step", "raise")
+
+    monkeypatch.setattr("vecenv.workers.subproc._REBUILD_FACTOR", 0)
+    monkeypatch.setattr("vecenv.workers.subproc._REBUILD_SECONDS", 0.5)
+    envs = build("shmem", [factory], max_restarts=1, env_timeout=0.5)
+    envs.reset()
+    with pytest.raises(vecenv.EnvTimeout, match="env 0, in construct(?s:.*)in factory"):
+        envs.step([0])

@@ -130,3 +130,33 @@ def test_unpicklable_factory_is_named(build, process_backend):
     lock = threading.Lock()
     with pytest.raises(vecenv.EnvError, match="env 1, in construct: its factory.*_thread.lock.*context='fork'"):
         build(process_backend, [Counter, lambda: lock and Counter()])
+
+
+def test_a_class_of_the_script_is_not_overwritten_by_its_return(tmp_path):
+    source = """
+        import vecenv
+        from tests.envs import Counter
+        LIMIT = 1
+
+        class Config:
+            level = 1
+            def limit(self):
+                return LIMIT
+
+        with vecenv.ShmemVectorEnv([lambda: Counter(Config.level)]) as envs:
+            Config.level = LIMIT = 5
+            [back] = envs.call("run", lambda env: Config())
+            print(type(back) is Config, Config.level, Config().limit())
+            LIMIT = 6
+            print(Config().limit())
+    """
+    assert run_script(tmp_path, source) == "True 5 5\n6\n"
+
+
+def test_closed_standard_input(tmp_path):
+    source = """
+        import os, vecenv
+        os.close(0)
+        print(vecenv.make("CartPole-v1", 2).reset()[0].shape)
+    """
+    assert run_script(tmp_path, source) == "(2, 4)\n"

@@ -32,7 +32,7 @@ class Calls(Lifecycle):
         return self._apply(env_ids, name, _call, name, args, kwargs)
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._pending = ("call", self._start_apply(None, name, (_call, (name, args, kwargs), {}), {}))
+        self._defer("call", self._start_apply(None, name, (_call, (name, args, kwargs), {}), {}))
         self._pending_name = name
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from vecenv.buffers import RolloutBuffer
 from vecenv.errors import RateLimited
 from vecenv.layout import Layout, Misfit, object_array
 from vecenv.parcels import snapshot
-from vecenv.policies import Context, Decision, RandomActions
+from vecenv.policies import Context, Decision, RandomActions, check_extras
 from vecenv.runner import VectorEnv
 from vecenv.tally import CollectStats, Tally
 
@@ -68,6 +68,7 @@ class Collector:
         self._seed = None if seed is None else arguments.integer("seed", seed, 0)  # until the first reset
         self._mode = probing.autoreset_mode(envs)
         self._ours = isinstance(envs.unwrapped, VectorEnv)
+        self._restarts = isinstance(envs.unwrapped, VectorEnv) and envs.unwrapped.max_restarts > 0
         self._observations, self._actions = Layout(envs.single_observation_space), Layout(envs.single_action_space)
         self._all = np.arange(envs.num_envs)
         self._random = RandomActions(self._actions, envs.num_envs, self._seed)
@@ -75,7 +76,7 @@ class Collector:
         self._ignored = self._actions.columns(RandomActions(self._actions, 1, 0)(self._all[:1]), 1)
         self._ready: deque[_Ready] = deque()
         self._flying: dict[int, tuple[Decision, int] | None] = {}  # env -> its decision and row; None for a filler
-        self._unstored: deque[Callable[[], Any]] = deque()  # writes that a rate limiter has yet to admit
+        self._unstored: deque[functools.partial[Any]] = deque()  # writes that a rate limiter has yet to admit
         self._ended = np.zeros(envs.num_envs, bool)  # its episode is over, and the reset is still to come
         self._first = np.ones(envs.num_envs, bool)
         self._tally = Tally(envs.num_envs)
@@ -143,8 +144,12 @@ class Collector:
             except BaseException as error:
                 if episodes or not (isinstance(error, RateLimited) and self._unstored):
                     self._needs_reset = True  # the envs may have taken a step that was never seen here
-                if not isinstance(error, RateLimited):
-                    self._unstored.clear()
+                held = list(self._unstored) if isinstance(error, RateLimited) else []
+                # Copied, since the policy may be called, and reuse its arrays, before they are stored.
+                self._unstored = deque(
+                    functools.partial(w.func, *snapshot(w.args), **snapshot(w.keywords)) for w in held
+                )
+                tally.carry_over = not self._needs_reset
                 raise
         return tally.stats(time.perf_counter() - started)
 
@@ -235,6 +240,8 @@ class Collector:
             if column.shape != (len(ids), *leaf.shape):
                 expected = f"shape {(len(ids), *leaf.shape)}, one row for each row of obs"
                 raise Misfit(leaf.path, expected, f"shape {column.shape}").named("policy's action", ids, "step")
+        if extras is not None:
+            check_extras(extras, len(ids))
         return Decision(self._actions.batch(columns), extras)
 
     def _with_fillers(self, action: Any, live: np.ndarray, rows: int) -> Any:
@@ -270,8 +277,10 @@ class Collector:
         rows = rows if wanted is None else rows[wanted]
         if len(rows):
             some = obs if len(rows) == len(ids) else self._observations.take(obs, rows)
-            self._writer.start(some, env_ids=ids[rows], info=infos.take(info, rows) if self._stores_info else None)
-            self._open[ids[rows]] = True
+            own, kept = ids[rows], infos.take(info, rows) if self._stores_info else None
+            first = self._first[own]  # not where the buffer was swapped in mid-episode
+            self._writer.start(some, env_ids=own, info=kept, mid_episode=None if first.all() else ~first)
+            self._open[own] = True
 
     def _absorb(self, ids: np.ndarray, result: tuple[Any, ...], decided: list[tuple[Any, Decision]]) -> None:
         """Take in one batch of results. `decided` has the rows that were real steps, each with their decision."""
@@ -342,7 +351,7 @@ class Collector:
 
     def _note_restarts(self, ids: np.ndarray, info: dict[str, Any]) -> np.ndarray | None:
         """The mask of rows whose env was rebuilt, if any was. Their episodes are lost, not finished."""
-        if not self._ours or "restarted" not in info or not (lost := np.asarray(info["restarted"], bool)).any():
+        if not self._restarts or "restarted" not in info or not (lost := np.asarray(info["restarted"], bool)).any():
             return None
         self._tally.abandon(ids[lost], restarted=True)
         self._open[ids[lost]], self._first[ids[lost]] = False, True

@@ -43,6 +43,7 @@ class Lifecycle(gym.vector.VectorEnv):
         checked = check_options(**options)
         self.num_envs = len(self.env_fns)
         self.autoreset_mode, self.observation_mode = checked.autoreset_mode, checked.observation_mode
+        self.max_restarts = checked.max_restarts
         self._pool = pool = Pool(self._crew(checked))
         # Runs when the runner is dropped and at exit, ahead of multiprocessing's own joins; never in a forked child.
         self._finalizer = multiprocessing.util.Finalize(self, pool.stop, exitpriority=10)
@@ -135,7 +136,7 @@ class Lifecycle(gym.vector.VectorEnv):
         return dict(zip(targets, values, strict=True))
 
     def _require_usable(self) -> None:
-        if self.closed:
+        if self.closed or self._pool.stopped:
             forked = ", as it is in any forked child" if self._pool.in_forked_child() else ""
             raise ClosedEnvironmentError(f"Trying to operate on `{type(self).__name__}`, which is closed{forked}.")
         if self._pool.failure or self._pool.busy:
@@ -163,6 +164,10 @@ class Lifecycle(gym.vector.VectorEnv):
             if ended := [i for i in ended if ids is None or i in ids]:
                 advice = f"with autoreset disabled, call reset(env_ids={ended}) first. Nothing was stepped"
                 raise _EpisodeOver(f"the episode of {name_envs(ended)} is over: {advice}", ended, "step")
+
+    def _defer(self, name: str, job: Job) -> None:
+        """Leave a job that has been submitted to its `*_wait`."""
+        self._pending, self._pool.busy = (name, job), False
 
     def _wait(self, name: str, timeout: float | None) -> Job:
         self._require_usable()

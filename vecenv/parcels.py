@@ -7,6 +7,7 @@ by one lets a failure name the value, and keeps the message around them down to 
 from __future__ import annotations
 
 import copy
+import io
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -50,7 +51,27 @@ def seal_data(value: Any) -> Parcel:
 
 
 def unseal(parcel: Parcel) -> Any:
-    return parcel[0] if isinstance(parcel, tuple) else pickle.loads(parcel)
+    if isinstance(parcel, tuple):
+        return parcel[0]
+    return _KeepClasses(io.BytesIO(parcel)).load() if b"_class_setstate" in parcel else pickle.loads(parcel)
+
+
+class _KeepClasses(pickle.Unpickler):
+    """Leaves alone a class that this process has already.
+
+    cloudpickle sends a class of the user's script by value, finds the original again when it comes back, and then
+    overwrites its attributes and methods with the other process's copies.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name != "_class_setstate" or not module.startswith("cloudpickle"):
+            return found
+        return lambda kind, state: kind if kind in self._known else found(kind, state)
+
+    def load(self) -> Any:
+        self._known = set(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+        return super().load()
 
 
 def snapshot(value: Any) -> Any:

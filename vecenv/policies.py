@@ -30,6 +30,22 @@ class Context:
     info: dict[str, Any] = field(default_factory=dict)
 
 
+def check_extras(extras: Any, rows: int, name: str = "extras") -> None:
+    """Refuse extras whose rows would be given to the wrong envs."""
+    if not isinstance(extras, Mapping):
+        raise TypeError(f"{name} must be a dict of arrays, got a {type(extras).__name__}")
+    for key, value in extras.items():
+        if isinstance(value, Mapping):
+            check_extras(value, rows, f"{name}[{key!r}]")
+        elif isinstance(value, tuple) and any(getattr(item, "ndim", 0) for item in value):
+            raise TypeError(f"{name}[{key!r}] is a tuple of arrays. Use a dict, such as {{'h': h, 'c': c}}")
+        elif (isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0) and len(value) != rows:
+            raise ValueError(
+                f"{name}[{key!r}] has {len(value)} rows, but obs had {rows}. Give one for each row of obs; "
+                "with pass_context, context.env_ids says which envs those are"
+            )
+
+
 class RandomActions:
     """Draws from the action space. Each env has a stream of its own, so its actions do not depend on the others'."""
 

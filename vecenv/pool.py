@@ -53,6 +53,7 @@ class Pool:
         self.arrived: list[Job] = []  # the finished jobs of `send`
         # True while requests and replies are being moved. Found true afterwards, it tells of an interrupt.
         self.busy = False
+        self.stopped = False
         self.failure: tuple[type[VecEnvError], str, list[int], str] | None = None  # as text: no frames kept alive
 
     def build(self) -> list[tuple[Any, ...]]:
@@ -85,12 +86,12 @@ class Pool:
         return [(worker, [ids[row] for row in own], own) for worker, own in rows.items()]
 
     def submit(self, job: Job, posts: Posts) -> Job:
-        was_busy, self.busy = self.busy, True
+        """Post the requests. The pool is then busy until a `wait` ends, or the caller has noted the job for later."""
+        self.busy = True
         for worker, request in posts:
             worker.post(request)
             worker.unanswered.append((job, request))
             job.waiting += 1
-        self.busy = was_busy
         return job
 
     def wait(self, job: Job, timeout: float | None = None) -> bool:
@@ -104,6 +105,7 @@ class Pool:
         deadline = time.monotonic() + timeout
         while job.waiting and self.poll(deadline):
             pass
+        self.busy = False
         return not job.waiting
 
     def poll(self, deadline: float) -> bool:
@@ -215,7 +217,7 @@ class Pool:
 
     def _fail(self, failure: Failure) -> NoReturn:
         self.failure = (EnvError, f"{failure.where}: {failure.summary}", failure.env_ids, failure.phase)
-        raise self._counted(failure.exception())
+        raise failure.exception() if failure.ours else self._counted(failure.exception())
 
     def _counted(self, error: BaseException) -> BaseException:
         if self._restarts and isinstance(error, Exception):
@@ -273,7 +275,7 @@ class Pool:
     def _warn(cause: str, ids: Iterable[int]) -> None:
         # With a registry of its own, since Python's would hide every repeat of the same text.
         warnings.warn_explicit(
-            f"restarting {name_envs(ids)}. Cause: {cause}", RuntimeWarning, __file__, 1, __name__, {}
+            f"restarting {name_envs(ids)}. Cause: {cause}", RuntimeWarning, "vecenv", 0, __name__, {}
         )
 
     def refuse(self) -> NoReturn:
@@ -301,6 +303,9 @@ class Pool:
 
     def stop(self, grace: float = CLOSE_GRACE, raising: bool = False) -> None:
         """End the workers. What an env's `close` raised is raised here if `raising`, and else is a warning."""
+        if self.stopped:
+            return
+        self.stopped = True
         failures, complaints = self.crew.stop(grace)
         self.__dict__.pop("slots", None)  # the mapping goes with the last result that the caller holds
         self.__dict__.pop("ledger", None)

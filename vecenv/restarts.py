@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from vecenv.layout import object_array
 from vecenv.options import Options
-from vecenv.parcels import Parcel, Seal
+from vecenv.parcels import Parcel, Seal, snapshot
 from vecenv.workers.group import Revival
 from vecenv.workers.slots import Slots
 
@@ -23,7 +24,7 @@ class Ledger:
         self._seeds = [np.random.SeedSequence() for _ in range(n)]
         # A copy of its own, since a failing worker may have half written the slot, or the caller may hold it.
         self._last_obs = self._layout.empty(n if self._limit else 0)
-        self._under_way = np.zeros(n, bool)
+        self._observed, self._under_way, self._flags = np.zeros(n, bool), np.zeros(n, bool), np.zeros((n, 2), bool)
         self._own_failures = np.zeros(n, int)
         self._idle_failures = np.zeros(n, int)  # deaths of its worker that were no env's doing
 
@@ -36,7 +37,12 @@ class Ledger:
         """Record the envs' good results. Called only where restarts are on."""
         slots = self._slots
         for last, column in zip(self._last_obs, slots.columns[slot], strict=True):
-            last[ids] = column[ids]
+            last[ids] = object_array(snapshot(list(column[ids]))) if last.dtype == object else column[ids]
+        self._flags[ids, 0], self._flags[ids, 1], self._observed[ids] = (
+            slots.terminated[ids],
+            slots.truncated[ids],
+            True,
+        )
         if stepped:
             # Only a true step clears the count, or an env that can be built and reset but not stepped would never stop.
             healthy = [i for i in ids if self._under_way[i] and i not in restarted]
@@ -54,6 +60,9 @@ class Ledger:
     def revival(self, i: int, seal: Seal, announce: bool) -> Revival:
         seed = int(self._seeds[i].spawn(1)[0].generate_state(1)[0] >> 1)
         last_obs = None
-        if self._under_way[i]:
+        if self._observed[i]:
             last_obs = seal(self._layout.unflatten([column[i] for column in self._last_obs]))
-        return Revival(seed, dict(self.attributes[i]), self.reset_options[i], last_obs, announce)
+        flags = (bool(self._flags[i, 0]), bool(self._flags[i, 1]))
+        return Revival(
+            seed, dict(self.attributes[i]), self.reset_options[i], last_obs, flags, bool(self._under_way[i]), announce
+        )

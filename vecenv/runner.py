@@ -48,7 +48,7 @@ class VectorEnv(Calls):
         return self._reset_result(job)
 
     def reset_async(self, seed: Any = None, options: Any = None) -> None:
-        self._pending = ("reset", self._start_reset(seed, options, None))
+        self._defer("reset", self._start_reset(seed, options, None))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         return self._reset_result(self._wait("reset", timeout))
@@ -62,7 +62,7 @@ class VectorEnv(Calls):
         sealed = self._seal("options", options)
         if mask is not None:
             seeds = {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
-        if ids is None and len(seeds) == self.num_envs and not (self.closed or pool.failure):
+        if ids is None and len(seeds) == self.num_envs and not (self.closed or pool.stopped or pool.failure):
             self._settle()
         self._require_idle("reset", ids)
         pool.ledger.note_seeds(seeds)
@@ -111,7 +111,7 @@ class VectorEnv(Calls):
         return self._step_result(job.slot, job.ids, job.values)
 
     def step_async(self, actions: Any) -> None:
-        self._pending = ("step", self._start_step(actions, None))
+        self._defer("step", self._start_step(actions, None))
 
     def step_wait(self, timeout: float | None = None) -> Step:
         job = self._wait("step", timeout)
@@ -120,7 +120,15 @@ class VectorEnv(Calls):
     def _start_step(self, actions: Any, env_ids: EnvIds) -> Job:
         pool = self._pool
         ids = None if env_ids is None else self._ids(env_ids)
-        if self.closed or pool.busy or self._pending or self._in_flight or pool.failure or self._check_ended:
+        if (
+            self.closed
+            or pool.stopped
+            or pool.busy
+            or self._pending
+            or self._in_flight
+            or pool.failure
+            or self._check_ended
+        ):
             self._require_idle("step", ids)
         slot = pool.slots.free_slot() if ids is None else SPARE
         plain = ids is None and type(actions) is np.ndarray and actions.shape == self._plain_shape
@@ -161,7 +169,6 @@ class VectorEnv(Calls):
         # A request for each env, so that each is reported as it finishes.
         shares = [(pool.worker_of[i], [i], [row]) for row, i in enumerate(ids)]
         posts = self._step_requests("step_timed", SPARE, actions, ids, shares)
-        pool.busy = True
         for post in posts:
             pool.submit(Job(SPARE, post[1][2]), (post,))
         self._in_flight.update(ids)

@@ -30,12 +30,14 @@ class Tally:
         self._target: int | None = None
         self._shares: np.ndarray | None = None  # episodes that each env still owes
         self._bar: Any = None
+        self.carry_over = False  # the last call raised, and the next reports its episodes
         self._steps = self._restarts = 0
         self._episodes: list[tuple[float, int, dict[str, Any]]] = []
 
     @contextlib.contextmanager
     def counting(self, steps: int | None, episodes: int | None, progress: bool) -> Iterator[None]:
-        self._target, self._shares, self._steps, self._episodes = steps, None, 0, []
+        self._target, self._shares, self._steps = steps, None, 0
+        self._episodes, self.carry_over = self._episodes if self.carry_over and steps else [], False
         if episodes:
             # Fixed beforehand: taking the first episodes to finish would favour short ones.
             each, extra = divmod(episodes, len(self._returns))

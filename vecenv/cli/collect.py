@@ -102,8 +102,9 @@ def _collect(args: argparse.Namespace, envs: VectorEnv, policy: Callable[..., An
             caught.raising = False
             stats = collector._tally.stats(time.perf_counter() - started)
             memory = process_tree_memory(psutil.Process())
-            if args.out:
+            if args.out and len(buffer):  # an earlier file is worth more than an empty one
                 buffer.save(args.out)
+                print(f"saved {len(buffer):,} steps to {args.out}", file=sys.stderr)
         if len(buffer) < stats.steps - envs.num_envs * bool(caught.name) and (args.out or args.minari):
             print(f"only the newest {len(buffer)} of {stats.steps} steps were kept; see --capacity", file=sys.stderr)
         if args.minari:
@@ -128,7 +129,7 @@ def _collect(args: argparse.Namespace, envs: VectorEnv, policy: Callable[..., An
         "stored_steps": len(buffer),
         "buffer_bytes": buffer.nbytes,
         "memory_bytes": memory,
-        "out": args.out and str(args.out),
+        "out": str(args.out) if args.out and len(buffer) else None,
         "minari": args.minari,
         "interrupted": caught.name,
     }

@@ -86,7 +86,7 @@ def construction_errors(args: argparse.Namespace) -> Iterator[None]:
     """Around the making of envs: wrong --kwargs and missing packages become one line."""
     try:
         yield
-    except (TypeError, ImportError, MemoryError, gym.error.Error) as error:
+    except (TypeError, ValueError, LookupError, ImportError, MemoryError, gym.error.Error) as error:
         raise UsageError(f"ENV {args.env!r} could not be made: {type(error).__name__}: {error}") from error
 
 

@@ -193,9 +193,9 @@ class ShardWriter:
         self._writer, self._rows = outbox.writer(), outbox._store.rows
         self._due = 0.0
 
-    def start(self, obs: Any, *, env_ids: Any = None, info: Any = None) -> None:
+    def start(self, obs: Any, *, env_ids: Any = None, info: Any = None, mid_episode: Any = None) -> None:
         """Give the first observation of an episode or segment. An env that is in mid-episode is cut first."""
-        self._writer.start(obs, env_ids=env_ids, info=info)
+        self._writer.start(obs, env_ids=env_ids, info=info, mid_episode=mid_episode)
 
     def append(
         self,

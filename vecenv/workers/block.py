@@ -18,9 +18,19 @@ from vecenv.machine import available_memory, describe_bytes
 def anonymous_file() -> int:
     """An empty file that goes away with its last descriptor. On Linux it is memory, whatever the size of /dev/shm."""
     if hasattr(os, "memfd_create"):
-        return os.memfd_create("vecenv")
+        return past_stdio(os.memfd_create("vecenv"))
     with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+        return past_stdio(os.dup(file.fileno()))
+
+
+def past_stdio(fd: int) -> int:
+    """Renumber a descriptor that took the place of a closed stdin, stdout or stderr, which a child would replace."""
+    if fd > 2:
+        return fd
+    try:
+        return past_stdio(os.dup(fd))
+    finally:
+        os.close(fd)
 
 
 def reserve(fd: int, size: int) -> None:

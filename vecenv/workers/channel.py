@@ -101,7 +101,7 @@ class Channel:
             frames = ONE_EMPTY if inbox[_LENGTH] == _HEADER.size else self._unbox()
         else:
             frames = self._read()
-            if frames and inbox[_BOXED] == number:  # boxed since the first look, and before those
+            if inbox[_BOXED] == number:  # boxed since the first look; that read may have taken its wake-up
                 frames = [*self._unbox(), *frames]
         inbox[READ] = number - 1 + len(frames)
         return frames

@@ -21,11 +21,12 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 
-from vecenv.parcels import seal_for_parent
+from vecenv.errors import EnvError, name_envs
+from vecenv.parcels import seal_for_parent, unseal
 from vecenv.workers.block import map_block
 from vecenv.workers.channel import EMPTY, Channel, frame
 from vecenv.workers.failures import Failure
-from vecenv.workers.group import WRITES_ROWS, Group, Reply, Request, Rules
+from vecenv.workers.group import WRITES_ROWS, Group, Request, Rules
 from vecenv.workers.placement import Home
 from vecenv.workers.slots import SPARE, Plan, Slots, private_memory
 from vecenv.workers.status import BEGUN, StatusFile
@@ -132,22 +133,29 @@ class _Server:
                         self._answer_with_rows(request, self._private)
                     else:
                         reply = self._answer(request)
-                        self._channel.send(EMPTY if reply is None else frame(seal_for_parent(reply)), self._blocked)
+                        self._channel.send(frame(reply) if reply else EMPTY, self._blocked)
 
-    def _answer(self, request: Request) -> Reply:
+    def _answer(self, request: Request) -> bytes:
+        """The pickled reply, or no bytes for None."""
         try:
-            reply: Reply = self._group.handle(request)
-        except Exception as error:  # outside any one env, such as an action that does not unpickle
-            ids = request[2] or list(self._group.ids)
-            return None, None, [Failure(error, ids, "step" if "step" in request[0] else "call")], 0.0
-        return reply
+            reply = self._group.handle(request)
+            return b"" if reply is None else seal_for_parent(reply)
+        except (
+            Exception
+        ) as error:  # outside any one env: an action that does not unpickle, an info key that does not pickle
+            ids, phase = request[2] or list(self._group.ids), "reset" if request[0] == "reset" else "step"
+            named = EnvError(
+                f"{name_envs(ids)}, in {phase}: an action or an info key cannot be sent ({error!r})", ids, phase
+            )
+            named.__cause__ = error
+            return seal_for_parent((None, None, [Failure(named, ids, phase, ours=True)], 0.0))
 
     def _answer_with_rows(self, request: Request, slots: Slots) -> None:
         method, _, ids, payload = request
         reply = self._answer((method, SPARE, ids, payload))
         parts = slots.export(None if ids is None else [i - self._group.ids.start for i in ids])
         size = sum(map(len, parts))
-        head = frame(b"" if reply is None else seal_for_parent(reply), size)
+        head = frame(reply, size)
         if size < 1 << 16:
             self._channel.send(b"".join([head, *parts]), self._blocked)  # type: ignore[list-item]
         else:
@@ -166,7 +174,7 @@ class _Server:
 
     def _attach(self, payload: tuple[bytes, int, int]) -> None:
         layouts, num_envs, count = payload
-        observations, actions = pickle.loads(layouts)
+        observations, actions = unseal(layouts)
         ids = self._group.ids
         if self._block_fd >= 0:
             plan = Plan(observations, actions, num_envs, count)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium as gym
@@ -57,7 +57,9 @@ class Revival:
     seed: int
     attributes: dict[str, tuple[Callable[..., None], Parcel]]  # name -> (assign(env, value, name), value)
     reset_options: Parcel | None
-    last_obs: Parcel | None  # None where no episode was under way
+    last_obs: Parcel | None  # None where the env was never reset
+    flags: tuple[bool, bool]  # terminated and truncated, of its last result
+    under_way: bool  # whether it was in mid-episode
     announce: bool  # set info["restarted"]
 
 
@@ -78,6 +80,7 @@ class Group:
         self._last_obs: list[Any] = [_NOTHING] * len(ids)
         self._reset_options: list[Parcel | None] = [None] * len(ids)
         self._revivals: dict[int, Revival] = {}
+        self._never_reset: set[int] = set()  # of the rebuilt envs
 
     def attach(self, slots: Slots, rows: slice) -> None:
         """Write results to, and read actions from, these rows of the slots."""
@@ -119,6 +122,9 @@ class Group:
         phase, name, common, own = payload
 
         def run(k: int) -> Any:
+            if k in self._never_reset:  # the caller had reset it, and may rely on that to render, say
+                self._enter(k, RESET).reset(seed=self._revivals[k].seed, options=_opened(self._reset_options[k]))
+                self._never_reset.remove(k)
             env = self._enter(k, phase)
             function, args, kwargs = copy_data(unseal(common))
             if self.ids[k] in own:
@@ -139,7 +145,9 @@ class Group:
             revival = self._revivals[k] = revivals[self.ids[k]]
             self._reset_options[k] = revival.reset_options
             self._last_obs[k] = _NOTHING if revival.last_obs is None else unseal(revival.last_obs)
-            self._state[k] = _ENDED if revival.last_obs is None else _LOST
+            self._terminated[k], self._truncated[k] = revival.flags
+            self._state[k] = _LOST if revival.under_way else _ENDED
+            self._never_reset.add(k)
         return None
 
     def reset(self, slot: int, rows: Sequence[int], payload: tuple[Mapping[int, int | None], Parcel]) -> Reply:
@@ -239,7 +247,7 @@ class Group:
         revival = self._revivals.get(k)
         if revival and seed is None:
             seed = revival.seed
-        given = None if options is None else copy_data(unseal(options))
+        given = _opened(options)
         # As in Gymnasium, an autoreset with nothing to pass calls a bare reset().
         bare = phase == AUTORESET and seed is None and given is None
         result = env.reset() if bare else env.reset(seed=seed, options=given)
@@ -249,6 +257,7 @@ class Group:
         self._last_obs[k], info = result[0], self._kept(result[1])
         if revival:
             del self._revivals[k]
+            self._never_reset.discard(k)
             if revival.announce:
                 info = {**info, "restarted": True}
         return info
@@ -273,7 +282,7 @@ class Group:
         else:
             self._enter(k, STEP)
             self._repeat(k, slot)
-            self._revivals[k] = Revival(self._revivals[k].seed, {}, None, None, announce=False)
+            self._revivals[k] = replace(self._revivals[k], announce=False)
             info = self._end_episode(k, slot, False, True, {"restarted": True}) | {"restarted": True}
         if info:
             notes.append((self.ids[k], info))
@@ -298,7 +307,11 @@ class Group:
                 raise TypeError(f"info must be a dict, got {info!r}")
             info = dict(info)
         keys = self._rules.info_keys
-        return info if keys is None else {key: value for key, value in info.items() if key in keys}
+        if keys is not None:
+            info = {key: value for key, value in info.items() if key in keys}
+        if self._rules.keep_going and "restarted" in info:
+            raise _Reserved
+        return info  # type: ignore[no-any-return]
 
     # Arguments and replies
 
@@ -363,6 +376,9 @@ class Group:
         ids, phase = [self.ids[k]], PHASES[self._status[0] % len(PHASES)]
         if isinstance(error, Unsendable):
             return unsendable(error, phase)
+        if isinstance(error, _Reserved):
+            advice = "info['restarted'] is how max_restarts marks a rebuilt env. Rename it, or drop it with info_keys"
+            return Failure(EnvError(f"env {ids[0]}, in {phase}: {advice}", ids, phase), ids, phase, ours=True)
         if isinstance(error, Misfit):
             what = "reward" if isinstance(error, _RewardMisfit) else "observation"
             return Failure(error.named(what, ids, phase), ids, phase, ours=True)
@@ -372,6 +388,14 @@ class Group:
 def unsendable(error: Unsendable, phase: str) -> Failure:
     named = EnvError(f"env {error.env_id}, in {phase}: {error}", [error.env_id], phase)
     return Failure(named, [error.env_id], phase, ours=True)
+
+
+def _opened(options: Parcel | None) -> Any:
+    return None if options is None else copy_data(unseal(options))
+
+
+class _Reserved(Exception):
+    pass
 
 
 class _RewardMisfit(Misfit):

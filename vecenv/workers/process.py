@@ -20,6 +20,7 @@ import psutil
 from vecenv.errors import EnvTimeout, WorkerDied, name_envs
 from vecenv.options import Options
 from vecenv.workers import child, reaper
+from vecenv.workers.block import past_stdio
 from vecenv.workers.channel import Channel
 from vecenv.workers.group import PHASES
 from vecenv.workers.status import BEGUN, DOING, StatusFile
@@ -81,7 +82,7 @@ class Child:
         with contextlib.ExitStack() as undo:
             self.status = StatusFile.create()
             undo.callback(self.status.close)
-            ours, theirs = socket.socketpair()
+            ours, theirs = (socket.socket(fileno=past_stdio(end.detach())) for end in socket.socketpair())
             with theirs:
                 self.channel = Channel(undo.enter_context(ours), self.status.to_worker, self.status.to_parent)
                 undo.callback(self.channel.unmap)
@@ -89,6 +90,8 @@ class Child:
                 self._launch([theirs.fileno(), self.status.fd, block_fd], options, inherited)
             undo.pop_all()
         self.pid: int = self._process.pid
+        self._identity = psutil.Process(self.pid)
+        self._swept = self._released = False
 
     def _launch(self, fds: list[int], options: Options, inherited: Any) -> None:
         threads = options.worker_threads
@@ -110,6 +113,8 @@ class Child:
         self._process.start()
 
     def exit_code(self) -> int | None:
+        if self._released:
+            return 0
         process = self._process
         code: int | None = process.poll() if isinstance(process, subprocess.Popen) else process.exitcode
         return code
@@ -148,8 +153,11 @@ class Child:
         when = "while idle" if phase == "idle" else f"in {phase}"
         return WorkerDied(f"{name_envs(ids)}, {when}: worker process {self.pid} {how}.{lost}{self._dump()}", ids, phase)
 
-    def check_progress(self) -> None:
-        """Raise `EnvTimeout` if the status has not changed for `env_timeout`. That costs the worker no clock reads."""
+    def check_progress(self, rebuild_grace: float) -> None:
+        """Raise `EnvTimeout` if the status has not changed for `env_timeout`. That costs the worker no clock reads.
+
+        Constructing an env gets `rebuild_grace` seconds more.
+        """
         if self._timeout is None:
             return
         status, now = self.status.words.tolist(), time.monotonic()
@@ -158,16 +166,14 @@ class Child:
         if now - self._seen[1] <= self._timeout:
             return
         ids, phase = self.doing()
-        if phase in ("idle", "construct"):
-            if psutil.Process(self.pid).status() != psutil.STATUS_STOPPED:
+        if phase == "idle" or (phase == "construct" and now - self._seen[1] <= self._timeout + rebuild_grace):
+            if self._identity.status() != psutil.STATUS_STOPPED:
                 return
             raise EnvTimeout(f"{name_envs(ids)}, {phase}: worker process {self.pid} is stopped by a signal", ids, phase)
         if self.status.words.tolist() == status:
-            raise EnvTimeout(
-                f"{name_envs(ids)}, in {phase}: no answer within env_timeout={self._timeout:g} s.{self.stack()}",
-                ids,
-                phase,
-            )
+            more = f" and {rebuild_grace:.0f} s for a rebuild" if phase == "construct" else ""
+            text = f"{name_envs(ids)}, in {phase}: no answer within env_timeout={self._timeout:g} s{more}."
+            raise EnvTimeout(text + self.stack(), ids, phase)
 
     def stack(self) -> str:
         """Have the worker write its stack. Its signal handler does that without the GIL."""
@@ -188,20 +194,25 @@ class Child:
 
     def release(self) -> None:
         """Free what the parent holds of a worker that has been swept."""
-        if self.wait(time.monotonic() + reaper.SIGNAL_GRACE) and not isinstance(self._process, subprocess.Popen):
+        if self._released:
+            return
+        exited, self._released = self.wait(time.monotonic() + reaper.SIGNAL_GRACE), True
+        if exited and not isinstance(self._process, subprocess.Popen):
             self._process.close()
         self.channel.close()
         self.channel.unmap()
         self.status.close()
 
 
-def end(children: list[Child], guard: Guard) -> None:
+def sweep(children: list[Child], guard: Guard) -> None:
     """End these workers and all that they started, now."""
-    # A worker that is gone no longer owns its pid. Its group's id stays reserved while the group has members.
-    reaper.sweep({one.pid: one.tag for one in children})
+    children = [one for one in children if not one._swept]
+    # The pid of a worker that has been reaped may be another process's by now. Its tag is then all that is matched.
+    reused = {one for one in children if not one._identity.is_running() and psutil.pid_exists(one.pid)}
+    reaper.sweep({-one.pid if one in reused else one.pid: one.tag for one in children})
     for one in children:
+        one._swept = True
         guard.tell("-", one)
-        one.release()
 
 
 class _Inherited(int):

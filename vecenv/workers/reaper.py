@@ -20,7 +20,7 @@ SIGNAL_GRACE = 0.5
 def sweep(workers: dict[int, str]) -> None:
     """End the workers (pid -> tag) and their offspring: SIGTERM, then SIGKILL."""
     for method in ("terminate", "kill"):
-        found = _family(workers)
+        found = _family(workers) if workers else []
         if not found:
             return
         for process in found:
@@ -82,7 +82,7 @@ def _guard(parent: int) -> None:
         if line[0] == "+":
             workers[int(pid)] = tag
         else:
-            del workers[int(pid)]
+            workers.pop(int(pid), None)
     import psutil
 
     _wait([process for pid in workers if (process := _attempt(psutil.Process, pid))], ORPHAN_GRACE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
 import secrets
@@ -14,7 +15,7 @@ from typing import Any
 from vecenv.errors import name_envs
 from vecenv.machine import usable_cores
 from vecenv.parcels import seal_for_worker
-from vecenv.workers import process, reaper
+from vecenv.workers import process
 from vecenv.workers.base import Crew, Worker
 from vecenv.workers.channel import ONE_EMPTY, Frame, frame
 from vecenv.workers.child import Setup
@@ -29,6 +30,8 @@ from vecenv.workers.waiter import Waiter
 _SPIN = 1e-3
 # After an interrupt, a worker has this long to finish what it was doing before it is replaced.
 RESYNC_GRACE = 2.0
+# Beyond `env_timeout`, rebuilding an env may take this many times the runner's first start-up, and these seconds.
+_REBUILD_FACTOR, _REBUILD_SECONDS = 10, 10.0
 
 
 def attach_request(slots: Slots) -> Request:
@@ -46,6 +49,7 @@ class ProcessWorker(Worker):
         self._backlog = backlog
         self._encoded: tuple[Any, bytes] = (None, b"")
         self._lost: Exception | None = None
+        self._created, self._rebuild_grace = time.monotonic(), math.inf
 
     def adopt(self, child: process.Child | None) -> None:
         self.child, self._lost = child, None
@@ -57,6 +61,8 @@ class ProcessWorker(Worker):
 
     def post(self, request: Request) -> None:
         if request is not self._encoded[0]:
+            if request[0] == "_attach" and self._rebuild_grace == math.inf:  # the first construction is over
+                self._rebuild_grace = _REBUILD_FACTOR * (time.monotonic() - self._created) + _REBUILD_SECONDS
             self._encoded = (request, frame(pickle.dumps(request, pickle.HIGHEST_PROTOCOL)))
         try:
             self.child.channel.send(self._encoded[1], self._blocked)
@@ -95,7 +101,7 @@ class ProcessWorker(Worker):
             raise self._lost
         if self.child.exit_code() is not None:
             raise self.child.death()
-        self.child.check_progress()
+        self.child.check_progress(self._rebuild_grace)
 
 
 class SubprocCrew(Crew):
@@ -151,10 +157,11 @@ class SubprocCrew(Crew):
 
     def replace(self, worker: ProcessWorker) -> None:
         if worker.child is not None:
-            old = worker.child
-            self._waiter.remove(old.channel)
-            worker.adopt(None)
-            process.end([old], self._guard)
+            # It stays the worker's child until it is gone, so that after an interrupt `stop` or a retry ends it.
+            worker.child.channel.torn = True
+            self._waiter.remove(worker.child.channel)
+            self.abandon(worker)
+            worker.child.release()
         self._launch(worker)
         self._set_up(worker)
 
@@ -206,10 +213,12 @@ class SubprocCrew(Crew):
             for worker in self.workers:
                 worker.adopt(None)
             if self._guard:
-                process.end(children, self._guard)
+                process.sweep(children, self._guard)
+                for child in children:
+                    child.release()
                 self._guard.stop()
         return failures, complaints
 
     def abandon(self, worker: ProcessWorker) -> None:
         if worker.child:
-            reaper.sweep({worker.child.pid: worker.child.tag})
+            process.sweep([worker.child], self._guard)

@@ -42,8 +42,8 @@ class Waiter:
 
     def remove(self, channel: Channel) -> None:
         self._inboxes = [entry for entry in self._inboxes if entry[0] is not channel.inbox]
-        self._poller.unregister(channel.fd)
-        del self._owners[channel.fd]
+        if self._owners.pop(channel.fd, None):
+            self._poller.unregister(channel.fd)
 
     def wait(self, timeout: float | None) -> list[Any]:
         """The owners of the channels that have something to receive."""
