@@ -54,6 +54,7 @@ class Pool:
         # True while requests and replies are being moved. Found true afterwards, it tells of an interrupt.
         self.busy = False
         self.stopped = False
+        self.slow_waits = 0  # in a row, of those longer than the crew's `slow_from`
         self.failure: tuple[type[VecEnvError], str, list[int], str] | None = None  # as text: no frames kept alive
 
     def build(self) -> list[tuple[Any, ...]]:
@@ -97,10 +98,11 @@ class Pool:
     def wait(self, job: Job, timeout: float | None = None) -> bool:
         """Say whether the job finished in time."""
         if timeout is None:
-            self.busy = True
+            self.busy, start = True, time.perf_counter()
             while job.waiting:
                 self._receive(_TICK)
             self.busy = False
+            self.slow_waits = self.slow_waits + 1 if time.perf_counter() - start > self.crew.slow_from else 0
             return True
         deadline = time.monotonic() + timeout
         while job.waiting and self.poll(deadline):

@@ -16,6 +16,7 @@ from vecenv.calls import Calls
 from vecenv.lifecycle import EnvIds
 from vecenv.pool import Job
 from vecenv.resets import seeds_by_env, split_reset_mask
+from vecenv.workers import openmp
 from vecenv.workers.slots import SPARE
 
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -130,6 +131,8 @@ class VectorEnv(Calls):
             or self._check_ended
         ):
             self._require_idle("step", ids)
+        if pool.slow_waits > 3:
+            openmp.release_threads()
         slot = pool.slots.free_slot() if ids is None else SPARE
         plain = ids is None and type(actions) is np.ndarray and actions.shape == self._plain_shape
         if plain and (known := self._plain.get((slot, actions.dtype))):

@@ -35,8 +35,8 @@ _PACKAGES = "vecenv numpy gymnasium stable-baselines3 tianshou torchrl torch num
 def configure(parser: argparse.ArgumentParser) -> None:
     targets.add_env_arguments(parser, optional=True)
     parser.add_argument("--policy-ms", type=at_least(0, float), default=0.0, metavar="MS", help="inference a step")
-    parser.add_argument("--seconds", type=at_least(0.001, float), default=0.25, help="length of a turn (0.25)")
-    parser.add_argument("--rounds", type=at_least(1), default=5, help="turns for each contender (5)")
+    parser.add_argument("--seconds", type=at_least(0.001, float), default=0.1, help="length of a turn (0.1)")
+    parser.add_argument("--rounds", type=at_least(1), default=11, help="turns for each contender (11)")
     which = parser.add_mutually_exclusive_group()
     which.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), metavar="NAME", help=", ".join(WORKLOADS))
     for name, summary in _SUITES.items():

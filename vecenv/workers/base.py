@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -39,6 +40,7 @@ class Crew(ABC):
 
     in_process: ClassVar[bool] = False
     shares_memory: ClassVar[bool] = False  # whether groups write to the parent's slots themselves
+    slow_from = math.inf  # seconds a step takes, from which the caller's idle OpenMP threads are released before it
     seal: Seal = staticmethod(seal_for_worker)  # for actions
     seal_argument: Seal = staticmethod(seal_for_worker)  # for options, attributes and the arguments of calls
 

@@ -15,7 +15,7 @@ from typing import Any
 from vecenv.errors import name_envs
 from vecenv.machine import usable_cores
 from vecenv.parcels import seal_for_worker
-from vecenv.workers import process
+from vecenv.workers import openmp, process
 from vecenv.workers.base import Crew, Worker
 from vecenv.workers.channel import ONE_EMPTY, Frame, frame
 from vecenv.workers.child import Setup
@@ -111,6 +111,8 @@ class SubprocCrew(Crew):
     def start(self) -> None:
         cores = usable_cores()
         slices = self.split(cores)
+        if 2 * len(slices) > cores:
+            self.slow_from = openmp.worth_it_from(cores)
         if self.options.context == "fork":
             self.open(slices, [self.factories[ids.start : ids.stop].__getitem__ for ids in slices], cores)
         else:
