@@ -81,6 +81,17 @@ class Flawed(gym.Env):
         self.strike("close")
 
 
+class OneConnection(Flawed):
+    """The first env of a process to close takes the others' connection with it."""
+
+    connected = True
+
+    def close(self):
+        if not OneConnection.connected:
+            raise ConnectionError("not connected")
+        OneConnection.connected = False
+
+
 class Unseeded(Flawed):
     def reset(self, *, seed=None, options=None):
         return super().reset()
@@ -99,6 +110,7 @@ class _OneWay:
 
 
 does_not_unpickle = functools.partial(_holding, _OneWay())
+holds_its_env = functools.partial(gym.Wrapper, gym.make("CartPole-v1"))
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 import hashlib
 import pickle
 import random
@@ -95,7 +96,7 @@ class Audit(gym.Env[Any, Any]):
             raise TypeError(f"reset() must return (observation, info), got {result!r:.200}")
         when = f"in a reset after {self._steps} steps" if self._steps else "in the first reset"
         self._examine_info(result[1], when)
-        return 0, self._report(self._examine_observation(result[0], when))
+        return 0, self._report(self._examine_observation(result[0], when), when)
 
     def step(self, action: int) -> tuple[int, float, bool, bool, dict[str, Any]]:
         drawn = self._actions.sample()
@@ -110,7 +111,7 @@ class Audit(gym.Env[Any, Any]):
         self._costs.append((seconds, self._examine_info(info, when)))
         flags = bool(terminated), bool(truncated)
         values = [*self._examine_observation(obs, when), self._examine_reward(reward, when), flags]
-        return 0, 0.0, *flags, self._report(values)
+        return 0, 0.0, *flags, self._report(values, when)
 
     def conform(self) -> Notes:
         """Run Gymnasium's own checker."""
@@ -154,9 +155,9 @@ class Audit(gym.Env[Any, Any]):
             self._subjects.add((check, subject))
             self._notes.append((subject, Finding(check, severity, problem, advice)))
 
-    def _report(self, values: list[Any]) -> dict[str, Any]:
+    def _report(self, values: list[Any], when: str) -> dict[str, Any]:
         notes, self._notes = self._notes, []
-        return {"digest": _digest(values)} | ({"findings": notes} if notes else {})
+        return {"digest": f"{when}: {_digest(values)}"} | ({"findings": notes} if notes else {})
 
     def _watched(self, phase: str, call: Callable[[], Any]) -> tuple[Any, float]:
         before, started = _global_generators(), time.perf_counter()
@@ -246,7 +247,9 @@ def _unreachable(cause: BaseException | None) -> Finding:
     )
 
 
+@functools.cache
 def unpack(shipment: bytes) -> Callable[[], Any]:
+    """Once in each process: as in a run, the envs of a worker share what their factory holds."""
     return pickle.loads(shipment)(0)  # type: ignore[no-any-return]
 
 

@@ -84,6 +84,7 @@ class _Check:
         self._subjects: set[tuple[str, str]] = set()  # several envs report the same things
         # Even the import of the user's module happens in a worker.
         self._by_name = functools.partial(targets.factory_of, argparse.Namespace(env=args.env, kwargs=args.kwargs))
+        self._played = 0  # steps since the last seeded reset
         self._slowest = 0.0  # seconds, of any reset or step
         self._reference: np.ndarray | None = None  # the first digests of a lone env, if they reproduce
 
@@ -115,8 +116,6 @@ class _Check:
                 self.findings.append(Finding("seed", severity, problem, advice))
             else:
                 self._reference = digests[:, 0]
-            with self._failures("closing"):
-                envs.call("close")
         return shipment  # type: ignore[no-any-return]
 
     def _by_gymnasium(self) -> None:
@@ -152,6 +151,8 @@ class _Check:
         envs = ShmemVectorEnv([Audit] * count, **{"env_timeout": self._args.timeout, **options})
         try:
             yield envs
+            with self._failures("closing"):
+                envs.call("close")
         except _Stopped:
             envs.close(terminate=True)
             raise
@@ -167,13 +168,15 @@ class _Check:
         actions = np.zeros(envs.num_envs, np.int64)
         digests: list[np.ndarray] = []
         last = time.monotonic()
-        deadline = last + seconds
-        while len(digests) <= steps and (len(digests) < 2 or last < deadline):
+        deadline, ended, self._played = last + seconds, False, 0
+        while self._played < steps and (not self._played or last < deadline):
             with self._failures("stepping" if digests else "resetting"):
                 if digests:
                     _, _, terminated, truncated, info = envs.step(actions)
-                    self.steps += counted
-                    self.episodes += counted and bool(terminated[0] or truncated[0])
+                    self._played += not ended  # what follows an episode's end is its reset
+                    ended = bool(terminated[0] or truncated[0])
+                    if counted:
+                        self.steps, self.episodes = self._played, self.episodes + ended
                 else:
                     _, info = envs.reset(seed=[_SEED] * envs.num_envs)
             digests.append(info["digest"])
@@ -204,7 +207,7 @@ class _Check:
 
     def _failure(self, doing: str, error: Exception) -> Finding:
         doing = "resetting" if getattr(error, "phase", "") == "autoreset" else doing
-        when = f"while {doing} the env" + f", after {self.steps} steps" * (doing in ("resetting", "stepping"))
+        when = f"while {doing} the env" + f", after {self._played} steps" * (doing in ("resetting", "stepping"))
         # The runner's own words for the env and the phase are about the stand-in.
         detail = _without_our_frames(str(error).partition(": ")[2])
         if isinstance(error, EnvTimeout):
@@ -224,10 +227,7 @@ def _without_our_frames(trace: str) -> str:
 
 
 def _divergence(left: np.ndarray, right: np.ndarray) -> str | None:
-    for step, (one, other) in enumerate(zip(left, right, strict=False)):
-        if one != other:
-            return f"at step {step}" if step else "at the reset"
-    return None
+    return next((one.partition(":")[0] for one, other in zip(left, right, strict=False) if one != other), None)
 
 
 def _render(result: dict[str, Any]) -> str:
