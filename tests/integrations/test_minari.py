@@ -57,6 +57,14 @@ def test_episodes_come_back_unchanged(space):
     assert len(loaded.sample_episodes(6)) == 6
 
 
+def test_dict_keys_keep_their_order():
+    inner = spaces.Dict([(10, spaces.Discrete(4)), (9, spaces.Discrete(5)), (1, spaces.Discrete(6))])
+    space = spaces.Dict([("z/z", spaces.Discrete(2)), ("a", spaces.Tuple([spaces.Discrete(3), inner]))])
+    to_dataset(filled([partial(Sampler, space)]), "ordered-v0")
+    loaded = from_dataset("ordered-v0")
+    assert repr(loaded.observation_space) == repr(loaded.action_space) == repr(space)
+
+
 def test_minari_loads_lossless_images():
     buffer = filled([partial(Sampler, IMAGE)], amount={"episodes": 1}, compress=True)
     to_dataset(buffer, "noise-v0", author="me", description="noise")

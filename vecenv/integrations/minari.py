@@ -19,6 +19,7 @@ __all__ = ["from_dataset", "to_dataset"]
 
 _EXTRAS = "vecenv_extras"  # the info key that holds a policy's extras, which have no field in Minari
 _KEYS = "vecenv_keys"  # in the metadata: stored name -> key, for the keys that HDF5 cannot take
+_OUTLINES = "vecenv_outlines"  # in the metadata: both spaces' keys in their order, which Minari sorts as it loads
 _ENV_ID = "vecenv_env_id"  # in an episode's metadata
 _STORABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
 
@@ -60,7 +61,9 @@ def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
                 **metadata,
             )
         dataset.storage.update_episode_metadata({_ENV_ID: env_id} for env_id in writer.env_ids)
-        dataset.storage.update_metadata({_KEYS: {name: key for name, key in writer.keys.items() if name != key}})
+        keys = {name: key for name, key in writer.keys.items() if name != key}
+        outlines = [_outline(writer.observation_space), _outline(writer.action_space)]
+        dataset.storage.update_metadata({_KEYS: keys, _OUTLINES: outlines})
     except BaseException:
         shutil.rmtree(_path(dataset_id), ignore_errors=True)  # half a dataset would take up the id
         raise
@@ -77,14 +80,16 @@ def from_dataset(dataset_id: str, **buffer_options: Any) -> ReplayBuffer:
             f"with `minari download {dataset_id}`"
         )
     dataset = _minari().load_dataset(dataset_id)
-    keys = dataset.storage.metadata.get(_KEYS, {})
+    metadata = dataset.storage.metadata
+    keys = metadata.get(_KEYS, {})
+    observation_outline, action_outline = metadata.get(_OUTLINES, (None, None))
 
     def key_of(name: str) -> Any:
         return keys.get(name, name)
 
     buffer = ReplayBuffer(
-        observation_space=_renamed_space(dataset.observation_space, key_of),
-        action_space=_renamed_space(dataset.action_space, key_of),
+        observation_space=_renamed_space(_ordered(dataset.observation_space, observation_outline), key_of),
+        action_space=_renamed_space(_ordered(dataset.action_space, action_outline), key_of),
         **{"capacity": max(dataset.total_steps, 1), "info_keys": "all", **buffer_options},
     )
     for batch in _batches(dataset, Layout(buffer.observation_space), key_of):
@@ -218,6 +223,18 @@ def _renamed(tree: Any, rename: Callable[[Any], Any], as_dict: Any = dict, as_tu
 def _renamed_space(space: spaces.Space[Any], rename: Callable[[Any], Any]) -> Any:
     layout = Layout(space)
     return _renamed(layout.unflatten([leaf.space for leaf in layout.leaves]), rename, spaces.Dict, spaces.Tuple)
+
+
+def _outline(space: spaces.Space[Any]) -> Any:
+    layout = Layout(space)
+    return layout.unflatten([None] * len(layout.leaves))
+
+
+def _ordered(space: Any, outline: Any) -> Any:
+    """Spaces compare equal in any order, but flattening an observation follows it."""
+    if isinstance(outline, dict):
+        return spaces.Dict([(name, _ordered(space[name], part)) for name, part in outline.items()])
+    return space if outline is None else spaces.Tuple(map(_ordered, space, outline))
 
 
 def _path(dataset_id: str) -> Any:
