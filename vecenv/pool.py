@@ -24,7 +24,7 @@ _TICK = 0.05
 CLOSE_GRACE = 3.0
 
 
-Posts = Iterable[tuple[Worker, Request]]
+Posts = Sequence[tuple[Worker, Request]]
 
 
 class Job:
@@ -89,6 +89,10 @@ class Pool:
     def submit(self, job: Job, posts: Posts) -> Job:
         """Post the requests. The pool is then busy until a `wait` ends, or the caller has noted the job for later."""
         self.busy = True
+        if self.crew.neighbour and len(posts) == len(self.workers):
+            # Last, since waking it may take this core before the others have been asked.
+            after = self.crew.neighbour() + 1
+            posts = [*posts[after:], *posts[:after]]
         for worker, request in posts:
             worker.post(request)
             worker.unanswered.append((job, request))

@@ -41,6 +41,7 @@ class Crew(ABC):
     in_process: ClassVar[bool] = False
     shares_memory: ClassVar[bool] = False  # whether groups write to the parent's slots themselves
     slow_from = math.inf  # seconds a step takes, from which the caller's idle OpenMP threads are released before it
+    neighbour: Callable[[], int] | None = None  # the index of the worker that shares the caller's core now
     seal: Seal = staticmethod(seal_for_worker)  # for actions
     seal_argument: Seal = staticmethod(seal_for_worker)  # for options, attributes and the arguments of calls
 

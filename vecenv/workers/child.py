@@ -168,7 +168,7 @@ class _Server:
 
     def _setup(self, setup: Setup) -> None:
         sys.argv = setup.argv
-        self._waiter.spin = setup.spin
+        self._waiter.allow_spin(setup.spin)
         self._home = None if setup.core is None else Home(setup.core)
         self._group = Group(setup.ids, setup.factories or self._inherited, setup.rules, self._status.words, remote=True)
 

@@ -10,12 +10,21 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import os
+from collections.abc import Callable
 
 
 def home_cores(workers: int) -> list[int | None]:
     """A core for each worker, or None for each where the scheduler is better left alone."""
     allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     return [*allowed] if len(allowed) == workers > 1 else [None] * workers
+
+
+def neighbour_finder(cores: list[int | None]) -> Callable[[], int] | None:
+    """A function that gives the index of the worker whose core the caller is on, where workers have cores."""
+    if cores[0] is None:
+        return None
+    index, current = {core: i for i, core in enumerate(cores)}, ctypes.PyDLL(None).sched_getcpu
+    return lambda: index.get(current(), 0)
 
 
 class Home:

@@ -21,7 +21,7 @@ from vecenv.workers.channel import ONE_EMPTY, Frame, frame
 from vecenv.workers.child import Setup
 from vecenv.workers.failures import Failure
 from vecenv.workers.group import Reply, Request
-from vecenv.workers.placement import home_cores
+from vecenv.workers.placement import home_cores, neighbour_finder
 from vecenv.workers.shipping import ship
 from vecenv.workers.slots import Slots
 from vecenv.workers.waiter import Waiter
@@ -128,6 +128,7 @@ class SubprocCrew(Crew):
         self._backlog: set[ProcessWorker] = set()
         self.workers = [ProcessWorker(ids, source, self._backlog) for ids, source in zip(slices, sources, strict=True)]
         self._cores = dict(zip(self.workers, home_cores(len(slices)), strict=True))
+        self.neighbour = neighbour_finder(list(self._cores.values()))
         self._guard = process.Guard()
         # All are launched before any is spoken to, so that they start side by side.
         for worker in self.workers:

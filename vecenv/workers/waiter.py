@@ -3,11 +3,12 @@
 Waking a sleeping core costs tens of microseconds, and far more in a busy virtual machine: as much as a batch of cheap
 steps. So a wait first spins, yielding to whatever has work. But a spin that runs out has taken a core from a policy's
 inference for nothing, and a yield to an unrelated busy process loses a whole time slice. Each waiter therefore keeps
-an account, in seconds, of what spinning has saved and cost, and spins only while it is in credit.
+an account, in seconds, of what spinning has saved and cost, and pauses when it is in debt.
 """
 
 from __future__ import annotations
 
+import math
 import os
 import platform
 import select
@@ -20,16 +21,15 @@ from vecenv.workers.channel import LATEST, READ, WATCHING, Channel
 # Mailboxes need memory barriers, which Python lacks. x86 keeps stores in order, and there a lock is a full fence.
 _ORDERED = platform.machine() in ("x86_64", "AMD64")
 
-_HIT = 150e-6  # a spin that ended in a frame
-_MISS = 200e-6  # one that ran out; the time by which it overran is charged too
-_RETRY = 50e-6  # a sleep so short that a spin would have hit
+_HIT = 300e-6  # saved by a spin that ends in a frame. One that runs out is charged its whole time.
 _LONGEST_CHARGE = 4e-3
-_MOST_CREDIT = 20e-3
+_MOST_CREDIT = 30e-3
+_PAUSE = 25  # times the debt, before spinning is tried again: at worst, 4% of the time is lost
 
 
 class Waiter:
     def __init__(self, spin: float) -> None:
-        self.spin = spin
+        self.allow_spin(spin)
         self._poller = select.poll()
         self._owners: dict[int, Any] = {}
         self._inboxes: list[tuple[memoryview, Any]] = []
@@ -47,15 +47,14 @@ class Waiter:
 
     def wait(self, timeout: float | None) -> list[Any]:
         """The owners of the channels that have something to receive."""
-        end = perf_counter() + self.spin
-        spinning = self._credit > 0 and timeout != 0
-        if spinning:
+        start = perf_counter()
+        if start > self._paused_until and timeout != 0:
             if not self._watching and _ORDERED:
                 self._watch(True)
             while not (ready := self._unread() if _ORDERED else self._readable(0)):
                 os.sched_yield()
-                if (late := perf_counter() - end) > 0:
-                    self._credit -= _MISS + min(late, _LONGEST_CHARGE)
+                if (spent := perf_counter() - start) > self._spin:
+                    self._charge(min(spent, _LONGEST_CHARGE))
                     break
             else:
                 if self._credit < _MOST_CREDIT:
@@ -65,10 +64,15 @@ class Waiter:
             self._watch(False)
             if ready := self._unread():
                 return ready
-        ready = self._readable(None if timeout is None else timeout * 1000)
-        if not spinning and timeout != 0 and perf_counter() < end:
-            self._credit += _RETRY
-        return ready
+        return self._readable(None if timeout is None else timeout * 1000)
+
+    def allow_spin(self, seconds: float) -> None:
+        self._spin, self._paused_until = seconds, 0.0 if seconds else math.inf
+
+    def _charge(self, seconds: float) -> None:
+        self._credit -= seconds
+        if self._credit < 0:
+            self._credit, self._paused_until = 0.0, perf_counter() - _PAUSE * self._credit
 
     def _unread(self) -> list[Any]:
         ready = []
