@@ -21,18 +21,16 @@ from vecenv.machine import process_memory, usable_cores
 _PERCENTILES = (50, 90, 99, 100)
 # A simpler setting wins unless another beats it by more than the noise.
 _MARGIN = 1.03
+# An env that computes for less than this share of its time gains from a worker of its own, up to this many.
+_WAITING, _MOST_WORKERS = 0.25, 64
 
 
 def run(args: argparse.Namespace, think: Callable[[], object] | None) -> dict[str, Any]:
     factory = targets.factory_of(args)
     with targets.construction_errors(args):
         task = Task.of(factory, args.num_envs or max(8, 2 * usable_cores()), think)
-    costs = _costs(factory, 2 * args.seconds)
-    cores, memory = usable_cores(), {}
-    counts = sorted({min(count, task.num_envs) for count in (max(1, cores // 2), cores, 2 * cores, 4 * cores)})
-    settings: list[dict[str, Any]] = [{"backend": "dummy"}]
-    settings += [{"backend": "shmem", "num_workers": count} for count in counts]
-    settings += [{"backend": "subproc", "num_workers": min(cores, task.num_envs)}]
+    costs, computing = _costs(factory, 2 * args.seconds)
+    settings, memory = _settings(task.num_envs, usable_cores(), computing), {}
 
     @contextlib.contextmanager
     def weighed(contender: Contender, task: Task) -> Iterator[Turn]:
@@ -46,7 +44,8 @@ def run(args: argparse.Namespace, think: Callable[[], object] | None) -> dict[st
 
     ours = [contenders.ours(**setting) for setting in settings]
     entrants = [Contender(one.name, one.role, functools.partial(weighed, one)) for one in ours]
-    result = race.race(task, [*entrants, *contenders.PEERS, *contenders.REFERENCES], args.seconds, args.rounds)
+    # Every contender keeps its own envs alive, and a user's may be large, so of the peers only Gymnasium runs.
+    result = race.race(task, [*entrants, *contenders.GYMNASIUM, *contenders.REFERENCES], args.seconds, args.rounds)
     rows = result["runners"][: len(settings)]
     for row in rows:
         row["memory_mb"] = memory[row["name"]] / 1e6
@@ -55,8 +54,18 @@ def run(args: argparse.Namespace, think: Callable[[], object] | None) -> dict[st
     return result | costs | {"env": args.env, "fastest": best, "make": _make_line(args, task.num_envs, best)}
 
 
-def _costs(factory: Factory, seconds: float) -> dict[str, dict[str, float]]:
-    """Percentiles of one env's step and reset, in milliseconds."""
+def _settings(num_envs: int, cores: int, computing: float) -> list[dict[str, Any]]:
+    """The simplest first."""
+    counts = [max(1, cores // 2), cores, 2 * cores, 4 * cores, *[_MOST_WORKERS] * (computing < _WAITING)]
+    return [
+        {"backend": "dummy"},
+        *({"backend": "shmem", "num_workers": count} for count in sorted({min(count, num_envs) for count in counts})),
+        {"backend": "subproc", "num_workers": min(cores, num_envs)},
+    ]
+
+
+def _costs(factory: Factory, seconds: float) -> tuple[dict[str, dict[str, float]], float]:
+    """Percentiles of one env's step and reset, in milliseconds, and the share of its time that it spends computing."""
     steps: list[float] = []
     resets: list[float] = []
 
@@ -72,14 +81,16 @@ def _costs(factory: Factory, seconds: float) -> dict[str, dict[str, float]]:
         env.step(actions[0])  # Gymnasium's checker runs in the first of each
         while len(resets) < 3:
             timed(resets, env.reset)
-        deadline = time.perf_counter() + seconds
-        while time.perf_counter() < deadline or not steps:
+        started, computed = time.perf_counter(), time.thread_time()
+        while time.perf_counter() < started + seconds or not steps:
             if any(timed(steps, env.step, actions[len(steps) % len(actions)])[2:4]):
                 timed(resets, env.reset)
-    return {
+        computing = (time.thread_time() - computed) / (time.perf_counter() - started)
+    percentiles = {
         name: {f"p{p}": float(np.percentile(times, p)) for p in _PERCENTILES}
         for name, times in {"step_ms": steps, "reset_ms": resets}.items()
     }
+    return percentiles, computing
 
 
 def _make_line(args: argparse.Namespace, num_envs: int, setting: dict[str, Any]) -> str:
