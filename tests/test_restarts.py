@@ -22,13 +22,18 @@ def budget(tmp_path):
     return budget
 
 
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("fault", ["raise", "segfault", "hang"])
+# The whole table runs on shmem, and a diagonal of it on the backends that differ only in transport.
+DIAGONAL = [("raise", SAME), ("segfault", NEXT), ("hang", DISABLED)]
+LOSSES = [
+    *(("shmem", fault, mode) for fault, _ in DIAGONAL for mode in MODES),
+    *(("dummy", "raise", mode) for mode in MODES),
+    *(("subproc", *case) for case in DIAGONAL),
+    *(pytest.param("ray", *case, marks=pytest.mark.xdist_group("ray")) for case in DIAGONAL),
+]
+
+
+@pytest.mark.parametrize(("backend", "fault", "mode"), LOSSES, indirect=["backend"])
 def test_lost_envs_are_truncated_and_rebuilt(build, backend, budget, fault, mode):
-    if backend != "shmem" and (fault, mode) not in (("raise", SAME), ("segfault", NEXT), ("hang", DISABLED)):
-        pytest.skip("the backends differ only in transport, so a diagonal of the table serves")
-    if backend == "dummy" and fault != "raise":
-        pytest.skip("needs a worker process")
     factories = one_faulty(length=9, phase="step", fault=fault, at=1, budget=budget(1))
     factories = [lambda f=f: f(width=30_000) for f in factories]
     envs = build(backend, factories, max_restarts=1, autoreset_mode=mode, env_timeout=0.5 if fault == "hang" else None)

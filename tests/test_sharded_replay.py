@@ -382,6 +382,17 @@ def test_one_limiter_governs_all_shards(sharded):
     assert len(check_every_row(buffer)) == 26  # the steps that had to wait were kept
 
 
+def test_a_sampler_with_nothing_to_draw_lets_an_add_through(sharded):
+    limiter = vecenv.RateLimiter(samples_per_insert=1, min_size=6, tolerance=8, timeout=0.2)
+    buffer = sharded(limiter=limiter, max_staleness=0)
+    buffer.extend(steps_of(0, [0, 1], 3))
+    buffer.extend(steps_of(0, [2, 3], 3))
+    buffer.version = 5
+    assert not buffer.can_sample(1)
+    buffer.extend(steps_of(0, [4, 5], 3))
+    assert set(buffer.sample(4).obs[:, 1]) <= {4, 5}
+
+
 def test_a_node_is_removed_in_mid_collection(cluster, sharded, tmp_path):
     node = add_node(cluster, resources={"doomed": 1})
     places = [{"resources": {name: 1}} for name in ("doomed", "far", "far")]

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import psutil
 
@@ -112,7 +113,11 @@ def _collect(args: argparse.Namespace, envs: VectorEnv, policy: Callable[..., An
 
             if not len(stats.episode_returns):
                 raise UsageError(f"no episode finished, so {args.minari!r} was not written. Use --episodes")
-            to_dataset(buffer, args.minari)
+            plain_id = args.env in gym.registry and not args.kwargs  # so that Minari can make the env again
+            try:
+                to_dataset(buffer, args.minari, **({"env": args.env} if plain_id else {}))
+            except ValueError as error:
+                raise UsageError(f"--minari {args.minari!r} was not written: {error}") from error
     returns = stats.episode_returns
     return {
         "env": args.env,
@@ -168,7 +173,7 @@ def _render(result: dict[str, Any]) -> str:
         f"{len(returns):,} episodes of {np.mean(result['episode_lengths']):.1f} steps"
         if len(returns)
         else "no episode finished",
-        "memory": f"{result['buffer_bytes'] / 1e6:,.1f} MB for a buffer that holds {result['stored_steps']:,} steps; "
+        "memory": f"{result['buffer_bytes'] / 1e6:,.1f} MB reserved for a buffer that holds {result['stored_steps']:,} steps; "
         f"{result['memory_bytes'] / 1e6:,.0f} MB in all processes",
         "stopped": result["interrupted"] and f"by {result['interrupted']}",
         "saved": result["out"],

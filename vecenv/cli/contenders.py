@@ -30,7 +30,7 @@ Turn = Callable[[float], float]
 
 # Observations from this size on cost more to copy than a near-free env does to step.
 _COPY_BOUND = 1 << 20
-_WAIT_NUM = 4
+_WAIT_NUM = 2  # of 8: at any moment about half of the stragglers are in a long step
 # Peers start a process for each env. Forked, those share the libraries that are loaded already; they step no slower.
 _FORK = "fork" if "fork" in multiprocessing.get_all_start_methods() else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
@@ -12,8 +13,10 @@ Key = TypeVar("Key")
 def take_turns(turns: Mapping[Key, Callable[[float], float]], seconds: float, rounds: int) -> dict[Key, float]:
     """The median of what each `turn(seconds)` measures. A short turn first compiles, and refills the caches."""
     figures: dict[Key, list[float]] = {name: [] for name in turns}
+    shuffler = random.Random(0)
     for _ in range(rounds):
-        for name, turn in turns.items():
+        # In a new order each round, since some leave threads spinning into the next turn.
+        for name, turn in shuffler.sample(list(turns.items()), len(turns)):
             turn(seconds / 5)
             figures[name].append(turn(seconds))
     return {name: statistics.median(each) for name, each in figures.items()}

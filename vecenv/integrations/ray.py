@@ -25,6 +25,7 @@ from vecenv.buffers.reading import GAMMA
 from vecenv.buffers.replay import Path
 from vecenv.buffers.samplers import Annealing
 from vecenv.buffers.values import id_array
+from vecenv.errors import NotEnoughData
 from vecenv.integrations import ray_archive, ray_draws
 from vecenv.integrations.ray_draws import ShardedStats
 from vecenv.integrations.ray_fleet import Fleet, ShardLost
@@ -174,7 +175,9 @@ class ShardedReplay:
         batch_size = integer("batch_size", batch_size)
         if self._fleet.closed or (self._gate is not None and not self._gate.ask("can_sample", batch_size)):
             return False
-        return self._holds_enough(batch_size)
+        if not (enough := self._holds_enough(batch_size)) and self._gate is not None:
+            self._gate.ask("starve", 0)
+        return enough
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set rows' priorities. Ids that have left, or whose shard is lost, are skipped and counted."""
@@ -300,7 +303,12 @@ class ShardedReplay:
             while not self._holds_enough(count) and time.monotonic() < deadline:
                 time.sleep(0.005)
         settings = self.sampler
-        batch, masses, lowest = ray_draws.draw(self._fleet, settings is not None, method, count, options)
+        try:
+            batch, masses, lowest = ray_draws.draw(self._fleet, settings is not None, method, count, options)
+        except NotEnoughData:
+            if self._gate is not None:
+                self._gate.ask("starve", steps)
+            raise
         if settings is not None and self._annealing is not None:
             scale = lowest if settings.normalize == "buffer" else masses.min()
             batch.weight = np.power(scale / masses, self._annealing.beta()).astype(np.float32)

@@ -40,6 +40,12 @@ class _Keeper:
         with self._lock:
             return self._gate.sample_delay(count, len(self)) <= 0
 
+    def starve(self, refund: int) -> None:
+        """There was nothing to draw, so `refund` admitted samples were not taken."""
+        with self._lock:
+            self._gate.samples -= refund
+            self._gate.starve()
+
     def counts(self) -> dict[str, int]:
         with self._lock:
             return self._gate.counts()

@@ -23,8 +23,9 @@ _ORDERED = platform.machine() in ("x86_64", "AMD64")
 
 _HIT = 300e-6  # saved by a spin that ends in a frame. One that runs out is charged its whole time.
 _LONGEST_CHARGE = 4e-3
-_MOST_CREDIT = 30e-3
-_PAUSE = 25  # times the debt, before spinning is tried again: at worst, 4% of the time is lost
+_FIRST_CREDIT, _MOST_CREDIT = 4e-3, 30e-3
+# A debt pauses spinning, for twice as long each time until the account has been full again.
+_FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 0.25
 
 
 class Waiter:
@@ -33,7 +34,7 @@ class Waiter:
         self._poller = select.poll()
         self._owners: dict[int, Any] = {}
         self._inboxes: list[tuple[memoryview, Any]] = []
-        self._credit, self._watching = 0.0, False
+        self._credit, self._pause, self._watching = _FIRST_CREDIT, _FIRST_PAUSE, False
 
     def add(self, channel: Channel, owner: Any) -> None:
         self._owners[channel.fd] = owner
@@ -59,6 +60,8 @@ class Waiter:
             else:
                 if self._credit < _MOST_CREDIT:
                     self._credit += _HIT
+                else:
+                    self._pause = _FIRST_PAUSE
                 return ready
         if self._watching:
             self._watch(False)
@@ -72,7 +75,8 @@ class Waiter:
     def _charge(self, seconds: float) -> None:
         self._credit -= seconds
         if self._credit < 0:
-            self._credit, self._paused_until = 0.0, perf_counter() - _PAUSE * self._credit
+            self._credit, self._paused_until = _FIRST_CREDIT, perf_counter() + self._pause
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     def _unread(self) -> list[Any]:
         ready = []
