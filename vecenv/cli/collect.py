@@ -173,8 +173,8 @@ def _render(result: dict[str, Any]) -> str:
         f"{len(returns):,} episodes of {np.mean(result['episode_lengths']):.1f} steps"
         if len(returns)
         else "no episode finished",
-        "memory": f"{result['buffer_bytes'] / 1e6:,.1f} MB reserved for a buffer that holds {result['stored_steps']:,} steps; "
-        f"{result['memory_bytes'] / 1e6:,.0f} MB in all processes",
+        "memory": f"{result['buffer_bytes'] / 1e6:,.1f} MB reserved for a buffer that holds "
+        f"{result['stored_steps']:,} steps; {result['memory_bytes'] / 1e6:,.0f} MB in use by all processes",
         "stopped": result["interrupted"] and f"by {result['interrupted']}",
         "saved": result["out"],
         "minari": result["minari"],
