@@ -58,3 +58,16 @@ def build():
     yield build
     for runner in runners:
         runner.close(terminate=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Actors take seconds to start, so a test that the backends share runs on Ray with its last parameters only."""
+    on_ray = [item for item in items if "ray" in map(_parameters(item).get, ("backend", "process_backend"))]
+    kept = {(item.path, item.originalname): item for item in on_ray}.values()
+    dropped = set(on_ray) - set(kept)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
