@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from vecenv import info_tables
+from vecenv.info_tables import Table
 from vecenv.layout import object_array
 from vecenv.parcels import Seal, Unsendable, unseal
 
@@ -72,10 +74,24 @@ def _pack_key(key: Any, ids: list[int], values: list[Any], seal: Seal, path: str
     return ids, "sealed", parcels
 
 
-def merge(packs: Sequence[Pack], rows: int, row_of: Mapping[int, int] | None = None) -> dict[Any, Any]:
-    """One vector info of `rows` rows. `row_of` maps env ids to rows, where they are not the same."""
+def as_pack(one: Pack | Table) -> Pack:
+    if not isinstance(one, tuple):
+        return one
+    ids, columns = info_tables.columns(one)
+    return {
+        key: (ids, _PYTHON_FORMS[kind], data.tolist())
+        if kind in _PYTHON_FORMS
+        else (ids, _SCALAR_FORMS[kind], data.tobytes())
+        for key, (kind, data) in columns.items()
+    }
+
+
+def merge(packs: Sequence[Any], rows: int, row_of: Mapping[int, int] | None = None) -> dict[Any, Any]:
+    """One vector info of `rows` rows, from packs and tables. `row_of` maps env ids to rows, where they differ."""
+    if row_of is None and {*map(type, packs)} == {tuple} and (whole := info_tables.merge(packs, rows)):
+        return whole
     by_key: dict[Any, list[tuple[list[int], Any, Any]]] = {}
-    for one in packs:
+    for one in map(as_pack, packs):
         for key, piece in one.items():
             by_key.setdefault(key, []).append(piece)
     merged: dict[Any, Any] = {}
@@ -89,10 +105,10 @@ def merge(packs: Sequence[Pack], rows: int, row_of: Mapping[int, int] | None = N
     return merged
 
 
-def split(packs: Sequence[Pack], rows: int, row_of: Mapping[int, int] | None = None) -> dict[Any, Any]:
+def split(packs: Sequence[Pack | Table], rows: int, row_of: Mapping[int, int] | None = None) -> dict[Any, Any]:
     """In place of `merge`: under "each", one dict for each row, with the values as that env gave them."""
     each: list[dict[Any, Any]] = [{} for _ in range(rows)]
-    for one in packs:
+    for one in map(as_pack, packs):
         for key, piece in one.items():
             for env_id, value in zip(piece[0], _values(key, *piece), strict=True):
                 each[env_id if row_of is None else row_of[env_id]][key] = value

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import time
 import warnings
@@ -23,18 +24,19 @@ _TICK = 0.05
 # Seconds that envs get to close, unless `close` is given a timeout.
 CLOSE_GRACE = 3.0
 
-
+_FIRST = operator.itemgetter(0)
 Posts = Sequence[tuple[Worker, Request]]
 
 
 class Job:
     """One call of the runner's, or one env's step after `send`."""
 
-    __slots__ = ("error", "finished", "ids", "slot", "values", "waiting")
+    __slots__ = ("error", "everyone", "finished", "ids", "slot", "values", "waiting")
 
     def __init__(self, slot: int = 0, ids: list[int] | None = None) -> None:
         self.slot, self.ids = slot, ids
         self.waiting = 0  # replies still to come
+        self.everyone = False  # whether it is one request to every worker
         self.values: list[tuple[int, Any]] = []  # (the worker's first env, its packed infos or values by env id)
         self.error: tuple[int, BaseException] | None = None  # of a call: the lowest env's
         self.finished = 0.0
@@ -89,20 +91,30 @@ class Pool:
     def submit(self, job: Job, posts: Posts) -> Job:
         """Post the requests. The pool is then busy until a `wait` ends, or the caller has noted the job for later."""
         self.busy = True
-        if self.crew.neighbour and len(posts) == len(self.workers):
-            # Last, since waking it may take this core before the others have been asked.
-            after = self.crew.neighbour() + 1
-            posts = [*posts[after:], *posts[:after]]
+        if len(posts) == len(self.workers):
+            requests = dict(posts)
+            posts = [(worker, requests[worker]) for worker in self.crew.order()]
         for worker, request in posts:
             worker.post(request)
             worker.unanswered.append((job, request))
             job.waiting += 1
         return job
 
+    def broadcast(self, job: Job, request: Request) -> Job:
+        """`submit` the same request to every worker."""
+        self.busy = job.everyone = True
+        entry, job.waiting = (job, request), len(self.workers)
+        for worker in self.crew.order():
+            worker.post(request)
+            worker.unanswered.append(entry)
+        return job
+
     def wait(self, job: Job, timeout: float | None = None) -> bool:
         """Say whether the job finished in time."""
         if timeout is None:
             self.busy, start = True, time.perf_counter()
+            if job.everyone and job.waiting == len(self.workers):
+                self._take(self.crew.gather(_TICK))
             while job.waiting:
                 self._receive(_TICK)
             self.busy = False
@@ -146,7 +158,7 @@ class Pool:
 
     def info(self, values: list[tuple[int, Any]], ids: list[int] | None, phase: str) -> dict[Any, Any]:
         """The vector info of finished steps or resets."""
-        values.sort(key=lambda value: value[0])
+        values.sort(key=_FIRST)
         row_of = None if ids is None else {i: row for row, i in enumerate(ids)}
         try:
             return self.merge_infos([pack for _, pack in values], len(self.worker_of if ids is None else ids), row_of)
@@ -155,8 +167,8 @@ class Pool:
 
     # Replies
 
-    def _receive(self, timeout: float) -> None:
-        for worker in self.crew.wait(timeout):
+    def _take(self, workers: Iterable[Worker]) -> None:
+        for worker in workers:
             try:
                 replies = worker.take()
             except (WorkerDied, EnvTimeout) as error:
@@ -167,6 +179,9 @@ class Pool:
                 job.waiting -= 1
                 if reply is not None or rows is not None or self._restarts:
                     self._digest(worker, job, request, reply, rows)
+
+    def _receive(self, timeout: float) -> None:
+        self._take(self.crew.wait(timeout))
         if time.monotonic() > self._next_check:
             self._next_check = time.monotonic() + _TICK
             for worker in self.workers:
@@ -197,7 +212,8 @@ class Pool:
         if self._restarts:
             failed = [i for failure in failures for i in failure.env_ids]
             good = [i for i in ids or worker.ids if i not in failed and (method != "reset" or i in payload[0])]
-            self.ledger.note_results(good, slot, method != "reset", (values or {}).get("restarted", ((),))[0])
+            restarted = infos.as_pack(values or {}).get("restarted", ((),))
+            self.ledger.note_results(good, slot, method != "reset", restarted[0])
             if failed:
                 self._restart(worker, failed, [(job, (method, slot, failed, payload))], failed)
             for failure in failures:

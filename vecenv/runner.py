@@ -17,6 +17,7 @@ from vecenv.lifecycle import EnvIds
 from vecenv.pool import Job
 from vecenv.resets import seeds_by_env, split_reset_mask
 from vecenv.workers import openmp
+from vecenv.workers.group import Request
 from vecenv.workers.slots import SPARE
 
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -30,8 +31,8 @@ class VectorEnv(Calls):
 
     def _connect(self) -> None:
         super()._connect()
-        # (slot, action dtype) -> the dtype's name and the requests of a plain step, made once.
-        self._plain: dict[tuple[int, Any], tuple[str, list[Any]]] = {}
+        # For each slot and action dtype, where a plain step's actions go and its request, made once.
+        self._plain: list[dict[Any, tuple[np.ndarray, Request]]] = [{} for _ in self._pool.slots.columns]
         leaves = self._action_layout.leaves
         simple = self._pool.crew.shares_memory and not self._action_layout.nested and leaves[0].fixed
         self._plain_shape = (self.num_envs, *leaves[0].shape) if simple else None
@@ -135,12 +136,12 @@ class VectorEnv(Calls):
             openmp.release_threads()
         slot = pool.slots.free_slot() if ids is None else SPARE
         plain = ids is None and type(actions) is np.ndarray and actions.shape == self._plain_shape
-        if plain and (known := self._plain.get((slot, actions.dtype))):
-            pool.slots.actions(0, known[0])[...] = actions
-            return pool.submit(Job(slot), known[1])
+        if plain and (known := self._plain[slot].get(actions.dtype)):
+            known[0][...] = actions
+            return pool.broadcast(Job(slot), known[1])
         posts = self._step_requests("step", slot, actions, ids, pool.divide(ids))
         if plain and actions.dtype in SHAREABLE:
-            self._plain[slot, actions.dtype] = (SHAREABLE[actions.dtype], posts)
+            self._plain[slot][actions.dtype] = (pool.slots.actions(0, SHAREABLE[actions.dtype]), posts[0][1])
         return pool.submit(Job(slot, ids), posts)
 
     def _step_requests(self, method: str, slot: int, actions: Any, ids: list[int] | None, shares: Any) -> list[Any]:

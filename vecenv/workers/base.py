@@ -41,7 +41,6 @@ class Crew(ABC):
     in_process: ClassVar[bool] = False
     shares_memory: ClassVar[bool] = False  # whether groups write to the parent's slots themselves
     slow_from = math.inf  # seconds a step takes, from which the caller's idle OpenMP threads are released before it
-    neighbour: Callable[[], int] | None = None  # the index of the worker that shares the caller's core now
     seal: Seal = staticmethod(seal_for_worker)  # for actions
     seal_argument: Seal = staticmethod(seal_for_worker)  # for options, attributes and the arguments of calls
 
@@ -68,6 +67,14 @@ class Crew(ABC):
     @abstractmethod
     def attach(self, worker: Any, slots: Slots) -> None:
         """Tell a group, in order with its requests, where its results go. There is no reply."""
+
+    def order(self) -> Sequence[Any]:
+        """The workers, in the best order for posting to all of them now."""
+        return self.workers
+
+    def gather(self, timeout: float) -> Iterable[Worker]:
+        """Like `wait`, when every worker owes a small reply. It may wait for all, and name some that have nothing."""
+        return self.wait(timeout)
 
     @abstractmethod
     def wait(self, timeout: float) -> Iterable[Worker]:

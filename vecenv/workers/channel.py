@@ -9,6 +9,7 @@ through a mailbox in shared memory instead, which saves three system calls. Each
     LATEST    sender     number of the last frame sent, by either way; written after the frame
     BOXED     sender     number of the frame in the mailbox, which is older than any unread frame in the socket
     LENGTH    sender     of that frame, whose bytes follow
+    EDITION   sender     counts the changes of those bytes: steps mostly repeat them, and then neither side copies any
     READ      receiver   number of the last frame read
     WATCHING  receiver   1 while it will look at LATEST before it sleeps
 
@@ -32,8 +33,8 @@ _HEADER = struct.Struct("<QQ")
 _CHUNK = 1 << 16
 
 MAILBOX_SIZE = 8192
-READ, WATCHING, LATEST, _BOXED, _LENGTH = 0, 1, 8, 9, 10  # int64s; a cache line for each writer
-_BYTES_AT = 88
+READ, WATCHING, LATEST, _BOXED, _LENGTH, _EDITION = 0, 1, 8, 9, 10, 11  # int64s; a cache line for each writer
+_BYTES_AT = 96
 _CAPACITY = MAILBOX_SIZE - _BYTES_AT
 
 Frame = tuple[Any, Any]  # body and tail, as buffers
@@ -56,16 +57,22 @@ class Channel:
         self.inbox, self._in_bytes = inbox.cast("q"), inbox[_BYTES_AT:]
         self._fence = threading.Lock()
         self.torn = False  # a frame was left half sent, so nothing more can be
+        self._boxed: bytes | None = None  # what the outbox holds
+        self._unboxed: tuple[int, Sequence[Frame]] = (0, ())  # an edition of the inbox, and its frame
         self._rest = b""
         self._large: tuple[memoryview, int, int] | None = None  # a frame being read: buffer, body size, bytes so far
 
     def send(self, data: bytes, blocked: Callable[[], None], tail: Sequence[Any] = ()) -> None:
         """Send a frame, calling `blocked` whenever the socket is full. That should wait a little, or raise."""
-        out, size = self._out, len(data)
+        out = self._out
         number = out[LATEST] + 1
-        if out[WATCHING] and out[READ] + 1 == number and size <= _CAPACITY and not tail:
-            self._out_bytes[:size] = data
-            out[_LENGTH] = size
+        if out[WATCHING] and out[READ] + 1 == number and len(data) <= _CAPACITY and not tail:
+            if data is not self._boxed:
+                self._boxed = None  # an interrupt may come before the last of these lines
+                self._out_bytes[: len(data)] = data
+                out[_LENGTH] = len(data)
+                out[_EDITION] += 1
+                self._boxed = data
             out[_BOXED] = out[LATEST] = number
             with self._fence:
                 watching = out[WATCHING]
@@ -98,7 +105,9 @@ class Channel:
         inbox = self.inbox
         number = inbox[READ] + 1
         if inbox[_BOXED] == number:
-            frames = ONE_EMPTY if inbox[_LENGTH] == _HEADER.size else self._unbox()
+            edition, frames = self._unboxed
+            if edition != inbox[_EDITION]:
+                frames = self._unbox()
         else:
             frames = self._read()
             if inbox[_BOXED] == number:  # boxed since the first look; that read may have taken its wake-up
@@ -109,7 +118,13 @@ class Channel:
     def _unbox(self) -> Sequence[Frame]:
         data = self._in_bytes[: self.inbox[_LENGTH]].tobytes()
         end = _HEADER.size + _HEADER.unpack_from(data)[0]
-        return ((data[_HEADER.size : end], data[end:] or None),)
+        frames = ONE_EMPTY if data == EMPTY else ((data[_HEADER.size : end], data[end:] or None),)
+        self._unboxed = (self.inbox[_EDITION], frames)
+        return frames
+
+    def all_read(self) -> bool:
+        """Whether the peer has read all that was sent to it."""
+        return self._out[READ] >= self._out[LATEST]
 
     def _read(self) -> Sequence[Frame]:
         try:
@@ -174,9 +189,9 @@ class Channel:
             pass
         raise EOFError
 
-    def wait_writable(self, seconds: float | None, or_readable: bool = False) -> None:
+    def wait(self, events: int, seconds: float | None) -> None:
         poller = select.poll()
-        poller.register(self.fd, select.POLLOUT | (select.POLLIN if or_readable else 0))
+        poller.register(self.fd, events)
         poller.poll(None if seconds is None else seconds * 1000)
 
     def close(self) -> None:

@@ -10,6 +10,7 @@ import faulthandler
 import functools
 import os
 import pickle
+import select
 import signal
 import socket
 import sys
@@ -27,7 +28,7 @@ from vecenv.workers.block import map_block
 from vecenv.workers.channel import EMPTY, Channel, frame
 from vecenv.workers.failures import Failure
 from vecenv.workers.group import WRITES_ROWS, Group, Request, Rules
-from vecenv.workers.placement import Home
+from vecenv.workers.placement import core_finder, go_home
 from vecenv.workers.slots import SPARE, Plan, Slots, private_memory
 from vecenv.workers.status import BEGUN, StatusFile
 from vecenv.workers.waiter import Waiter
@@ -109,21 +110,22 @@ class _Server:
         self._channel = Channel(sock, status.to_parent, status.to_worker)
         self._waiter = Waiter(0.0)
         self._waiter.add(self._channel, self)
-        self._blocked = functools.partial(self._channel.wait_writable, None)
+        self._blocked = functools.partial(self._channel.wait, select.POLLOUT, None)
         self._group: Any = None
-        self._home: Home | None = None
+        self._home: Any = None
+        self._core = core_finder(False)
         self._private: Slots | None = None  # where results go when no memory is shared
 
     def serve(self) -> None:
         """Answer requests until the parent closes the channel or dies."""
-        status, wait, receive = self._status.words, self._waiter.wait, self._channel.receive
+        status, wait, receive = self._status.words, self._waiter.wait_for_all, self._channel.receive
         # Step requests repeat. Nothing changes a request, so one object can serve again.
         cached = functools.lru_cache(64)(pickle.loads)
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 wait(None)
-                if self._home is not None and self._home.current() != self._home.core:
-                    self._home.go()
+                if self._core() != self._home:
+                    go_home(self._home)
                 for body, _ in receive():
                     request = cached(body) if len(body) < 80 and type(body) is bytes else pickle.loads(body)
                     status[BEGUN] += 1
@@ -140,9 +142,8 @@ class _Server:
         try:
             reply = self._group.handle(request)
             return b"" if reply is None else seal_for_parent(reply)
-        except (
-            Exception
-        ) as error:  # outside any one env: an action that does not unpickle, an info key that does not pickle
+        except Exception as error:
+            # Outside any one env: an action that does not unpickle, an info key that does not pickle.
             ids, phase = request[2] or list(self._group.ids), "reset" if request[0] == "reset" else "step"
             named = EnvError(
                 f"{name_envs(ids)}, in {phase}: an action or an info key cannot be sent ({error!r})", ids, phase
@@ -169,7 +170,7 @@ class _Server:
     def _setup(self, setup: Setup) -> None:
         sys.argv = setup.argv
         self._waiter.allow_spin(setup.spin)
-        self._home = None if setup.core is None else Home(setup.core)
+        self._home, self._core = setup.core, core_finder(setup.core is not None)
         self._group = Group(setup.ids, setup.factories or self._inherited, setup.rules, self._status.words, remote=True)
 
     def _attach(self, payload: tuple[bytes, int, int]) -> None:

@@ -18,6 +18,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv import infos
 from vecenv.errors import EnvError
+from vecenv.info_tables import Tabulator
 from vecenv.layout import Layout, Misfit
 from vecenv.parcels import Parcel, Seal, Unsendable, copy_data, seal_copy, seal_data, seal_for_parent, snapshot, unseal
 from vecenv.workers.failures import Failure
@@ -71,9 +72,10 @@ class Group:
         self.ids, self._factories, self._rules, self._status = ids, factories, rules, status
         self._seal: Seal = seal_for_parent if remote else seal_copy
         self._seal_result: Seal = seal_for_parent if remote else seal_data
-        self._rows = range(len(ids))
+        self._rows, self._table = range(len(ids)), Tabulator(ids).table
         self._step_marks = [i * len(PHASES) + STEP for i in ids]
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
+        self._sifted = rules.info_keys is not None or rules.keep_going  # `_kept` has more to check than the type
         self.envs: list[Any] = [None] * len(ids)
         self._state = [_RUNNING] * len(ids)
         # The env's own object: slots cannot serve, since the caller may have written to the one that held it.
@@ -172,6 +174,7 @@ class Group:
     def step(self, slot: int, rows: Sequence[int], parts: Sequence[Any] | None) -> Reply:
         envs, state, last_obs, rewards = self.envs, self._state, self._last_obs, self._rewards
         status, marks, write, first = self._status, self._step_marks, self._writers[slot], self.ids.start
+        sifted = self._sifted
         notes: list[tuple[int, Any]] = []
         failures: list[Failure] = []
         for k, action in zip(rows, self._actions(rows, parts)):  # noqa: B905
@@ -187,16 +190,21 @@ class Group:
                 except (TypeError, ValueError):
                     rewards[k] = _as_reward(reward)
                 if terminated or truncated:
-                    notes.append((first + k, self._end_episode(k, slot, terminated, truncated, self._kept(info))))
-                elif info:
-                    notes.append((first + k, self._kept(info)))
+                    info = self._end_episode(k, slot, terminated, truncated, self._kept(info))
+                elif info and (sifted or type(info) is not dict):
+                    info = self._kept(info)
+                if info:
+                    notes.append((first + k, info))
             except Exception as error:
                 failures.append(self._failure(k, error))
                 if not self._rules.keep_going:
                     break
-        if notes or failures or not self._observations.fixed:
-            return self._reply(slot, rows, notes, failures, "step")
-        return None
+        if not failures and self._observations.fixed:
+            if not notes:
+                return None
+            if len(notes) == len(envs) and rows is self._rows and (table := self._table([note[1] for note in notes])):
+                return table, None, failures, 0.0
+        return self._reply(slot, rows, notes, failures, "step")
 
     def step_timed(self, slot: int, rows: Sequence[int], parts: Sequence[Any] | None) -> Reply:
         """A step whose reply always says when it finished."""

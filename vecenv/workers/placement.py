@@ -19,21 +19,14 @@ def home_cores(workers: int) -> list[int | None]:
     return [*allowed] if len(allowed) == workers > 1 else [None] * workers
 
 
-def neighbour_finder(cores: list[int | None]) -> Callable[[], int] | None:
-    """A function that gives the index of the worker whose core the caller is on, where workers have cores."""
-    if cores[0] is None:
-        return None
-    index, current = {core: i for i, core in enumerate(cores)}, ctypes.PyDLL(None).sched_getcpu
-    return lambda: index.get(current(), 0)
+def core_finder(homes: bool) -> Callable[[], int | None]:
+    """A function that gives the calling thread's core, or None where workers have no cores of their own."""
+    return ctypes.PyDLL(None).sched_getcpu if homes else type(None)
 
 
-class Home:
-    def __init__(self, core: int) -> None:
-        self.core, self.current = core, ctypes.PyDLL(None).sched_getcpu
-
-    def go(self) -> None:
-        """Move this thread to the core, and leave it free to be moved again."""
-        if self.core in (allowed := os.sched_getaffinity(0)):
-            with contextlib.suppress(OSError):  # the core has just been taken away
-                os.sched_setaffinity(0, {self.core})
-                os.sched_setaffinity(0, allowed)
+def go_home(core: int) -> None:
+    """Move this thread to the core, and leave it free to be moved again."""
+    if core in (allowed := os.sched_getaffinity(0)):
+        with contextlib.suppress(OSError):  # the core has just been taken away
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, allowed)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 
 from vecenv.workers import block
+from vecenv.workers.base import Worker
 from vecenv.workers.failures import Failure
 from vecenv.workers.slots import Plan, Slots
 from vecenv.workers.subproc import SubprocCrew
@@ -21,6 +23,11 @@ class ShmemCrew(SubprocCrew):
     def allocate(self, plan: Plan) -> Slots:
         block.reserve(self._block_fd, plan.size)
         return Slots(plan, block.map_block(self._block_fd, plan.size), shared=True)
+
+    def gather(self, timeout: float) -> Iterable[Worker]:
+        if not self._backlog:
+            self._waiter.wait_for_all(timeout)
+        return self.workers
 
     def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
         try:

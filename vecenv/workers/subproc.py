@@ -7,6 +7,7 @@ import math
 import os
 import pickle
 import secrets
+import select
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -21,7 +22,7 @@ from vecenv.workers.channel import ONE_EMPTY, Frame, frame
 from vecenv.workers.child import Setup
 from vecenv.workers.failures import Failure
 from vecenv.workers.group import Reply, Request
-from vecenv.workers.placement import home_cores, neighbour_finder
+from vecenv.workers.placement import core_finder, home_cores
 from vecenv.workers.shipping import ship
 from vecenv.workers.slots import Slots
 from vecenv.workers.waiter import Waiter
@@ -32,6 +33,7 @@ _SPIN = 1e-3
 RESYNC_GRACE = 2.0
 # Beyond `env_timeout`, rebuilding an env may take this many times the runner's first start-up, and these seconds.
 _REBUILD_FACTOR, _REBUILD_SECONDS = 10, 10.0
+_NOTHING_TO_SAY = ((None, None),)
 
 
 def attach_request(slots: Slots) -> Request:
@@ -71,7 +73,7 @@ class ProcessWorker(Worker):
 
     def _blocked(self) -> None:
         # The worker may itself be blocked on a large reply.
-        self.child.channel.wait_writable(0.05, or_readable=True)
+        self.child.channel.wait(select.POLLIN | select.POLLOUT, 0.05)
         self._early += self.child.channel.receive()
         self._backlog.add(self)
         try:
@@ -82,7 +84,7 @@ class ProcessWorker(Worker):
 
     def take(self) -> Iterable[tuple[Reply, Any]]:
         if (frames := self.frames()) is ONE_EMPTY:
-            return ((None, None),)
+            return _NOTHING_TO_SAY
         return [(pickle.loads(body) if body else None, tail) for body, tail in frames]
 
     def frames(self) -> Sequence[Frame]:
@@ -128,7 +130,8 @@ class SubprocCrew(Crew):
         self._backlog: set[ProcessWorker] = set()
         self.workers = [ProcessWorker(ids, source, self._backlog) for ids, source in zip(slices, sources, strict=True)]
         self._cores = dict(zip(self.workers, home_cores(len(slices)), strict=True))
-        self.neighbour = neighbour_finder(list(self._cores.values()))
+        self._core = core_finder(None not in self._cores.values())
+        self._order: tuple[int | None, list[ProcessWorker]] = (None, self.workers)  # with the core that it is for
         self._guard = process.Guard()
         # All are launched before any is spoken to, so that they start side by side.
         for worker in self.workers:
@@ -150,6 +153,12 @@ class SubprocCrew(Crew):
 
     def attach(self, worker: ProcessWorker, slots: Slots) -> None:
         worker.post(attach_request(slots))
+
+    def order(self) -> Sequence[ProcessWorker]:
+        # The worker on this core comes last, since waking it may take the core before the others have been asked.
+        if (core := self._core()) != self._order[0]:
+            self._order = (core, sorted(self.workers, key=lambda worker: self._cores[worker] == core))
+        return self._order[1]
 
     def wait(self, timeout: float) -> Iterable[Worker]:
         if self._backlog:

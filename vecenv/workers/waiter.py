@@ -1,9 +1,9 @@
 """Waiting for frames: by spinning while that pays, and else by sleeping.
 
-Waking a sleeping core costs tens of microseconds, and far more in a busy virtual machine: as much as a batch of cheap
-steps. So a wait first spins, yielding to whatever has work. But a spin that runs out has taken a core from a policy's
-inference for nothing, and a yield to an unrelated busy process loses a whole time slice. Each waiter therefore keeps
-an account, in seconds, of what spinning has saved and cost, and pauses when it is in debt.
+Waking a sleeping core costs tens of microseconds, and hundreds in a busy virtual machine: more than a batch of cheap
+steps. So a wait first spins, yielding to whatever has work. But a spin that runs out has kept a core busy for nothing,
+perhaps one that a policy's inference wanted. Each waiter therefore keeps an account of its spins, and pauses them when
+more than one in four run out.
 """
 
 from __future__ import annotations
@@ -21,11 +21,11 @@ from vecenv.workers.channel import LATEST, READ, WATCHING, Channel
 # Mailboxes need memory barriers, which Python lacks. x86 keeps stores in order, and there a lock is a full fence.
 _ORDERED = platform.machine() in ("x86_64", "AMD64")
 
-_HIT = 300e-6  # saved by a spin that ends in a frame. One that runs out is charged its whole time.
-_LONGEST_CHARGE = 4e-3
-_FIRST_CREDIT, _MOST_CREDIT = 4e-3, 30e-3
+# A spin that ends in a frame earns 1. Above `_RICH`, one that runs out is renewed: the peer was probably only delayed.
+_CHARGE, _FIRST_CREDIT, _RICH, _MOST_CREDIT = 3, 9, 30, 90
+_LONGEST_SPIN = 5e-3  # with its renewals
 # A debt pauses spinning, for twice as long each time until the account has been full again.
-_FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 0.25
+_FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 0.1
 
 
 class Waiter:
@@ -33,35 +33,35 @@ class Waiter:
         self.allow_spin(spin)
         self._poller = select.poll()
         self._owners: dict[int, Any] = {}
-        self._inboxes: list[tuple[memoryview, Any]] = []
+        self._channels: list[Channel] = []
         self._credit, self._pause, self._watching = _FIRST_CREDIT, _FIRST_PAUSE, False
 
     def add(self, channel: Channel, owner: Any) -> None:
         self._owners[channel.fd] = owner
-        self._inboxes.append((channel.inbox, owner))
+        self._channels.append(channel)
         self._poller.register(channel.fd, select.POLLIN)
 
     def remove(self, channel: Channel) -> None:
-        self._inboxes = [entry for entry in self._inboxes if entry[0] is not channel.inbox]
+        self._channels = [other for other in self._channels if other is not channel]
         if self._owners.pop(channel.fd, None):
             self._poller.unregister(channel.fd)
 
+    def allow_spin(self, seconds: float) -> None:
+        self._spin, self._paused_until = seconds, 0.0 if seconds else math.inf
+
     def wait(self, timeout: float | None) -> list[Any]:
-        """The owners of the channels that have something to receive."""
+        """The owners of the channels that have something to receive, as soon as there is one."""
         start = perf_counter()
         if start > self._paused_until and timeout != 0:
             if not self._watching and _ORDERED:
                 self._watch(True)
             while not (ready := self._unread() if _ORDERED else self._readable(0)):
                 os.sched_yield()
-                if (spent := perf_counter() - start) > self._spin:
-                    self._charge(min(spent, _LONGEST_CHARGE))
+                if perf_counter() - start > self._spin:
+                    self._charge()
                     break
             else:
-                if self._credit < _MOST_CREDIT:
-                    self._credit += _HIT
-                else:
-                    self._pause = _FIRST_PAUSE
+                self._credit += self._credit < _MOST_CREDIT
                 return ready
         if self._watching:
             self._watch(False)
@@ -69,28 +69,59 @@ class Waiter:
                 return ready
         return self._readable(None if timeout is None else timeout * 1000)
 
-    def allow_spin(self, seconds: float) -> None:
-        self._spin, self._paused_until = seconds, 0.0 if seconds else math.inf
+    def wait_for_all(self, timeout: float | None) -> None:
+        """Until every channel has something to receive, which takes fewer wake-ups than hearing of each.
 
-    def _charge(self, seconds: float) -> None:
-        self._credit -= seconds
+        Where there are no mailboxes, it ends at the first.
+        """
+        if not _ORDERED:
+            self.wait(timeout)
+            return
+        start = perf_counter()
+        if start > self._paused_until:
+            if not self._watching:
+                self._watch(True)
+            end = start + self._spin
+            for channel in self._channels:
+                inbox = channel.inbox
+                while inbox[LATEST] <= inbox[READ] and end:
+                    os.sched_yield()
+                    if (now := perf_counter()) > end:
+                        end = now + self._spin if self._renew(now - start, channel) else 0.0
+            if end:
+                self._credit += self._credit < _MOST_CREDIT
+                return
+        if self._watching:
+            self._watch(False)
+        for channel in self._channels:
+            if channel.inbox[LATEST] <= channel.inbox[READ]:
+                channel.wait(select.POLLIN, None if timeout is None else max(0.0, start + timeout - perf_counter()))
+
+    def _renew(self, spent: float, channel: Channel) -> bool:
+        """Whether a spin that has run out may go on."""
+        # While our last frame is unread, the peer is waiting for others or waking up, and no policy wants the core.
+        if spent < _LONGEST_SPIN and not channel.all_read():
+            return True
+        self._charge()
+        return spent < _LONGEST_SPIN and self._credit > _RICH
+
+    def _charge(self) -> None:
+        if self._credit == _MOST_CREDIT:
+            self._pause = _FIRST_PAUSE
+        self._credit -= _CHARGE
         if self._credit < 0:
             self._credit, self._paused_until = _FIRST_CREDIT, perf_counter() + self._pause
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     def _unread(self) -> list[Any]:
-        ready = []
-        for inbox, owner in self._inboxes:
-            if inbox[LATEST] > inbox[READ]:
-                ready.append(owner)
-        return ready
+        return [self._owners[one.fd] for one in self._channels if one.inbox[LATEST] > one.inbox[READ]]
 
     def _readable(self, milliseconds: float | None) -> list[Any]:
         return [self._owners[fd] for fd, _ in self._poller.poll(milliseconds)]
 
     def _watch(self, watching: bool) -> None:
         self._watching = True  # first, so that an interrupt here leaves no flag set and forgotten
-        for inbox, _ in self._inboxes:
-            inbox[WATCHING] = watching
+        for channel in self._channels:
+            channel.inbox[WATCHING] = watching
         with threading.Lock():
             self._watching = watching
