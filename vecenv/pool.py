@@ -31,12 +31,11 @@ Posts = Sequence[tuple[Worker, Request]]
 class Job:
     """One call of the runner's, or one env's step after `send`."""
 
-    __slots__ = ("error", "everyone", "finished", "ids", "slot", "values", "waiting")
+    __slots__ = ("error", "finished", "ids", "slot", "values", "waiting")
 
     def __init__(self, slot: int = 0, ids: list[int] | None = None) -> None:
         self.slot, self.ids = slot, ids
         self.waiting = 0  # replies still to come
-        self.everyone = False  # whether it is one request to every worker
         self.values: list[tuple[int, Any]] = []  # (the worker's first env, its packed infos or values by env id)
         self.error: tuple[int, BaseException] | None = None  # of a call: the lowest env's
         self.finished = 0.0
@@ -100,21 +99,28 @@ class Pool:
             job.waiting += 1
         return job
 
-    def broadcast(self, job: Job, request: Request) -> Job:
-        """`submit` the same request to every worker."""
-        self.busy = job.everyone = True
-        entry, job.waiting = (job, request), len(self.workers)
-        for worker in self.crew.order():
-            worker.post(request)
-            worker.unanswered.append(entry)
-        return job
+    def step_all(self, request: Request) -> list[tuple[int, Any]]:
+        """`submit` and `wait` for one request to all the workers, with less to do. Returns the job's values."""
+        self.busy, start = True, time.perf_counter()
+        if self.crew.broadcast(request, _TICK):
+            if self._restarts:
+                self.ledger.note_results([*range(len(self.worker_of))], request[1], True, ())
+            values = []
+        else:
+            job = Job(request[1])
+            job.waiting, values = len(self.workers), job.values
+            for worker in self.workers:
+                worker.unanswered.append((job, request))
+            while job.waiting:
+                self._receive(_TICK)
+        self.busy = False
+        self.slow_waits = self.slow_waits + 1 if time.perf_counter() - start > self.crew.slow_from else 0
+        return values
 
     def wait(self, job: Job, timeout: float | None = None) -> bool:
         """Say whether the job finished in time."""
         if timeout is None:
             self.busy, start = True, time.perf_counter()
-            if job.everyone and job.waiting == len(self.workers):
-                self._take(self.crew.gather(_TICK))
             while job.waiting:
                 self._receive(_TICK)
             self.busy = False
@@ -167,8 +173,8 @@ class Pool:
 
     # Replies
 
-    def _take(self, workers: Iterable[Worker]) -> None:
-        for worker in workers:
+    def _receive(self, timeout: float) -> None:
+        for worker in self.crew.wait(timeout):
             try:
                 replies = worker.take()
             except (WorkerDied, EnvTimeout) as error:
@@ -179,9 +185,6 @@ class Pool:
                 job.waiting -= 1
                 if reply is not None or rows is not None or self._restarts:
                     self._digest(worker, job, request, reply, rows)
-
-    def _receive(self, timeout: float) -> None:
-        self._take(self.crew.wait(timeout))
         if time.monotonic() > self._next_check:
             self._next_check = time.monotonic() + _TICK
             for worker in self.workers:

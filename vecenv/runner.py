@@ -17,7 +17,6 @@ from vecenv.lifecycle import EnvIds
 from vecenv.pool import Job
 from vecenv.resets import seeds_by_env, split_reset_mask
 from vecenv.workers import openmp
-from vecenv.workers.group import Request
 from vecenv.workers.slots import SPARE
 
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
@@ -31,8 +30,6 @@ class VectorEnv(Calls):
 
     def _connect(self) -> None:
         super()._connect()
-        # For each slot and action dtype, where a plain step's actions go and its request, made once.
-        self._plain: list[dict[Any, tuple[np.ndarray, Request]]] = [{} for _ in self._pool.slots.columns]
         leaves = self._action_layout.leaves
         simple = self._pool.crew.shares_memory and not self._action_layout.nested and leaves[0].fixed
         self._plain_shape = (self.num_envs, *leaves[0].shape) if simple else None
@@ -108,8 +105,23 @@ class VectorEnv(Calls):
         observation, and the next ignores its action and returns the reset one with reward 0. SAME_STEP: it returns
         the reset observation, and the final one is in `info["final_obs"]`. DISABLED: the env must be reset first.
         """
+        pool = self._pool
+        if env_ids is None and type(actions) is np.ndarray and actions.shape == self._plain_shape:
+            # The usual step. On a few cheap envs, each call that it saves is worth a percent.
+            if pool.stopped or pool.busy or pool.failure or self.closed or self._pending or self._in_flight or self._check_ended:
+                self._require_idle("step", None)
+            slots = pool.slots
+            slot = slots.free_slot() if slots.lends else SPARE
+            if known := slots.plain_steps.get((slot, actions.dtype)):
+                if pool.slow_waits > 3:
+                    openmp.release_threads()
+                known[0][...] = actions
+                values = pool.step_all(known[1])
+                obs = slots.observations(slot) if slots.whole is None else slots.whole.copy()
+                info = pool.info(values, None, "step") if values else {}
+                return obs, slots.reward.copy(), slots.terminated.copy(), slots.truncated.copy(), info
         job = self._start_step(actions, env_ids)
-        self._pool.wait(job)
+        pool.wait(job)
         return self._step_result(job.slot, job.ids, job.values)
 
     def step_async(self, actions: Any) -> None:
@@ -120,28 +132,18 @@ class VectorEnv(Calls):
         return self._step_result(job.slot, job.ids, job.values)
 
     def _start_step(self, actions: Any, env_ids: EnvIds) -> Job:
-        pool = self._pool
-        ids = None if env_ids is None else self._ids(env_ids)
-        if (
-            self.closed
-            or pool.stopped
-            or pool.busy
-            or self._pending
-            or self._in_flight
-            or pool.failure
-            or self._check_ended
-        ):
-            self._require_idle("step", ids)
+        pool, ids = self._pool, self._ids(env_ids)
+        self._require_idle("step", ids)
         if pool.slow_waits > 3:
             openmp.release_threads()
         slot = pool.slots.free_slot() if ids is None else SPARE
         plain = ids is None and type(actions) is np.ndarray and actions.shape == self._plain_shape
-        if plain and (known := self._plain[slot].get(actions.dtype)):
+        if plain and (known := pool.slots.plain_steps.get((slot, actions.dtype))):
             known[0][...] = actions
-            return pool.broadcast(Job(slot), known[1])
+            return pool.submit(Job(slot), [(worker, known[1]) for worker in pool.workers])
         posts = self._step_requests("step", slot, actions, ids, pool.divide(ids))
         if plain and actions.dtype in SHAREABLE:
-            self._plain[slot][actions.dtype] = (pool.slots.actions(0, SHAREABLE[actions.dtype]), posts[0][1])
+            pool.slots.plain_steps[slot, actions.dtype] = (pool.slots.actions(0, SHAREABLE[actions.dtype]), posts[0][1])
         return pool.submit(Job(slot, ids), posts)
 
     def _step_requests(self, method: str, slot: int, actions: Any, ids: list[int] | None, shares: Any) -> list[Any]:

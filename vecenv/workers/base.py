@@ -72,9 +72,14 @@ class Crew(ABC):
         """The workers, in the best order for posting to all of them now."""
         return self.workers
 
-    def gather(self, timeout: float) -> Iterable[Worker]:
-        """Like `wait`, when every worker owes a small reply. It may wait for all, and name some that have nothing."""
-        return self.wait(timeout)
+    def broadcast(self, request: Request, timeout: float) -> bool:
+        """Post one request to all the workers, which have no other, and perhaps wait up to `timeout` for them.
+
+        True means that each has answered None, and that those replies are taken. Otherwise none is.
+        """
+        for worker in self.order():
+            worker.post(request)
+        return False
 
     @abstractmethod
     def wait(self, timeout: float) -> Iterable[Worker]:

@@ -19,6 +19,7 @@ the receiver sees the frame, or the sender sees that it must wake the receiver t
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import socket
@@ -40,6 +41,7 @@ _CAPACITY = MAILBOX_SIZE - _BYTES_AT
 Frame = tuple[Any, Any]  # body and tail, as buffers
 
 EMPTY = _HEADER.pack(0, 0)
+_EMPTY_SIZE = len(EMPTY)
 _WAKE_UP = _HEADER.pack(0, 2**64 - 1)
 ONE_EMPTY: Sequence[Frame] = ((b"", None),)
 
@@ -201,3 +203,31 @@ class Channel:
     def unmap(self) -> None:
         for view in (self._out, self._out_bytes, self.inbox, self._in_bytes):
             view.release()
+
+
+def send_again(channels: Sequence[Channel], data: bytes) -> bool:
+    """`send` to all, if each mailbox is watched and holds `data` already. Otherwise nothing is sent."""
+    for channel in channels:
+        out = channel._out
+        if channel._boxed is not data or not out[WATCHING] or out[READ] != out[LATEST]:
+            return False
+    for channel in channels:
+        out = channel._out
+        out[_BOXED] = out[LATEST] = out[LATEST] + 1
+    with channel._fence:
+        for channel in channels:
+            if not channel._out[WATCHING]:
+                with contextlib.suppress(ConnectionError):  # a death, which the next read reports
+                    os.write(channel.fd, _WAKE_UP)
+    return True
+
+
+def take_if_all_empty(channels: Sequence[Channel]) -> bool:
+    """Receive an empty frame from each mailbox if each has one, and else nothing."""
+    for channel in channels:
+        inbox = channel.inbox
+        if inbox[_BOXED] <= inbox[READ] or inbox[_LENGTH] != _EMPTY_SIZE:
+            return False
+    for channel in channels:
+        channel.inbox[READ] += 1
+    return True

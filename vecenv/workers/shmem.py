@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 
 from vecenv.workers import block
-from vecenv.workers.base import Worker
+from vecenv.workers.channel import send_again, take_if_all_empty
 from vecenv.workers.failures import Failure
+from vecenv.workers.group import Request
 from vecenv.workers.slots import Plan, Slots
 from vecenv.workers.subproc import SubprocCrew
 
@@ -24,10 +24,14 @@ class ShmemCrew(SubprocCrew):
         block.reserve(self._block_fd, plan.size)
         return Slots(plan, block.map_block(self._block_fd, plan.size), shared=True)
 
-    def gather(self, timeout: float) -> Iterable[Worker]:
-        if not self._backlog:
-            self._waiter.wait_for_all(timeout)
-        return self.workers
+    def broadcast(self, request: Request, timeout: float) -> bool:
+        waiter, (last, data) = self._waiter, self._encoder.last
+        if request is not last or not send_again(waiter.channels, data):
+            super().broadcast(request, timeout)
+            if self._backlog:
+                return False
+        waiter.wait_for_all(timeout)
+        return take_if_all_empty(waiter.channels)
 
     def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
         try:

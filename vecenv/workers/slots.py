@@ -83,6 +83,11 @@ class Slots:
         self.columns = [self._columns(self._root(slot)) for slot in range(plan.count)]
         self._actions: dict[tuple[int, str], np.ndarray] = {}
         self._leases: dict[int, Any] = dict.fromkeys(range(1, plan.count), _no_lease)
+        self.lends = plan.count > 1
+        plain = not self.lends and plan.observations.fixed and not plan.observations.nested
+        self.whole = self.columns[SPARE][0] if plain else None  # the one array that holds every batch, if one does
+        # For the runner: (slot, action dtype) -> where a plain step's actions go, and its request.
+        self.plain_steps: dict[tuple[int, Any], tuple[np.ndarray, Any]] = {}
         if shared:
             _shared.add(self)
 
@@ -122,11 +127,7 @@ class Slots:
         if rows is not None:
             return layout.batch([column[rows] for column in columns])
         if slot == SPARE:
-            return (
-                layout.batch([column.copy() for column in columns])
-                if layout.nested or not layout.fixed
-                else columns[0].copy()
-            )
+            return layout.batch([column.copy() for column in columns])
         root = self._root(slot)
         self._leases[slot] = weakref.ref(root)
         views = zip(layout.leaves, self._columns(root), columns, strict=True)

@@ -41,15 +41,27 @@ def attach_request(slots: Slots) -> Request:
     return "_attach", 0, None, (seal_for_worker((plan.observations, plan.actions)), plan.num_envs, plan.count)
 
 
+class Encoder:
+    """Requests as frames. The last is kept, since it often goes to every worker, and again in the next step."""
+
+    def __init__(self) -> None:
+        self.last: tuple[Any, bytes] = (None, b"")
+
+    def encode(self, request: Request) -> bytes:
+        if request is not self.last[0]:
+            self.last = (request, frame(pickle.dumps(request, pickle.HIGHEST_PROTOCOL)))
+        return self.last[1]
+
+
 class ProcessWorker(Worker):
-    def __init__(self, ids: range, factories: Any, backlog: set[ProcessWorker]) -> None:
+    def __init__(self, ids: range, factories: Any, backlog: set[ProcessWorker], encoder: Encoder) -> None:
         super().__init__(ids)
         self.factories = factories
         self.child: Any = None
         # Frames read while a send was blocked. The socket no longer shows them, so the crew's backlog does.
         self._early: list[Frame] = []
         self._backlog = backlog
-        self._encoded: tuple[Any, bytes] = (None, b"")
+        self._encode = encoder.encode
         self._lost: Exception | None = None
         self._created, self._rebuild_grace = time.monotonic(), math.inf
 
@@ -62,12 +74,10 @@ class ProcessWorker(Worker):
         self._backlog.discard(self)
 
     def post(self, request: Request) -> None:
-        if request is not self._encoded[0]:
-            if request[0] == "_attach" and self._rebuild_grace == math.inf:  # the first construction is over
-                self._rebuild_grace = _REBUILD_FACTOR * (time.monotonic() - self._created) + _REBUILD_SECONDS
-            self._encoded = (request, frame(pickle.dumps(request, pickle.HIGHEST_PROTOCOL)))
+        if request[0] == "_attach" and self._rebuild_grace == math.inf:  # the first construction is over
+            self._rebuild_grace = _REBUILD_FACTOR * (time.monotonic() - self._created) + _REBUILD_SECONDS
         try:
-            self.child.channel.send(self._encoded[1], self._blocked)
+            self.child.channel.send(self._encode(request), self._blocked)
         except (ConnectionError, EOFError):
             self._backlog.add(self)
 
@@ -128,7 +138,8 @@ class SubprocCrew(Crew):
         self._spin = _SPIN if len(slices) <= cores else 0.0
         self._waiter = Waiter(self._spin)
         self._backlog: set[ProcessWorker] = set()
-        self.workers = [ProcessWorker(ids, source, self._backlog) for ids, source in zip(slices, sources, strict=True)]
+        self._encoder = Encoder()
+        self.workers = [ProcessWorker(*pair, self._backlog, self._encoder) for pair in zip(slices, sources, strict=True)]
         self._cores = dict(zip(self.workers, home_cores(len(slices)), strict=True))
         self._core = core_finder(None not in self._cores.values())
         self._order: tuple[int | None, list[ProcessWorker]] = (None, self.workers)  # with the core that it is for

@@ -33,16 +33,16 @@ class Waiter:
         self.allow_spin(spin)
         self._poller = select.poll()
         self._owners: dict[int, Any] = {}
-        self._channels: list[Channel] = []
+        self.channels: list[Channel] = []
         self._credit, self._pause, self._watching = _FIRST_CREDIT, _FIRST_PAUSE, False
 
     def add(self, channel: Channel, owner: Any) -> None:
         self._owners[channel.fd] = owner
-        self._channels.append(channel)
+        self.channels.append(channel)
         self._poller.register(channel.fd, select.POLLIN)
 
     def remove(self, channel: Channel) -> None:
-        self._channels = [other for other in self._channels if other is not channel]
+        self.channels = [other for other in self.channels if other is not channel]
         if self._owners.pop(channel.fd, None):
             self._poller.unregister(channel.fd)
 
@@ -82,7 +82,7 @@ class Waiter:
             if not self._watching:
                 self._watch(True)
             end = start + self._spin
-            for channel in self._channels:
+            for channel in self.channels:
                 inbox = channel.inbox
                 while inbox[LATEST] <= inbox[READ] and end:
                     os.sched_yield()
@@ -93,7 +93,7 @@ class Waiter:
                 return
         if self._watching:
             self._watch(False)
-        for channel in self._channels:
+        for channel in self.channels:
             if channel.inbox[LATEST] <= channel.inbox[READ]:
                 channel.wait(select.POLLIN, None if timeout is None else max(0.0, start + timeout - perf_counter()))
 
@@ -114,14 +114,14 @@ class Waiter:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
 
     def _unread(self) -> list[Any]:
-        return [self._owners[one.fd] for one in self._channels if one.inbox[LATEST] > one.inbox[READ]]
+        return [self._owners[one.fd] for one in self.channels if one.inbox[LATEST] > one.inbox[READ]]
 
     def _readable(self, milliseconds: float | None) -> list[Any]:
         return [self._owners[fd] for fd, _ in self._poller.poll(milliseconds)]
 
     def _watch(self, watching: bool) -> None:
         self._watching = True  # first, so that an interrupt here leaves no flag set and forgotten
-        for channel in self._channels:
+        for channel in self.channels:
             channel.inbox[WATCHING] = watching
         with threading.Lock():
             self._watching = watching
