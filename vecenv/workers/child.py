@@ -14,6 +14,7 @@ import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -35,6 +36,8 @@ from vecenv.workers.waiter import Waiter
 
 # Simulators and X servers use SIGUSR1 and SIGUSR2 themselves.
 DUMP_SIGNAL = getattr(signal, "SIGRTMAX", None) or getattr(signal, "SIGUSR2", 0)
+# Seconds between a worker's looks at which core it is on.
+_LOOK_EVERY = 400e-6
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -121,11 +124,14 @@ class _Server:
         status, wait, receive = self._status.words, self._waiter.wait_for_all, self._channel.receive
         # Step requests repeat. Nothing changes a request, so one object can serve again.
         cached = functools.lru_cache(64)(pickle.loads)
+        next_look = 0.0
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 wait(None)
-                if self._core() != self._home:
-                    go_home(self._home)
+                if (now := time.perf_counter()) > next_look:
+                    next_look = now + _LOOK_EVERY
+                    if self._core() != self._home:
+                        go_home(self._home)
                 for body, _ in receive():
                     request = cached(body) if len(body) < 80 and type(body) is bytes else pickle.loads(body)
                     status[BEGUN] += 1

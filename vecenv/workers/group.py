@@ -94,7 +94,7 @@ class Group:
         self._rewards: Any = slots.reward[rows].data
         self._terminated: Any = slots.terminated[rows].data
         self._truncated: Any = slots.truncated[rows].data
-        self._plain: tuple[Any, Any] = (None, None)  # the last parts that named one shared array, and its rows
+        self._plain: tuple[Any, Any] = (_NOTHING, None)  # the last parts that named one shared array, and its rows
 
     def handle(self, request: Request) -> Reply:
         method, slot, ids, payload = request
@@ -177,7 +177,8 @@ class Group:
         sifted = self._sifted
         notes: list[tuple[int, Any]] = []
         failures: list[Failure] = []
-        for k, action in zip(rows, self._actions(rows, parts)):  # noqa: B905
+        plain = parts is self._plain[0] and rows is self._rows
+        for k, action in zip(rows, self._plain[1].copy() if plain else self._actions(rows, parts)):  # noqa: B905
             try:
                 if state[k] and self._step_border(k, slot, notes):
                     continue
@@ -255,10 +256,9 @@ class Group:
         revival = self._revivals.get(k)
         if revival and seed is None:
             seed = revival.seed
-        given = _opened(options)
         # As in Gymnasium, an autoreset with nothing to pass calls a bare reset().
-        bare = phase == AUTORESET and seed is None and given is None
-        result = env.reset() if bare else env.reset(seed=seed, options=given)
+        bare = phase == AUTORESET and seed is None and options is None
+        result = env.reset() if bare else env.reset(seed=seed, options=_opened(options))
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"reset() must return (observation, info), got a {type(result).__name__}")
         self._writers[slot](k, result[0])
@@ -327,8 +327,6 @@ class Group:
         """Each env's action, its own to keep. See `actions.py` for the forms of a part."""
         if parts is None:  # only envs that were just revived, which ignore theirs
             return itertools.repeat(None)
-        if rows is self._rows and parts is self._plain[0]:
-            return iter(self._plain[1].copy())
         columns: list[Iterable[Any]] = []
         for index, part in enumerate(parts):
             if type(part) is str:

@@ -65,9 +65,9 @@ class Waiter:
                 return ready
         if self._watching:
             self._watch(False)
-            if ready := self._unread():
-                return ready
-        return self._readable(None if timeout is None else timeout * 1000)
+        # A frame that was boxed while we watched does not show in the socket.
+        ready = self._unread() if _ORDERED else []
+        return ready or self._readable(None if timeout is None else timeout * 1000)
 
     def wait_for_all(self, timeout: float | None) -> None:
         """Until every channel has something to receive, which takes fewer wake-ups than hearing of each.
