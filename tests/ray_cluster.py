@@ -24,17 +24,27 @@ def add_node(cluster, num_cpus=2, **options):
 
 
 @contextlib.contextmanager
+def private_home():
+    """An environment in which a new Ray finds no other, and contacts nothing."""
+    home = tempfile.mkdtemp(prefix="ray")  # short, since socket paths go under it
+    # Without this file, Ray asks the cloud providers' metadata addresses where it runs, even with reporting off.
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": str(ROOT)}.items():
+                patch.setenv(name, value)
+            yield
+    finally:
+        shutil.rmtree(home, ignore_errors=True)
+
+
+@contextlib.contextmanager
 def running_cluster(head_cpus=4):
     """A `ray.cluster_utils.Cluster` of one node, with this process connected to it."""
     import ray
     from ray.cluster_utils import Cluster
 
-    home = tempfile.mkdtemp(prefix="ray")  # short, since socket paths go under it
-    # Without this file, Ray asks the cloud providers' metadata addresses where it runs, even with reporting off.
-    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"HOME": home, "RAY_TMPDIR": home, "PYTHONPATH": str(ROOT)}.items():
-            patch.setenv(name, value)
+    with private_home():
         head = {"num_cpus": head_cpus, "node_ip_address": "127.0.0.1", "include_dashboard": False}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
@@ -43,4 +53,3 @@ def running_cluster(head_cpus=4):
         finally:
             ray.shutdown()
             cluster.shutdown()
-            shutil.rmtree(home, ignore_errors=True)

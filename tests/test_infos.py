@@ -9,6 +9,7 @@ import vecenv
 from tests.envs import Scripted, counters
 from tests.support import MODES, assert_same
 from vecenv import infos
+from vecenv.info_tables import Tabulator
 from vecenv.layout import object_array
 from vecenv.parcels import seal_for_parent
 
@@ -40,6 +41,43 @@ def test_nothing_is_lost_however_envs_are_split(reported, size):
     whole = merged(len(reported))
     assert_same(merged(size), whole)
     assert [plain(infos.row(whole, i)) for i in range(len(reported))] == list(map(plain, reported))
+
+
+NUMBERS = st.one_of(
+    st.tuples(*[st.sampled_from(values)] * 6)
+    for values in (
+        [1, -(2**63), 2**63], [0.1, float("nan"), -0.0], [True, False], [np.bool_(True), np.bool_(False)],
+        [np.float32(0.1), np.float32(1e-45), np.float32("inf")], [np.float64(0.1)], [np.int8(-3)], [np.int64(-7)],
+        [np.uint64(2**64 - 1)], [np.float16(0.1)], [1, 0.5, np.int32(1)],
+    )
+)  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore:an env reports both")
+@settings(max_examples=300)
+@given(st.lists(st.dictionaries(st.sampled_from(["x", "y", "", "_x", 3]), NUMBERS, min_size=1), min_size=1, max_size=3))
+def test_tables_give_what_packs_give(steps):
+    groups = [(ids, Tabulator(ids)) for ids in (range(1), range(1, 4), range(4, 6))]
+    for columns in steps:
+        reported = [{key: column[i] for key, column in columns.items()} for i in range(6)]
+        packs = [infos.pack([(i, reported[i]) for i in ids], seal_for_parent) for ids, _ in groups]
+        tables = [maker.table(reported[ids.start : ids.stop]) for ids, maker in groups]
+        mixed = [table or pack for table, pack in zip(tables, packs, strict=True)]
+        assert_same(infos.merge(mixed, 6), infos.merge(packs, 6))
+        assert repr(infos.split(mixed, 6)["each"]) == repr(reported)
+
+
+def test_infos_that_repeat_are_the_callers_own(build, local_backend):
+    envs = build(local_backend, [Scripted] * 4)
+    envs.set_attr("info", [{"n": i, "x": np.float32(i / 3)} for i in range(4)])
+    assert Tabulator(range(4)).table(envs.get_attr("info"))
+    everyone = np.ones(4, bool)
+    expected = {"n": np.arange(4), "_n": everyone, "x": np.float32(np.arange(4) / 3), "_x": everyone}
+    for _ in range(3):
+        info = envs.step(np.zeros(4, int))[4]
+        assert_same(info, expected)
+        info["n"][:], info["_n"][:] = 9, False
+        assert info["_x"].all()
 
 
 def test_columns_and_masks(build, backend):

@@ -8,6 +8,7 @@ import threading
 import time
 from functools import partial
 
+import numpy as np
 import psutil
 import pytest
 from gymnasium import spaces
@@ -115,6 +116,21 @@ def test_reset_after_ctrl_c_has_no_stale_replies(build, backend, interrupt):
                 envs.step([0] * 4)
         assert envs.reset()[0][:, -3:].tolist() == [[i, episode, 0] for i in range(4)]
         assert envs.step([0] * 4)[0][:, -3:].tolist() == [[i, episode, 1] for i in range(4)]
+
+
+@pytest.mark.parametrize("width", [3, 30_000])
+def test_reset_after_ctrl_c_in_the_usual_step(build, interrupt, width):
+    """Arrays of actions and no infos, which take the shortest way."""
+    envs, actions = build("shmem", counters([10**9] * 4, width=width), info_keys=()), np.zeros(4, int)
+    envs.reset()
+    for episode in range(1, 60):
+        with pytest.raises(KeyboardInterrupt):
+            interrupt(0.002 + episode * 0.0001)
+            while True:
+                envs.step(actions)
+        assert envs.reset()[0][:, -3:].tolist() == [[i, episode, 0] for i in range(4)]
+        for t in range(1, 5):
+            assert envs.step(actions)[0][:, -3:].tolist() == [[i, episode, t] for i in range(4)]
 
 
 def test_reset_after_ctrl_c_replaces_a_stuck_worker(build, process_backend, interrupt):

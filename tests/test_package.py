@@ -16,7 +16,7 @@ from tests.support import ROOT, run_script
 # A module may import from its own layer and from those below it.
 LAYERS = [
     {"arguments", "errors", "machine", "layout", "parcels"},
-    {"infos", "options", "resets", "handshake", "policies", "probing", "tally"},
+    {"infos", "info_tables", "options", "resets", "handshake", "policies", "probing", "tally"},
     {"workers", "buffers"},
     {"actions", "restarts", "pool", "lifecycle", "calls"},
     {"runner", "backends"},

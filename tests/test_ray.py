@@ -12,8 +12,8 @@ import pytest
 
 import vecenv
 from tests.envs import Parent, counters, one_faulty
-from tests.ray_cluster import add_node
-from tests.support import alive, eventually, printed
+from tests.ray_cluster import add_node, private_home
+from tests.support import alive, eventually, printed, run_script
 from tests.test_faults import FAULTS
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("cluster")]
@@ -100,6 +100,34 @@ def test_what_outlives_its_ray_says_so_and_leaves_no_process(cluster):
     finally:
         for pid in filter(alive, pids):
             os.kill(pid, signal.SIGKILL)
+
+
+def test_with_no_ray_the_runner_starts_one(tmp_path):
+    source = """
+        import psutil, ray, vecenv
+        with vecenv.make("CartPole-v1", 64, backend="ray") as envs:
+            print(envs.reset()[0].shape, envs.num_workers == ray.cluster_resources()["CPU"])
+        print(ray.is_initialized(), ray.nodes()[0]["NodeManagerAddress"])
+    """
+    with private_home():
+        assert run_script(tmp_path, source).splitlines()[-2:] == ["(64, 4) True", "True 127.0.0.1"]
+
+
+def test_a_frozen_actor_is_timed_out_and_replaced(build, monkeypatch):
+    monkeypatch.setattr("vecenv.workers.ray._FROZEN", 2.0)
+    envs = build("ray", counters([9]), env_timeout=0.5, max_restarts=1)
+    envs.reset()
+    worker = psutil.Process(envs.call("pid")[0])
+    actor = worker.parent()
+    actor.suspend()
+    try:
+        with pytest.warns(RuntimeWarning, match="restarting env 0.*actor gave no answer within env_timeout=0.5"):
+            assert envs.step([0])[4]["restarted"].tolist() == [True]
+        assert envs.call("pid")[0] != worker.pid
+    finally:
+        if alive(actor.pid):
+            actor.resume()
+    assert eventually(lambda: not alive(actor.pid) and not alive(worker.pid), 20)
 
 
 def test_a_node_is_removed_in_mid_collection(cluster, build):

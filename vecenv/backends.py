@@ -15,6 +15,7 @@ from vecenv.options import Options
 from vecenv.runner import VectorEnv
 from vecenv.workers.base import Crew
 from vecenv.workers.dummy import DummyCrew
+from vecenv.workers.mixed import MixedCrew
 from vecenv.workers.shmem import ShmemCrew
 from vecenv.workers.subproc import SubprocCrew
 
@@ -42,10 +43,22 @@ class SubprocVectorEnv(VectorEnv):
 
 
 class ShmemVectorEnv(VectorEnv):
-    """Envs in worker processes, with actions and results in shared memory. The fastest on one machine."""
+    """Envs in worker processes, with actions and results in shared memory. The fastest on one machine.
+
+    With `caller_steps`, the calling thread is the first worker. That is faster for a few cheap envs, but a crash of
+    one of its envs ends your process.
+    """
+
+    def __init__(
+        self, env_fns: Iterable[Callable[[], gym.Env[Any, Any]]], *, caller_steps: bool = False, **options: Any
+    ) -> None:
+        if not isinstance(caller_steps, bool):
+            raise TypeError(f"caller_steps must be True or False, got {caller_steps!r}")
+        self._caller_steps = caller_steps
+        super().__init__(env_fns, **options)
 
     def _crew(self, options: Options) -> Crew:
-        return ShmemCrew(self.env_fns, options)
+        return (MixedCrew if self._caller_steps else ShmemCrew)(self.env_fns, options)
 
 
 class RayVectorEnv(VectorEnv):

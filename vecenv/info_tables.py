@@ -19,10 +19,12 @@ import numpy as np
 Table = tuple[bytes, bytes]
 
 # For each type that `struct` carries exactly: its code there, and its column's dtype.
-_CODES = {bool: ("?", "?"), int: ("q", "i8"), float: ("d", "f8"), np.bool_: ("?", "?")} | {
-    np.dtype(dtype).type: (code, dtype)
-    for code, dtype in zip("bhiqBHIQfd", "i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split(), strict=True)
-}
+_CODES: dict[type, tuple[str, str]] = {
+    bool: ("?", "?"), int: ("q", "i8"), float: ("d", "f8"),
+    np.bool_: ("?", "?"), np.float32: ("f", "f4"), np.float64: ("d", "f8"),
+    np.int8: ("b", "i1"), np.int16: ("h", "i2"), np.int32: ("i", "i4"), np.int64: ("q", "i8"),
+    np.uint8: ("B", "u1"), np.uint16: ("H", "u2"), np.uint32: ("I", "u4"), np.uint64: ("Q", "u8"),
+}  # fmt: skip
 
 
 class Tabulator:

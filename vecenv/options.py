@@ -46,7 +46,8 @@ def check_options(
         known = ", ".join(check_options.__kwdefaults__ or ())
         raise TypeError(
             f"unknown option {', '.join(f'{k}={v!r}' for k, v in unknown.items())}. The options are {known}; "
-            "arguments for the env go in make(..., env_kwargs={...})"
+            "backend='shmem' also takes caller_steps, and backend='ray' actor_options and placement_timeout. "
+            "Arguments for the env go in make(..., env_kwargs={...})"
         )
     if worker is not None:
         raise ValueError(f"worker={worker!r} cannot be used: a worker here steps several envs. Use an env wrapper")

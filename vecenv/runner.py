@@ -106,9 +106,10 @@ class VectorEnv(Calls):
         the reset observation, and the final one is in `info["final_obs"]`. DISABLED: the env must be reset first.
         """
         pool = self._pool
+        # The usual step has a way of its own: on a few cheap envs, each call that it saves is worth a percent or two.
         if env_ids is None and type(actions) is np.ndarray and actions.shape == self._plain_shape:
-            # The usual step. On a few cheap envs, each call that it saves is worth a percent.
-            if pool.stopped or pool.busy or pool.failure or self.closed or self._pending or self._in_flight or self._check_ended:
+            unusable = self.closed or pool.stopped or pool.failure or pool.busy
+            if unusable or self._pending or self._in_flight or self._check_ended:
                 self._require_idle("step", None)
             slots = pool.slots
             slot = slots.free_slot() if slots.lends else SPARE

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +15,9 @@ from vecenv.parcels import Seal, seal_for_worker
 from vecenv.workers.failures import Failure
 from vecenv.workers.group import Reply, Request, Rules
 from vecenv.workers.slots import Plan, Slots, private_memory
+
+# Beyond `env_timeout`, rebuilding an env may take this many times the runner's first start-up, and these seconds.
+_REBUILD_FACTOR, _REBUILD_SECONDS = 10, 10.0
 
 
 class Worker(ABC):
@@ -48,6 +53,12 @@ class Crew(ABC):
         self.factories, self.options = factories, options
         self.rules = Rules(options.autoreset_mode, options.info_keys, keep_going=options.max_restarts > 0)
         self.workers: list[Any] = []
+        self._created = time.monotonic()
+
+    @functools.cached_property
+    def rebuild_grace(self) -> float:
+        """Fixed by the first `attach`, which ends the start-up."""
+        return _REBUILD_FACTOR * (time.monotonic() - self._created) + _REBUILD_SECONDS
 
     def split(self, default_workers: int) -> list[range]:
         """Contiguous slices of env ids, as even as can be."""

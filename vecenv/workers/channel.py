@@ -214,7 +214,7 @@ def send_again(channels: Sequence[Channel], data: bytes) -> bool:
     for channel in channels:
         out = channel._out
         out[_BOXED] = out[LATEST] = out[LATEST] + 1
-    with channel._fence:
+    with channels[0]._fence:
         for channel in channels:
             if not channel._out[WATCHING]:
                 with contextlib.suppress(ConnectionError):  # a death, which the next read reports

@@ -179,8 +179,8 @@ class _Server:
         self._home, self._core = setup.core, core_finder(setup.core is not None)
         self._group = Group(setup.ids, setup.factories or self._inherited, setup.rules, self._status.words, remote=True)
 
-    def _attach(self, payload: tuple[bytes, int, int]) -> None:
-        layouts, num_envs, count = payload
+    def _attach(self, payload: tuple[bytes, int, int, float]) -> None:
+        layouts, num_envs, count, _ = payload
         observations, actions = unseal(layouts)
         ids = self._group.ids
         if self._block_fd >= 0:

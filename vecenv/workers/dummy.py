@@ -13,15 +13,40 @@ from vecenv.workers.slots import Slots
 
 
 class DummyWorker(Worker):
-    def __init__(self, group: Group) -> None:
-        super().__init__(group.ids)
-        self.group = group
+    """Holds envs 0 to `count - 1`."""
+
+    def __init__(self, crew: Crew, count: int, refuser: str) -> None:
+        if crew.options.env_timeout is not None:
+            raise ValueError(
+                f"env_timeout={crew.options.env_timeout} cannot be kept {refuser}: an env in your own process cannot "
+                "be stopped. Use backend='shmem' at its defaults, or leave env_timeout out"
+            )
+        super().__init__(range(count))
+        self.group = Group(self.ids, crew.factories.__getitem__, crew.rules, [0], remote=False)
         self.requests: deque[Request] = deque()
+        self.replies: list[tuple[Reply, None]] = []  # to requests that were run at once
+
+    def attach(self, slots: Slots) -> None:
+        # Views of its own, so that the group's columns of objects are not the ones handed out.
+        self.group.attach(Slots(slots.plan, slots.memory), self.rows)
+
+    def run(self, request: Request) -> bool:
+        """Answer a request now. True means that the reply was None; any other is left for `take`."""
+        if (reply := self.group.handle(request)) is not None:
+            self.replies = [(reply, None)]
+        return reply is None
+
+    def forget(self) -> None:
+        self.requests.clear()
+        self.replies = []
 
     def post(self, request: Request) -> None:
         self.requests.append(request)
 
     def take(self) -> Iterable[tuple[Reply, None]]:
+        if self.replies:
+            replies, self.replies = self.replies, []
+            return replies
         return ((self.group.handle(self.requests.popleft()), None),) if self.requests else ()
 
 
@@ -32,26 +57,22 @@ class DummyCrew(Crew):
     seal_argument = staticmethod(seal_data)
 
     def start(self) -> None:
-        if self.options.env_timeout is not None:
-            raise ValueError(
-                f"env_timeout={self.options.env_timeout} cannot be kept by the dummy backend, which has no process to "
-                "stop. Use backend='shmem', or leave env_timeout out"
-            )
-        ids = range(len(self.factories))
-        self.workers = [DummyWorker(Group(ids, self.factories.__getitem__, self.rules, [0], remote=False))]
+        self.workers = [DummyWorker(self, len(self.factories), "by the dummy backend")]
 
     def attach(self, worker: DummyWorker, slots: Slots) -> None:
-        # Views of its own, so that the group's columns of objects are not the ones handed out.
-        worker.group.attach(Slots(slots.plan, slots.memory), worker.rows)
+        worker.attach(slots)
+
+    def broadcast(self, request: Request, timeout: float) -> bool:
+        return self.workers[0].run(request)  # type: ignore[no-any-return]
 
     def wait(self, timeout: float) -> Iterable[Worker]:
         return self.workers
 
     def replace(self, worker: DummyWorker) -> None:
-        worker.requests.clear()
+        worker.forget()
 
     def resync(self) -> list[Worker]:
-        self.workers[0].requests.clear()
+        self.workers[0].forget()
         return []
 
     def stop(self, grace: float) -> tuple[list[Failure], list[str]]:

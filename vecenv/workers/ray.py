@@ -13,7 +13,7 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from vecenv.errors import VecEnvError, WorkerDied, name_envs
+from vecenv.errors import EnvTimeout, VecEnvError, WorkerDied, name_envs
 from vecenv.options import Options
 from vecenv.workers.base import Crew, Worker
 from vecenv.workers.failures import Failure
@@ -27,6 +27,8 @@ from vecenv.workers.subproc import RESYNC_GRACE, attach_request
 _PLACEMENT_TIMEOUT = 30.0
 # Added to an actor's own deadline, for Ray's transport and the sweep of its processes.
 _SLACK = 2.0
+# An actor answers each call within a second, whatever its envs do. Silent for `env_timeout` and this, it is frozen.
+_FROZEN = 5.0
 # Each actor is new, and runs each call once and in order. Else a step could be repeated or swapped unnoticed.
 FIXED_OPTIONS = {
     "max_restarts": 0,
@@ -64,9 +66,10 @@ def room_for(needs: dict[str, float]) -> dict[str, int]:
 
 
 class RayWorker(Worker):
-    def __init__(self, ids: range, shipment: Shipment) -> None:
+    def __init__(self, ids: range, shipment: Shipment, env_timeout: float | None) -> None:
         super().__init__(ids)
-        self.shipment = shipment
+        self.shipment, self._timeout = shipment, env_timeout
+        self._awaited: tuple[Any, float] = (None, 0.0)  # the oldest call at the last check, and since when
         self.actor: Any = None
         self._connection = connection()
         self.calls: deque[Any] = deque()  # of `exchange`, whose results are still to be read
@@ -94,6 +97,17 @@ class RayWorker(Worker):
         # Stamped on arrival, since the clocks of two machines cannot be compared.
         now = (time.monotonic(),)
         return [(pickle.loads(body)[:3] + now if body else None, tail) for body, tail in frames]
+
+    def check(self) -> None:
+        if self._timeout is None or not self.calls:
+            return
+        call, now = self.calls[0], time.monotonic()
+        if call is not self._awaited[0]:
+            self._awaited = (call, now)
+        if now - self._awaited[1] > self._timeout + _FROZEN and not ray.wait([call], timeout=0)[0]:
+            self.kill()
+            cause = f"their Ray actor gave no answer within env_timeout={self._timeout:g} s and {_FROZEN:g} s more"
+            raise EnvTimeout(f"{name_envs(self.ids)}: {cause}. Its node may be frozen or cut off", self.ids, "idle")
 
     def death(self, error: Exception, phase: str) -> WorkerDied:
         cause = f"their Ray actor was lost, perhaps with its node ({type(error).__name__}).\n{error}"
@@ -136,7 +150,7 @@ class RayCrew(Crew):
         self._class = ray.remote(Relay)
         slices = self.split(max(1, len(self._places())))
         shipments = ship(self.factories, slices)
-        self.workers = [RayWorker(ids, shipment) for ids, shipment in zip(slices, shipments, strict=True)]
+        self.workers = [RayWorker(*pair, self.options.env_timeout) for pair in zip(slices, shipments, strict=True)]
         atexit.register(self.stop, 1.0)  # after Ray's own hook, so that it runs while Ray is still up
         self._place(self.workers)
 
@@ -186,7 +200,7 @@ class RayCrew(Crew):
         )
 
     def attach(self, worker: RayWorker, slots: Slots) -> None:
-        worker.post(attach_request(slots))
+        worker.post(attach_request(slots, self.rebuild_grace))
 
     def wait(self, timeout: float) -> Iterable[Worker]:
         self.workers[0].require_ray()

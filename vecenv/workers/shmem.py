@@ -25,13 +25,19 @@ class ShmemCrew(SubprocCrew):
         return Slots(plan, block.map_block(self._block_fd, plan.size), shared=True)
 
     def broadcast(self, request: Request, timeout: float) -> bool:
-        waiter, (last, data) = self._waiter, self._encoder.last
-        if request is not last or not send_again(waiter.channels, data):
-            super().broadcast(request, timeout)
-            if self._backlog:
-                return False
-        waiter.wait_for_all(timeout)
-        return take_if_all_empty(waiter.channels)
+        if not self._ring(request):
+            return False
+        self._waiter.wait_for_all(timeout)
+        return take_if_all_empty(self._waiter.channels)
+
+    def _ring(self, request: Request) -> bool:
+        """Post to every process. False means that there is news already, which only `wait` will find."""
+        last, data = self._encoder.last
+        if request is last and send_again(self._waiter.channels, data):
+            return True
+        for worker in SubprocCrew.order(self):
+            worker.post(request)
+        return not self._backlog
 
     def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
         try:

@@ -31,14 +31,13 @@ from vecenv.workers.waiter import Waiter
 _SPIN = 1e-3
 # After an interrupt, a worker has this long to finish what it was doing before it is replaced.
 RESYNC_GRACE = 2.0
-# Beyond `env_timeout`, rebuilding an env may take this many times the runner's first start-up, and these seconds.
-_REBUILD_FACTOR, _REBUILD_SECONDS = 10, 10.0
 _NOTHING_TO_SAY = ((None, None),)
 
 
-def attach_request(slots: Slots) -> Request:
+def attach_request(slots: Slots, rebuild_grace: float) -> Request:
     plan = slots.plan
-    return "_attach", 0, None, (seal_for_worker((plan.observations, plan.actions)), plan.num_envs, plan.count)
+    layouts = seal_for_worker((plan.observations, plan.actions))
+    return "_attach", 0, None, (layouts, plan.num_envs, plan.count, rebuild_grace)
 
 
 class Encoder:
@@ -63,7 +62,7 @@ class ProcessWorker(Worker):
         self._backlog = backlog
         self._encode = encoder.encode
         self._lost: Exception | None = None
-        self._created, self._rebuild_grace = time.monotonic(), math.inf
+        self._rebuild_grace = math.inf  # the first construction has no limit
 
     def adopt(self, child: process.Child | None) -> None:
         self.child, self._lost = child, None
@@ -74,8 +73,8 @@ class ProcessWorker(Worker):
         self._backlog.discard(self)
 
     def post(self, request: Request) -> None:
-        if request[0] == "_attach" and self._rebuild_grace == math.inf:  # the first construction is over
-            self._rebuild_grace = _REBUILD_FACTOR * (time.monotonic() - self._created) + _REBUILD_SECONDS
+        if request[0] == "_attach":  # read here, since on Ray this object is the actor's
+            self._rebuild_grace = request[3][3]
         try:
             self.child.channel.send(self._encode(request), self._blocked)
         except (ConnectionError, EOFError):
@@ -119,12 +118,16 @@ class ProcessWorker(Worker):
 class SubprocCrew(Crew):
     _block_fd = -1
     _guard: Any = None
+    _processes: Sequence[ProcessWorker] = ()
 
     def start(self) -> None:
         cores = usable_cores()
         slices = self.split(cores)
         if 2 * len(slices) > cores:
             self.slow_from = openmp.worth_it_from(cores)
+        self._start_slices(slices, cores)
+
+    def _start_slices(self, slices: list[range], cores: int) -> None:
         if self.options.context == "fork":
             self.open(slices, [self.factories[ids.start : ids.stop].__getitem__ for ids in slices], cores)
         else:
@@ -139,15 +142,16 @@ class SubprocCrew(Crew):
         self._waiter = Waiter(self._spin)
         self._backlog: set[ProcessWorker] = set()
         self._encoder = Encoder()
-        self.workers = [ProcessWorker(*pair, self._backlog, self._encoder) for pair in zip(slices, sources, strict=True)]
-        self._cores = dict(zip(self.workers, home_cores(len(slices)), strict=True))
-        self._core = core_finder(None not in self._cores.values())
-        self._order: tuple[int | None, list[ProcessWorker]] = (None, self.workers)  # with the core that it is for
+        pairs = zip(slices, sources, strict=True)
+        self.workers = self._processes = [ProcessWorker(*pair, self._backlog, self._encoder) for pair in pairs]
+        self._cores = dict(zip(self._processes, home_cores(len(slices)), strict=True))
+        self._core = core_finder(any(core is not None for core in self._cores.values()))
+        self._order: tuple[int | None, Sequence[Any]] = (None, self._processes)  # with the core that it is for
         self._guard = process.Guard()
         # All are launched before any is spoken to, so that they start side by side.
-        for worker in self.workers:
+        for worker in self._processes:
             self._launch(worker)
-        for worker in self.workers:
+        for worker in self._processes:
             self._set_up(worker)
 
     def _launch(self, worker: ProcessWorker) -> None:
@@ -163,12 +167,12 @@ class SubprocCrew(Crew):
         )
 
     def attach(self, worker: ProcessWorker, slots: Slots) -> None:
-        worker.post(attach_request(slots))
+        worker.post(attach_request(slots, self.rebuild_grace))
 
-    def order(self) -> Sequence[ProcessWorker]:
+    def order(self) -> Sequence[Any]:
         # The worker on this core comes last, since waking it may take the core before the others have been asked.
         if (core := self._core()) != self._order[0]:
-            self._order = (core, sorted(self.workers, key=lambda worker: self._cores[worker] == core))
+            self._order = (core, sorted(self._processes, key=lambda worker: self._cores[worker] == core))
         return self._order[1]
 
     def wait(self, timeout: float) -> Iterable[Worker]:
@@ -191,7 +195,7 @@ class SubprocCrew(Crew):
     def resync(self) -> list[Worker]:
         token = secrets.token_bytes(16)
         deadline = time.monotonic() + RESYNC_GRACE
-        waiting = [worker for worker in self.workers if worker.child and not worker.child.channel.torn]
+        waiting = [worker for worker in self._processes if worker.child and not worker.child.channel.torn]
         synced = []
 
         def give_up() -> None:
@@ -210,10 +214,10 @@ class SubprocCrew(Crew):
                         waiting.remove(worker)
                 except EOFError:
                     waiting.remove(worker)
-        return [worker for worker in self.workers if worker not in synced]
+        return [worker for worker in self._processes if worker not in synced]
 
     def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
-        children = [worker.child for worker in self.workers if worker.child]
+        children = [worker.child for worker in self._processes if worker.child]
         failures: list[Failure] = []
         complaints = []
         try:
@@ -233,7 +237,7 @@ class SubprocCrew(Crew):
                         f"{name_envs(ids)} was still in {phase} {grace:g} s after close(), and was killed"
                     )
         finally:
-            for worker in self.workers:
+            for worker in self._processes:
                 worker.adopt(None)
             if self._guard:
                 process.sweep(children, self._guard)

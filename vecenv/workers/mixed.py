@@ -1,0 +1,59 @@
+"""Shared memory, with the first group in the caller's own process, so that no core switches between two processes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from vecenv.workers.base import Worker
+from vecenv.workers.channel import take_if_all_empty
+from vecenv.workers.dummy import DummyWorker
+from vecenv.workers.failures import Failure
+from vecenv.workers.group import Request
+from vecenv.workers.shmem import ShmemCrew
+from vecenv.workers.slots import Slots
+
+
+class MixedCrew(ShmemCrew):
+    _own: Any = None
+
+    def _start_slices(self, slices: list[range], cores: int) -> None:
+        self._own = DummyWorker(self, len(slices[0]), "with caller_steps=True")
+        super()._start_slices(slices[1:], cores - 1)
+        self.workers = [self._own, *self._processes]
+
+    def order(self) -> Sequence[Any]:
+        return self.workers
+
+    def attach(self, worker: Any, slots: Slots) -> None:
+        if worker is self._own:
+            worker.attach(slots)
+        else:
+            super().attach(worker, slots)
+
+    def broadcast(self, request: Request, timeout: float) -> bool:
+        if not self._ring(request):
+            self._own.post(request)
+            return False
+        quiet = self._own.run(request)
+        self._waiter.wait_for_all(timeout)
+        if not quiet:
+            return False
+        if take_if_all_empty(self._waiter.channels):
+            return True
+        self._own.replies = [(None, None)]
+        return False
+
+    def wait(self, timeout: float) -> Iterable[Worker]:
+        if self._own.requests or self._own.replies:
+            return [*super().wait(0), self._own]
+        return super().wait(timeout)
+
+    def resync(self) -> list[Worker]:
+        self._own.forget()
+        return super().resync()
+
+    def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
+        # The processes first: their end is bounded, and an env here may hang.
+        failures, complaints = super().stop(grace)
+        return (self._own.group.close() if self._own else []) + failures, complaints
