@@ -17,6 +17,7 @@ from tests.support import ROOT, run_script
 LAYERS = [
     {"arguments", "errors", "machine", "layout", "parcels"},
     {"infos", "info_tables", "options", "resets", "handshake", "policies", "probing", "tally"},
+    {"borders", "recorder"},
     {"workers", "buffers"},
     {"actions", "restarts", "pool", "lifecycle", "calls"},
     {"runner", "backends"},

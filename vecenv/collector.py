@@ -14,16 +14,15 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv import arguments, infos, probing
+from vecenv import arguments, borders, infos, probing
 from vecenv.buffers import RolloutBuffer
 from vecenv.errors import RateLimited
-from vecenv.layout import Layout, Misfit, object_array
+from vecenv.layout import Layout
 from vecenv.parcels import snapshot
-from vecenv.policies import Context, Decision, RandomActions, check_extras
+from vecenv.policies import Context, Decision, RandomActions, checked, take_rows
+from vecenv.recorder import Recorder
 from vecenv.runner import VectorEnv
 from vecenv.tally import CollectStats, Tally
-
-_FINAL_KEYS = ("final_obs", "_final_obs", "final_info", "_final_info")
 
 
 @dataclass
@@ -76,7 +75,7 @@ class Collector:
         self._ignored = self._actions.columns(RandomActions(self._actions, 1, 0)(self._all[:1]), 1)
         self._ready: deque[_Ready] = deque()
         self._flying: dict[int, tuple[Decision, int] | None] = {}  # env -> its decision and row; None for a filler
-        self._unstored: deque[functools.partial[Any]] = deque()  # writes that a rate limiter has yet to admit
+        self._recorder = Recorder(self._observations, envs.num_envs)
         self._ended = np.zeros(envs.num_envs, bool)  # its episode is over, and the reset is still to come
         self._first = np.ones(envs.num_envs, bool)
         self._tally = Tally(envs.num_envs)
@@ -85,16 +84,13 @@ class Collector:
 
     @property
     def buffer(self) -> Any:
-        return self._buffer
+        return self._recorder.buffer
 
     @buffer.setter
     def buffer(self, buffer: Any) -> None:
         if buffer is not None and not hasattr(buffer, "writer"):
             raise TypeError(f"buffer must be a vecenv.ReplayBuffer, a vecenv.RolloutBuffer or None, got {buffer!r}")
-        self._buffer = buffer
-        self._writer: Any = None if buffer is None else buffer.writer()
-        self._open = np.zeros(len(self._all), bool)  # the writer has the env's current observation
-        self._stores_info = buffer is not None and bool(buffer.info_keys)
+        self._recorder.use(buffer)
         replays = buffer is not None and not isinstance(buffer, RolloutBuffer)
         if replays and not self._warned and probing.has_running_normalisation(self.envs):
             self._warned = True
@@ -109,16 +105,15 @@ class Collector:
         if options is not None and "reset_mask" in options:
             raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
         seed = self._seed if seed is None else arguments.integer("seed", seed, 0)
-        self._flush()
+        self._recorder.flush()
         self._needs_reset = True
         obs, info = self.envs.reset(seed=seed, options=options)
         if seed is not None:
             self._random = RandomActions(self._actions, len(self._all), seed)
-        if self._writer is not None:
-            self._writer.cut()
+        self._recorder.cut()
         self._ready = deque([_Ready(self._all, obs, self._as_dict(info))])
         self._flying.clear()
-        self._ended[:], self._open[:], self._first[:] = False, False, True
+        self._ended[:], self._first[:] = False, True
         self._tally.abandon(self._all)
         self._note_restarts(self._all, self._ready[0].info)
         self._seed, self._needs_reset, self._fresh = None, False, True
@@ -129,26 +124,21 @@ class Collector:
             raise ValueError(f"give either steps or episodes, got steps={steps!r} and episodes={episodes!r}")
         steps = None if steps is None else arguments.integer("steps", steps)
         episodes = None if episodes is None else arguments.integer("episodes", episodes)
-        started, tally = time.perf_counter(), self._tally
+        started, tally, recorder = time.perf_counter(), self._tally, self._recorder
         with tally.counting(steps, episodes, progress):
             try:
-                self._flush()
+                recorder.flush()
                 if self._needs_reset or (episodes and not self._fresh):
                     self.reset()
                 self._fresh = False
                 self._run_lockstep() if self._wait_num is None else self._run_first_ready()
-                if hasattr(self._writer, "flush"):  # one that sends chunks elsewhere
-                    self._writer.flush()
+                recorder.finish()
                 # Envs past their share are in episodes whose start was not stored.
                 self._needs_reset = bool(episodes)
             except BaseException as error:
-                if episodes or not (isinstance(error, RateLimited) and self._unstored):
+                if episodes or not (isinstance(error, RateLimited) and recorder.unstored):
                     self._needs_reset = True  # the envs may have taken a step that was never seen here
-                held = list(self._unstored) if isinstance(error, RateLimited) else []
-                # Copied, since the policy may be called, and reuse its arrays, before they are stored.
-                self._unstored = deque(
-                    functools.partial(w.func, *snapshot(w.args), **snapshot(w.keywords)) for w in held
-                )
+                recorder.after_error(keep=isinstance(error, RateLimited))
                 tally.carry_over = not self._needs_reset
                 raise
         return tally.stats(time.perf_counter() - started)
@@ -178,7 +168,7 @@ class Collector:
                     _, rows, decided_rows = by_decision.setdefault(id(entry[0]), (entry[0], [], []))
                     rows.append(row)
                     decided_rows.append(entry[1])
-            decided = [(np.array(r), self._take_decision(d, np.array(own))) for d, r, own in by_decision.values()]
+            decided = [(np.array(r), take_rows(d, self._actions, np.array(own))) for d, r, own in by_decision.values()]
             self._absorb(ids, result, decided)
 
     def _send(self, ready: _Ready) -> None:
@@ -195,7 +185,7 @@ class Collector:
         if decision:
             ids = ready.ids if live is None else ready.ids[live]
             # Copied, since the policy may reuse its arrays before these envs finish.
-            kept = self._take_decision(decision, np.arange(len(ids)))
+            kept = take_rows(decision, self._actions, np.arange(len(ids)))
             self._flying.update((i, (kept, row)) for row, i in enumerate(ids.tolist()))
 
     def _decide(self, ready: _Ready) -> tuple[np.ndarray | None, Decision | None, Any]:
@@ -230,19 +220,7 @@ class Collector:
             answer = self.policy(obs, Context(ids.copy(), self._first[ids], info))
         else:
             answer = self.policy(obs)
-        action, extras = (answer.action, answer.extras) if isinstance(answer, Decision) else (answer, None)
-        try:
-            parts = zip(self._actions.leaves, self._actions.flatten(action), strict=True)
-            columns = [_as_array(part) if leaf.fixed else object_array(part) for leaf, part in parts]
-        except Misfit as misfit:
-            raise misfit.named("policy's action", ids.tolist(), "step") from None
-        for leaf, column in zip(self._actions.leaves, columns, strict=True):
-            if column.shape != (len(ids), *leaf.shape):
-                expected = f"shape {(len(ids), *leaf.shape)}, one row for each row of obs"
-                raise Misfit(leaf.path, expected, f"shape {column.shape}").named("policy's action", ids, "step")
-        if extras is not None:
-            check_extras(extras, len(ids))
-        return Decision(self._actions.batch(columns), extras)
+        return checked(answer, self._actions, ids)
 
     def _with_fillers(self, action: Any, live: np.ndarray, rows: int) -> Any:
         if action is None:
@@ -263,24 +241,23 @@ class Collector:
             fresh, info = layout.take(fresh, rows), infos.take(self._as_dict(info), rows)
         self._note_restarts(ready.ids[rows], info)
         self._ended[ready.ids] = False
-        mixed = self._replace_rows(ready.info, len(ready.ids), rows, lambda n, row: infos.row(info, n))
-        return self._patched(obs, rows, fresh), mixed
-
-    # Storing
+        mixed: dict[str, Any] = {}
+        if self._recorder.stores_info or self._pass_context:  # else nobody will read it
+            new = {row: infos.row(info, n) for n, row in enumerate(rows.tolist())}
+            mixed = borders.patched_info(ready.info, len(ready.ids), new)
+        return borders.patched(layout, obs, rows, fresh), mixed
 
     def _start_segments(self, ids: np.ndarray, obs: Any, info: dict[str, Any]) -> None:
         """Give the writer the observations that it does not have, before the policy can modify them."""
-        if self._writer is None:
+        if self._recorder.writer is None:
             return
-        rows = (~(self._open[ids] | self._ended[ids])).nonzero()[0]
+        rows = (~(self._recorder.open[ids] | self._ended[ids])).nonzero()[0]
         wanted = self._tally.wanted(ids[rows]) if len(rows) else None
         rows = rows if wanted is None else rows[wanted]
         if len(rows):
-            some = obs if len(rows) == len(ids) else self._observations.take(obs, rows)
-            own, kept = ids[rows], infos.take(info, rows) if self._stores_info else None
-            first = self._first[own]  # not where the buffer was swapped in mid-episode
-            self._writer.start(some, env_ids=own, info=kept, mid_episode=None if first.all() else ~first)
-            self._open[own] = True
+            self._recorder.start(ids, rows, obs, info, self._first)
+
+    # Taking in results
 
     def _absorb(self, ids: np.ndarray, result: tuple[Any, ...], decided: list[tuple[Any, Decision]]) -> None:
         """Take in one batch of results. `decided` has the rows that were real steps, each with their decision."""
@@ -294,27 +271,18 @@ class Collector:
         lost = self._note_restarts(ids, info)
         for rows, decision in decided:
             rows, decision = self._countable(ids, rows, decision, lost)
-            if rows is None:
-                step = (reward, next_obs, terminated, truncated)
-            elif len(rows):
-                stored = next_obs if self._writer is None else self._observations.take(next_obs, rows)
-                step = (reward[rows], stored, terminated[rows], truncated[rows])
-            else:
-                continue
-            own = ids if rows is None else ids[rows]
-            self._tally.add_steps(own, step[0])
-            self._first[own] = False
-            if self._writer is not None:
-                kept = None if not self._stores_info else next_info if rows is None else infos.take(next_info, rows)
-                options = {"env_ids": own, "next_info": kept, "extras": decision.extras}
-                self._unstored.append(functools.partial(self._writer.append, decision.action, *step, **options))
+            if rows is None or len(rows):
+                own = ids if rows is None else ids[rows]
+                self._tally.add_steps(own, reward if rows is None else reward[rows])
+                self._first[own] = False
+                self._recorder.queue(own, rows, decision, (next_obs, reward, terminated, truncated, next_info))
         if len(finished):
             self._tally.finish(ids, finished, last_info)
-            self._open[ids[finished]], self._first[ids[finished]] = False, True
+            self._recorder.open[ids[finished]], self._first[ids[finished]] = False, True
         if self._mode is not AutoresetMode.SAME_STEP:
             self._ended[ids] = done
         self._ready.append(_Ready(ids, obs, info))
-        self._flush()
+        self._recorder.flush()
 
     def _countable(
         self, ids: np.ndarray, rows: np.ndarray | None, decision: Decision, lost: np.ndarray | None
@@ -330,69 +298,30 @@ class Collector:
         self._first[own] = False
         if lost is not None:
             self._first[ids[lost]] = True
-        return keep if rows is None else rows[keep], self._take_decision(decision, keep)
+        return keep if rows is None else rows[keep], take_rows(decision, self._actions, keep)
 
     def _split_final(self, obs: Any, info: dict[str, Any], finished: np.ndarray, count: int) -> tuple[Any, ...]:
         """Under SAME_STEP: the batch and info that end the steps, a function for last infos, and the resets' info."""
         if "final_obs" not in info:
             raise ValueError(f"{self.envs} says that it resets in the same step, but its info has no 'final_obs'")
-        rest = {key: column for key, column in info.items() if key not in _FINAL_KEYS}
-
-        def last_info(row: int) -> dict[str, Any]:
-            # Gymnasium's RecordEpisodeStatistics writes about the old episode beside the new one's info.
-            added = {key: rest[key] for key in ("episode", "_episode") if key in rest}
-            return infos.row(added, row) | infos.row(info.get("final_info", {}), row)
-
-        if self._writer is None:
-            return obs, rest, last_info, rest
-        final = self._observations.stack([info["final_obs"][row] for row in finished])
-        whole = final if len(finished) == count else self._patched(snapshot(obs), finished, final)
-        return whole, self._replace_rows(rest, count, finished, lambda n, row: last_info(row)), last_info, rest
+        rest, last_info = borders.split_info(info)
+        next_info: dict[str, Any] = {}
+        if self._recorder.writer is not None:
+            obs = borders.with_final_obs(self._observations, obs, info["final_obs"], finished)
+        if self._recorder.stores_info:
+            next_info = borders.patched_info(rest, count, {row: last_info(row) for row in finished.tolist()})
+        return obs, next_info, last_info, rest
 
     def _note_restarts(self, ids: np.ndarray, info: dict[str, Any]) -> np.ndarray | None:
         """The mask of rows whose env was rebuilt, if any was. Their episodes are lost, not finished."""
         if not self._restarts or "restarted" not in info or not (lost := np.asarray(info["restarted"], bool)).any():
             return None
         self._tally.abandon(ids[lost], restarted=True)
-        self._open[ids[lost]], self._first[ids[lost]] = False, True
-        if self._writer is not None:
-            self._writer.cut(ids[lost])
+        self._first[ids[lost]] = True
+        self._recorder.cut(ids[lost])
         return lost
-
-    def _flush(self) -> None:
-        while self._unstored:
-            self._unstored[0]()
-            self._unstored.popleft()
-
-    # Rows of batches
-
-    def _take_decision(self, decision: Decision, rows: np.ndarray) -> Decision:
-        extras = None if decision.extras is None else infos.take(decision.extras, rows)
-        return Decision(self._actions.take(decision.action, rows), extras)
-
-    def _patched(self, obs: Any, rows: np.ndarray, new: Any) -> Any:
-        """`obs`, which may be changed in place, with `new` in these rows."""
-        layout = self._observations
-        parts = zip(layout.leaves, layout.flatten(obs), strict=True)
-        columns = [part if leaf.fixed else object_array(part) for leaf, part in parts]
-        for column, values in zip(columns, layout.columns(new, len(rows)), strict=True):
-            column[rows] = values
-        return layout.batch(columns)
-
-    def _replace_rows(
-        self, info: dict[str, Any], count: int, rows: np.ndarray, new: Callable[[int, int], dict[str, Any]]
-    ) -> dict[str, Any]:
-        """`info` with `new(n, row)` as the n-th of these rows. It is empty where nobody will read it."""
-        if not (self._stores_info or self._pass_context):
-            return {}
-        replaced = {row: new(n, row) for n, row in enumerate(rows.tolist())}
-        return infos.from_rows(((r, replaced[r] if r in replaced else infos.row(info, r)) for r in range(count)), count)
 
     @staticmethod
     def _as_dict(info: Any) -> dict[str, Any]:
         """Undo Gymnasium's DictInfoToList."""
         return infos.from_rows(enumerate(info), len(info)) if isinstance(info, list) else info
-
-
-def _as_array(part: Any) -> np.ndarray:
-    return np.asarray(part.detach().cpu() if hasattr(part, "detach") else part)

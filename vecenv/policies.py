@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from vecenv.layout import Layout
+from vecenv import infos
+from vecenv.layout import Layout, Misfit, object_array
 
 
 @dataclass
@@ -30,13 +31,39 @@ class Context:
     info: dict[str, Any] = field(default_factory=dict)
 
 
-def check_extras(extras: Any, rows: int, name: str = "extras") -> None:
+def checked(answer: Any, actions: Layout, ids: np.ndarray) -> Decision:
+    """What a policy returned for the envs `ids`, as a decision of NumPy arrays with one row for each."""
+    action, extras = (answer.action, answer.extras) if isinstance(answer, Decision) else (answer, None)
+    try:
+        parts = zip(actions.leaves, actions.flatten(action), strict=True)
+        columns = [_as_array(part) if leaf.fixed else object_array(part) for leaf, part in parts]
+        for leaf, column in zip(actions.leaves, columns, strict=True):
+            if column.shape != (shape := (len(ids), *leaf.shape)):
+                raise Misfit(leaf.path, f"shape {shape}, one row for each row of obs", f"shape {column.shape}")
+    except Misfit as misfit:
+        raise misfit.named("policy's action", ids.tolist(), "step") from None
+    if extras is not None:
+        _check_extras(extras, len(ids))
+    return Decision(actions.batch(columns), extras)
+
+
+def take_rows(decision: Decision, actions: Layout, rows: np.ndarray) -> Decision:
+    """Some rows of a decision, as copies."""
+    extras = None if decision.extras is None else infos.take(decision.extras, rows)
+    return Decision(actions.take(decision.action, rows), extras)
+
+
+def _as_array(part: Any) -> np.ndarray:
+    return np.asarray(part.detach().cpu() if hasattr(part, "detach") else part)
+
+
+def _check_extras(extras: Any, rows: int, name: str = "extras") -> None:
     """Refuse extras whose rows would be given to the wrong envs."""
     if not isinstance(extras, Mapping):
         raise TypeError(f"{name} must be a dict of arrays, got a {type(extras).__name__}")
     for key, value in extras.items():
         if isinstance(value, Mapping):
-            check_extras(value, rows, f"{name}[{key!r}]")
+            _check_extras(value, rows, f"{name}[{key!r}]")
         elif isinstance(value, tuple) and any(getattr(item, "ndim", 0) for item in value):
             raise TypeError(f"{name}[{key!r}] is a tuple of arrays. Use a dict, such as {{'h': h, 'c': c}}")
         elif (isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0) and len(value) != rows:
