@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import multiprocessing
-import statistics
 import time
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from vecenv import arguments
 from vecenv.backends import env_factory
+from vecenv.cli.measure import take_turns
 from vecenv.machine import usable_cores
 
 _NUM_ENVS = 8
@@ -90,7 +90,6 @@ def _training(env: str, seconds: float, rounds: int) -> dict[str, Any]:
     fork = {"start_method": "fork"} if "fork" in multiprocessing.get_all_start_methods() else {}
     contenders = {"SubprocVecEnv": (SubprocVecEnv, fork), "DummyVecEnv": (DummyVecEnv, {}), "vecenv": (VecEnv, {})}
     policy, rollout = ("CnnPolicy", _ROLLOUT // 8) if env == _ATARI else ("MlpPolicy", _ROLLOUT)
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
     with contextlib.ExitStack() as stack:
         models = {}
         for name, (kind, options) in contenders.items():
@@ -98,14 +97,9 @@ def _training(env: str, seconds: float, rounds: int) -> dict[str, Any]:
             # Four epochs of four minibatches, PPO's usual shape on parallel envs.
             shape = {"n_steps": rollout, "batch_size": rollout * _NUM_ENVS // 4, "n_epochs": 4}
             models[name] = PPO(policy, envs, **shape, seed=0, device="cpu")
-        for model in models.values():
-            _train(model, 0.0)  # warms up
-        for _ in range(rounds):
-            for name, model in models.items():
-                samples[name].append(_train(model, seconds))
-    speeds = {name: statistics.median(values) for name, values in samples.items()}
+        speeds = take_turns({name: functools.partial(_train, model) for name, model in models.items()}, seconds, rounds)
     ratios = {peer: speeds["vecenv"] / speeds[peer] for peer in _PEERS}
-    return {"env": env, "steps_per_second": speeds, "ratios": ratios, "samples": samples}
+    return {"env": env, "steps_per_second": speeds, "ratios": ratios}
 
 
 def _train(model: Any, seconds: float) -> float:

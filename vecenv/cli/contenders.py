@@ -295,7 +295,7 @@ PEERS = [
 
 # In each race, the first of ours is the one that the summary is about.
 RACES = {
-    "step": [ours("shmem"), ours("subproc"), ours("dummy"), *PEERS, *REFERENCES],
+    "step": [ours("shmem"), ours("shmem", caller_steps=True), ours("subproc"), ours("dummy"), *PEERS, *REFERENCES],
     "first-ready": [
         Contender(f"vecenv shmem wait_num={_WAIT_NUM}", "ours", _first_ready),
         ours("shmem", num_workers=8),
