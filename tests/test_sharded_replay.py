@@ -5,10 +5,12 @@ import json
 import os
 import pickle
 import re
+import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 import warnings
 import zipfile
 from collections import defaultdict
@@ -106,6 +108,12 @@ def by_stream(buffer, **options):
     ids = buffer.ids()
     batch = buffer.get(ids[buffer.get(ids).extras["count"].argsort()], **options)
     return {name: value for name, value in vars(batch).items() if name != "id"}
+
+
+def whole_episodes(buffer):
+    """Those that the shards take for whole."""
+    by_shard = buffer.map_shards(lambda shard: list(shard._whole_episodes()))
+    return [episode for episodes in by_shard.values() for episode in episodes]
 
 
 def counting(policy):
@@ -236,11 +244,12 @@ def test_cuts_hold_where_the_bytes_follow_on(sharded):
                 writer.cut([env])
                 is_open[env] = False
             if not is_open[env] or rng.random() < 0.1:
-                writer.start(zero, env_ids=[env])
+                writer.start(zero, env_ids=[env], mid_episode=[rng.random() < 0.3])
             writer.append([1], [count], zero, [done], [False], env_ids=[env], extras={"count": [count]})
             is_open[env] = not done
     writer.close()
     assert_same(by_stream(ours, n_step=5), by_stream(plain, n_step=5))
+    assert_same([each.reward for each in whole_episodes(ours)], [each.reward for each in plain._whole_episodes()])
     assert ours.map_shards(lambda buffer: len(buffer._streams.open)) == {0: 0}
 
     writer.start(zero)
@@ -359,6 +368,7 @@ def test_a_refused_chunk_is_reported_and_spoils_no_other(sharded):
     batch = check_every_row(buffer, n_step=1)
     assert batch.obs[3:, 2].tolist() == [t for t in range(24) if t != 5]
     assert buffer.get(batch.id[3:4], n_step=20).steps.tolist() == [5]
+    assert [len(each) for each in whole_episodes(buffer)] == [3]  # not what came after the gap
 
 
 def test_one_limiter_governs_all_shards(sharded):
@@ -381,16 +391,43 @@ def test_one_limiter_governs_all_shards(sharded):
     collector.collect(steps=4)
     assert len(check_every_row(buffer)) == 26  # the steps that had to wait were kept
 
+    buffer.clear()
+    buffer._gate.ask("add", 12)  # as a sender that dies before it sends
+    started = time.monotonic()
+    with pytest.raises(vecenv.NotEnoughData):
+        buffer.sample(1)
+    assert 0.2 <= time.monotonic() - started < 5
+
 
 def test_a_sampler_with_nothing_to_draw_lets_an_add_through(sharded):
-    limiter = vecenv.RateLimiter(samples_per_insert=1, min_size=6, tolerance=8, timeout=0.2)
-    buffer = sharded(limiter=limiter, max_staleness=0)
+    limiter = vecenv.RateLimiter(samples_per_insert=1, min_size=6, tolerance=8, timeout=30)
+    buffer = sharded(limiter=limiter, max_staleness=0, max_uses=1)
+
+    def finds_nothing_at_once():
+        started = time.monotonic()
+        with pytest.raises(vecenv.NotEnoughData):
+            buffer.sample(1)
+        return time.monotonic() - started < 5
+
     buffer.extend(steps_of(0, [0, 1], 3))
     buffer.extend(steps_of(0, [2, 3], 3))
     buffer.version = 5
     assert not buffer.can_sample(1)
     buffer.extend(steps_of(0, [4, 5], 3))
-    assert set(buffer.sample(4).obs[:, 1]) <= {4, 5}
+    assert set(buffer.sample(6).obs[:, 1]) == {4, 5}
+    assert finds_nothing_at_once()  # spent
+    buffer.extend(steps_of(0, [6], 3))
+    buffer.version = 6
+    assert finds_nothing_at_once()  # stale
+
+    # A call that is interrupted while it waits is not counted when its turn comes.
+    buffer.clear()
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+        buffer.sample(2)
+    buffer.extend(steps_of(0, [7, 8], 3))
+    buffer.sample(1)
+    assert eventually(lambda: buffer._gate.ask("counts")["samples"] == 1)
 
 
 def test_a_node_is_removed_in_mid_collection(cluster, sharded, tmp_path):
@@ -418,6 +455,7 @@ def test_a_node_is_removed_in_mid_collection(cluster, sharded, tmp_path):
     stored = len(buffer)
     assert local.collect(steps=300).steps + ray.get(actor.collect.remote(300))[0] == len(buffer) - stored
     after = check_every_row(buffer)
+    assert all(episode.obs[0, 2] == 0 for episode in whole_episodes(buffer))  # none that lost its start
     kept = before.id % 3 != 0
     assert_same(buffer.get(before.id[kept]).obs, before.obs[kept])
     assert set(after.id % 3) == set(buffer.sample(64).id % 3) == set(buffer.map_shards(len)) == {1, 2}
@@ -481,6 +519,13 @@ def test_a_dropped_sender_leaves_nothing_open(sharded):
     assert buffer.map_shards(lambda shard: len(shard._streams.open)) == {0: 0}
     assert len(check_every_row(buffer)) == 9
 
+    def places_after(senders):
+        for _ in range(senders):
+            collector_of(buffer, [0, 1]).collect(steps=6)  # env 0 ends its episode, and env 1 does not
+        return buffer.map_shards(lambda shard: (len(shard._streams._moved), len(shard._streams.drafts)))
+
+    assert places_after(1) == places_after(10)
+
 
 def test_an_interrupted_extend_leaves_nothing_for_the_next(sharded, monkeypatch):
     def interrupt(*_):
@@ -542,6 +587,7 @@ def test_a_loaded_buffer_goes_on_as_the_saved_one(sharded, tmp_path):
     assert os.listdir(tmp_path) == ["replay"]
     with ShardedReplay.load(tmp_path / "replay") as loaded:
         assert (loaded.capacity, loaded.version, loaded.limiter) == (101, 7, limiter)
+        assert loaded.map_shards(lambda shard: len(shard._streams.open)) == {0: 0, 1: 0}  # their senders are gone
         for _ in range(3):
             assert_same(vars(loaded.sample(20, n_step=3)), vars(buffer.sample(20, n_step=3)))
         collector_of(loaded, range(4, 8)).collect(steps=12)

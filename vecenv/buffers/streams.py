@@ -9,7 +9,7 @@ import numpy as np
 
 from vecenv.buffers.annex import Annex
 from vecenv.buffers.memory import assign_together, extended
-from vecenv.buffers.rows import opaque
+from vecenv.buffers.rows import HEADLESS, opaque
 
 _DIRECT = 1 << 14  # env ids below this are their own place in the tables
 
@@ -41,6 +41,7 @@ class Streams:
         self.drafts = np.zeros(0, record)
         self.raw, self.field = _views(self.drafts)
         self._moved: dict[int, int] | None = None  # env id -> place, once an id was too large to be a place
+        self._vacant: list[int] = []  # places that `release` took out of `_moved`
 
     def places(self, env_ids: np.ndarray, listed: Sequence[int]) -> Places:
         """Where some known envs are in the tables. `listed` is `env_ids` as a list, or as a range from 0."""
@@ -55,8 +56,9 @@ class Streams:
             self._moved = {place: place for place in range(size)}
         if self._moved is not None:
             for env_id in listed:
-                self._moved.setdefault(env_id, len(self._moved))
-            needed = len(self._moved)
+                if env_id not in self._moved:
+                    self._moved[env_id] = self._vacant.pop() if self._vacant else len(self._moved)
+            needed = len(self._moved) + len(self._vacant)
         if needed > size:
             drafts, kept = extended(self.drafts, max(needed, 2 * size)), np.arange(size)
             raw, field = _views(drafts)
@@ -88,6 +90,17 @@ class Streams:
             self.open.difference_update(listed)
             self.enrol(listed)
             self.field["previous"][self.places(np.array(listed, np.int64), listed)] = -1
+
+    def behead(self, listed: Sequence[int]) -> None:
+        """Cut these envs, and note that their next segments start in mid-episode."""
+        self.cut(listed)
+        self.field["previous"][self.places(np.array(listed, np.int64), listed)] = HEADLESS
+
+    def release(self, listed: Sequence[int]) -> None:
+        """Cut these envs, and let others have their places."""
+        self.cut(listed)
+        if self._moved is not None:
+            self._vacant.extend(map(self._moved.pop, listed))
 
     def pinned(self, field: str) -> np.ndarray:
         """The frames of one pool that open streams will start from."""

@@ -25,17 +25,16 @@ from vecenv.buffers.reading import GAMMA
 from vecenv.buffers.replay import Path
 from vecenv.buffers.samplers import Annealing
 from vecenv.buffers.values import id_array
-from vecenv.errors import NotEnoughData
 from vecenv.integrations import ray_archive, ray_draws
 from vecenv.integrations.ray_draws import ShardedStats
 from vecenv.integrations.ray_fleet import Fleet, ShardLost
 from vecenv.integrations.ray_limits import SharedGate
 from vecenv.integrations.ray_senders import Outbox, ShardWriter
+from vecenv.integrations.ray_shard import Survey
 
 __all__ = ["ShardLost", "ShardedReplay"]
 
 _CHUNK_BYTES, _CHUNK_STEPS = 2 << 20, 1024  # a default chunk is full at whichever comes first
-_ARRIVAL_SECONDS = 10
 
 ActorOptions = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -175,7 +174,7 @@ class ShardedReplay:
         batch_size = integer("batch_size", batch_size)
         if self._fleet.closed or (self._gate is not None and not self._gate.ask("can_sample", batch_size)):
             return False
-        if not (enough := self._holds_enough(batch_size)) and self._gate is not None:
+        if not (enough := self._enough(self._surveys(batch_size), batch_size)) and self._gate is not None:
             self._gate.ask("starve", 0)
         return enough
 
@@ -296,27 +295,28 @@ class ShardedReplay:
 
     def _draw(self, method: str, count: int, steps: int, options: dict[str, Any]) -> Batch:
         self._fleet.require_open()
-        if self._gate is not None:
-            self._gate.ask("sample", steps)
-            # The limiter counts steps when it admits them, a moment before they reach their shards.
-            deadline = time.monotonic() + _ARRIVAL_SECONDS
-            while not self._holds_enough(count) and time.monotonic() < deadline:
+        if self._gate is None:
+            return self._draw_now(method, count, options)
+        with self._gate.sampling(steps) as worth_waiting:
+            while True:
+                surveys = self._surveys(count)
+                if self._enough(surveys, count) or not worth_waiting(sum(each.received for each in surveys)):
+                    return self._draw_now(method, count, options)
                 time.sleep(0.005)
+
+    def _draw_now(self, method: str, count: int, options: dict[str, Any]) -> Batch:
         settings = self.sampler
-        try:
-            batch, masses, lowest = ray_draws.draw(self._fleet, settings is not None, method, count, options)
-        except NotEnoughData:
-            if self._gate is not None:
-                self._gate.ask("starve", steps)
-            raise
+        batch, masses, lowest = ray_draws.draw(self._fleet, settings is not None, method, count, options)
         if settings is not None and self._annealing is not None:
             scale = lowest if settings.normalize == "buffer" else masses.min()
             batch.weight = np.power(scale / masses, self._annealing.beta()).astype(np.float32)
             self._annealing.advance()
         return batch
 
-    def _holds_enough(self, count: int) -> bool:
-        surveys = self._fleet.ask_all("survey", count).values()
+    def _surveys(self, count: int) -> list[Survey]:
+        return list(self._fleet.ask_all("survey", count).values())
+
+    def _enough(self, surveys: list[Survey], count: int) -> bool:
         # The limiter has seen `min_size` steps go by, but one shard alone may have got them, and evicted some.
         needed = 1 if self._limiter is None else min(self._limiter.min_size, self._capacity // self._num_shards)
         return sum(each.room for each in surveys) >= count and sum(each.stored for each in surveys) >= needed

@@ -16,6 +16,7 @@ from vecenv.buffers.annex import Flat
 from vecenv.buffers.batch import Batch, nested
 from vecenv.buffers.frames import Group
 from vecenv.buffers.intake import Intake
+from vecenv.buffers.rows import HEADLESS
 from vecenv.buffers.store import Store
 
 ENV_BITS = 32  # a stored env id is `sender << ENV_BITS | env id`
@@ -27,6 +28,7 @@ Held = dict[int, list[np.ndarray]]  # env id -> its last observation's frames, f
 class Chunk:
     env_id: np.ndarray
     fresh: np.ndarray  # the rows that start a segment
+    headless: list[int]  # those of them that are known to be in mid-episode
     carried: list[int]  # the envs that go on from an earlier chunk, in the order of their frames in the table
     going_on: list[int]  # the envs that a later chunk may go on with
     frames: dict[int, np.ndarray]  # by leaf
@@ -46,6 +48,8 @@ def pack(store: Store, ids: np.ndarray, fresh: np.ndarray, going_on: list[int], 
     records = rows.record.take(slots)
     earliest = np.unique(records["env_id"], return_index=True)[1]
     carried = earliest[~fresh[earliest]]
+    # A row that is fresh but not first has lost the way to the shard that holds its episode's start.
+    headless = fresh & (~records["first"] | (records["previous"] == HEADLESS))
     frames, numbers = {}, []
     for pool in store.pools:
         indices = np.stack([records[pool.obs_field], records[pool.next_field]])
@@ -61,6 +65,7 @@ def pack(store: Store, ids: np.ndarray, fresh: np.ndarray, going_on: list[int], 
     return Chunk(
         env_id=records["env_id"].astype(np.min_scalar_type(records["env_id"].max())),
         fresh=fresh.nonzero()[0],
+        headless=headless.nonzero()[0].tolist(),
         carried=records["env_id"][carried].tolist(),
         going_on=going_on,
         frames=frames,

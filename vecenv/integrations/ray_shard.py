@@ -11,7 +11,7 @@ import itertools
 import os
 import socket
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import IO, Any, cast
 
@@ -29,6 +29,7 @@ class Survey:
     """What a handle needs to know of a shard to share out a draw."""
 
     stored: int
+    received: int  # steps that have reached this actor, refused ones included
     total: float  # the eligible rows' mass
     lowest: float  # the smallest of their masses
     largest: float  # the priority that new rows get
@@ -41,6 +42,7 @@ class Shard:
     def __init__(self, index: int, count: int) -> None:
         self._index, self._count = index, count
         self._senders = 0  # above `sender // count` of every sender that was enrolled or heard here
+        self._received = 0
         self._held: dict[int, tuple[int, Held]] = {}  # sender -> the number of its next chunk, and what that needs
         self._file: IO[bytes] | None = None  # a checkpoint on its way out or in
         self._save: str | None = None  # the token of the save that it is for
@@ -65,39 +67,46 @@ class Shard:
 
     def store(self, sender: int, number: int, chunk: Chunk) -> np.ndarray:
         self._senders = max(self._senders, sender // self._count + 1)
+        self._received += len(chunk.reward)
         expected, held = self._held.get(sender, (number, {}))
         try:
             if chunk.carried and (number != expected or not held.keys() >= set(chunk.carried)):
                 raise RuntimeError("a chunk was refused, since it goes on from one that never arrived")
-            self._cut(sender, held.keys() & set(chunk.env_id.tolist()) - set(chunk.carried))
+            self._release(sender, held.keys() & set(chunk.env_id.tolist()) - set(chunk.carried))
             unpacked = Unpacked(chunk, sender, held, self.buffer._intake, self.buffer._groups)
             # Noted before the rows are stored: if they are refused, the chunks behind them still unpack.
             after = unpacked.held_after(held if number == expected else {})
             self._held[sender] = number + 1, after
-            ids = self._extend(chunk, unpacked)
+            ids = self._extend(sender, chunk, unpacked)
         except BaseException:
-            self._cut(sender, held.keys() | set(chunk.env_id.tolist()))
+            self._release(sender, held.keys() | set(chunk.env_id.tolist()))
             raise
-        self._cut(sender, (held.keys() | set(chunk.env_id.tolist())) - after.keys())
+        self._release(sender, (held.keys() | set(chunk.env_id.tolist())) - after.keys())
         return self._outer(ids)
 
     def forget(self, sender: int) -> None:
-        self._cut(sender, set(self._held.pop(sender, (0, {}))[1]))
+        self._release(sender, set(self._held.pop(sender, (0, {}))[1]))
 
-    def _extend(self, chunk: Chunk, unpacked: Unpacked) -> np.ndarray:
-        """`extend` links rows whose bytes follow on, so a segment that starts with such bytes is cut off by hand."""
-        count, cuts = len(chunk.reward), set(unpacked.cuts())
+    def _extend(self, sender: int, chunk: Chunk, unpacked: Unpacked) -> np.ndarray:
+        """`extend` links rows whose bytes follow on, and takes others for resets. Where that is wrong, it is told."""
+        count, cuts, headless = len(chunk.reward), set(unpacked.cuts()), set(chunk.headless)
+        streams = self.buffer._streams
+        if orphans := [env for env in _stored_envs(sender, chunk.carried) if env not in streams.open]:
+            streams.behead(orphans)  # the chunk that they go on from was refused
         step = max(16, _PIECE_BYTES // max(self.buffer._intake.observations.nbytes, 1))
         ids = []
-        for low, high in itertools.pairwise(sorted({*range(0, count, step), *cuts, count})):
-            if low in cuts:
-                self.buffer._streams.cut([int(unpacked.env_id[low])])
+        for low, high in itertools.pairwise(sorted({*range(0, count, step), *cuts, *headless, count})):
+            if low in headless:
+                streams.behead([int(unpacked.env_id[low])])
+            elif low in cuts:
+                streams.cut([int(unpacked.env_id[low])])
             priority = None if chunk.priority is None else chunk.priority[low:high]
             ids.append(self.buffer.extend(unpacked.batch(slice(low, high)), priority))
         return np.concatenate(ids)
 
-    def _cut(self, sender: int, envs: set[int]) -> None:
-        self.buffer._streams.cut([(sender << ENV_BITS) + env for env in envs])
+    def _release(self, sender: int, envs: set[int]) -> None:
+        """Cut these envs' segments and keep nothing for them: senders come and go without end."""
+        self.buffer._streams.release(_stored_envs(sender, envs))
 
     # Reading
 
@@ -105,7 +114,7 @@ class Shard:
         buffer, room = self.buffer, count
         if not buffer.can_sample(count):
             room = bisect.bisect_left(range(1, count), True, key=lambda some: not buffer.can_sample(some))
-        return Survey(len(buffer), *buffer._mass(), room)
+        return Survey(len(buffer), self._received, *buffer._mass(), room)
 
     def offer(self, count: int) -> tuple[Survey, int]:
         """A survey, and a seed to share out the draw with. Copies of a handle would repeat a generator of its own."""
@@ -189,6 +198,7 @@ class Shard:
         finally:
             self.discard()
         self._senders = senders
+        self.buffer._streams.release(list(self.buffer._streams.open))  # no sender outlives a load
 
     def discard(self, save: str | None = None) -> None:
         if self._file is not None and save == self._save:
@@ -199,6 +209,10 @@ class Shard:
         self.discard(self._save)
         if hasattr(self, "buffer"):
             self.buffer.close()
+
+
+def _stored_envs(sender: int, envs: Iterable[int]) -> list[int]:
+    return [(sender << ENV_BITS) + env for env in envs]
 
 
 def _renumbered(batch: Batch, index: int, count: int) -> Batch:
