@@ -69,6 +69,13 @@ def test_collect_keeps_an_earlier_file_when_it_got_nothing(tmp_path):
     assert out.read_text() == "earlier"
 
 
+def test_collect_asks_for_h5py_before_it_collects(capsys, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    assert main(f"collect CartPole-v1 --steps 9 --backend dummy --out {tmp_path / 'run.H5'}".split()) == 2
+    [message] = capsys.readouterr().err.splitlines()
+    assert "vecenv[hdf5]" in message
+
+
 def test_collect_reports_in_words(capsys):
     assert main(["collect", "CartPole-v1", "--steps", "500", "--seed", "1", "--backend", "dummy"]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["envs", "steps", "returns", "memory"]
@@ -82,6 +89,8 @@ def test_collect_reports_in_words(capsys):
         ("collect json:nothing --steps 1", "nothing"),
         ("collect CartPole-v1 --steps 1 --policy act", "--policy"),
         ("collect CartPole-v1 --steps 1 --kwargs [1]", "--kwargs"),
+        ('collect CartPole-v1 --steps 1 --kwargs {{"g":3.7}}', "--kwargs"),
+        ("collect CartPole-v1 --steps 1 --kwargs {1:2}", "--kwargs"),
         ('collect CartPole-v1 --steps 1 --kwargs {"mass":1}', "mass"),
         ("collect CartPole-v1 --steps 1 --out /no/such/folder/b", "--out"),
         ('collect FrozenLake-v1 --steps 1 --backend dummy --kwargs {"map_name":"9x9"}', "9x9"),

@@ -1,6 +1,7 @@
 """Datasets as Minari itself loads them, and back."""
 
 import json
+import signal
 from functools import partial
 
 import minari
@@ -145,3 +146,24 @@ def test_collect_writes_a_dataset(capfd):
     reported = json.loads(capfd.readouterr().out)["episode_returns"]
     assert sorted(episode.rewards.sum() for episode in minari.load_dataset("pole-v0")) == sorted(reported)
     assert main(command) == 2 and "already exists" in capfd.readouterr().err
+
+
+def lists():
+    return Sampler(spaces.Sequence(spaces.Discrete(2)))
+
+
+def press_ctrl_c(obs):
+    signal.raise_signal(signal.SIGINT)
+
+
+def test_collect_refuses_a_space_before_it_collects(capsys):
+    assert main(f"collect {__name__}:lists --episodes 1 --backend dummy --minari lists-v0".split()) == 2
+    [message] = capsys.readouterr().err.splitlines()  # no progress bar
+    assert "cannot store the observation space" in message
+
+
+def test_collect_reports_when_it_is_stopped_before_an_episode_ends(capfd):
+    line = f"collect CartPole-v1 --episodes 1 --backend dummy --policy {__name__}:press_ctrl_c --minari none-v0 --json"
+    assert main(line.split()) == 130
+    out, err = capfd.readouterr()
+    assert (json.loads(out)["interrupted"], json.loads(out)["minari"]) == ("SIGINT", None) and "not written" in err

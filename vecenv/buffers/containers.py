@@ -40,9 +40,14 @@ class Array:
     pieces: Iterable[np.ndarray]
 
 
+def is_hdf5(path: str) -> bool:
+    """Whether a checkpoint of this name is written as HDF5."""
+    return path.lower().endswith((".h5", ".hdf5"))
+
+
 def write_file(path: str, header: dict[str, Any], arrays: Iterable[Array]) -> None:
     """Write beside `path`, then rename, so that `path` is always either the old file or the whole new one."""
-    write = _write_hdf5 if path.lower().endswith((".h5", ".hdf5")) else _write_zip
+    write = _write_hdf5 if is_hdf5(path) else _write_zip
     folder, name = os.path.split(os.path.realpath(path))
     partial = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(4)}.partial")
     try:

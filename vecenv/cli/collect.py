@@ -20,6 +20,7 @@ import psutil
 from vecenv import arguments
 from vecenv.backends import BACKENDS
 from vecenv.buffers import ReplayBuffer
+from vecenv.buffers.containers import is_hdf5
 from vecenv.cli import targets
 from vecenv.cli.targets import UsageError, at_least
 from vecenv.collector import Collector
@@ -53,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
         with targets.construction_errors(args):
             envs = BACKENDS[args.backend]([factory] * (args.num_envs or _DEFAULT_ENVS))
         try:
+            _check_spaces(args, envs)
             result = _collect(args, envs, policy)
         finally:
             envs.close()
@@ -65,7 +67,7 @@ def _check_destinations(args: argparse.Namespace) -> None:
     if args.out and (args.out.is_dir() or not args.out.parent.is_dir() or not os.access(args.out.parent, os.W_OK)):
         raise UsageError(f"--out {str(args.out)!r} must name a file in a folder that exists and can be written to")
     try:
-        if args.out and args.out.suffix in (".h5", ".hdf5"):
+        if args.out and is_hdf5(str(args.out)):
             arguments.require("h5py", "hdf5", "--out with this ending")
         if args.minari:
             from vecenv.integrations.minari import check_new_id
@@ -73,6 +75,16 @@ def _check_destinations(args: argparse.Namespace) -> None:
             check_new_id(args.minari)
     except (ImportError, ValueError) as error:
         raise UsageError(str(error)) from error
+
+
+def _check_spaces(args: argparse.Namespace, envs: VectorEnv) -> None:
+    if args.minari:
+        from vecenv.integrations.minari import check_spaces
+
+        try:
+            check_spaces(envs.single_observation_space, envs.single_action_space)
+        except ValueError as error:
+            raise UsageError(f"--minari {args.minari!r} cannot be written: {error}") from error
 
 
 def _buffer(args: argparse.Namespace, envs: VectorEnv) -> ReplayBuffer:
@@ -108,16 +120,13 @@ def _collect(args: argparse.Namespace, envs: VectorEnv, policy: Callable[..., An
                 print(f"saved {len(buffer):,} steps to {args.out}", file=sys.stderr)
         if len(buffer) < stats.steps - envs.num_envs * bool(caught.name) and (args.out or args.minari):
             print(f"only the newest {len(buffer)} of {stats.steps} steps were kept; see --capacity", file=sys.stderr)
-        if args.minari:
-            from vecenv.integrations.minari import to_dataset
-
-            if not len(stats.episode_returns):
-                raise UsageError(f"no episode finished, so {args.minari!r} was not written. Use --episodes")
-            plain_id = args.env in gym.registry and not args.kwargs  # so that Minari can make the env again
-            try:
-                to_dataset(buffer, args.minari, **({"env": args.env} if plain_id else {}))
-            except ValueError as error:
-                raise UsageError(f"--minari {args.minari!r} was not written: {error}") from error
+        try:
+            dataset = args.minari and _write_dataset(args, buffer, len(stats.episode_returns))
+        except UsageError as error:
+            if not caught.name:
+                raise
+            dataset = None  # the run was stopped too early, which is no mistake on the command line
+            print(error, file=sys.stderr)
     returns = stats.episode_returns
     return {
         "env": args.env,
@@ -135,9 +144,23 @@ def _collect(args: argparse.Namespace, envs: VectorEnv, policy: Callable[..., An
         "buffer_bytes": buffer.nbytes,
         "memory_bytes": memory,
         "out": str(args.out) if args.out and len(buffer) else None,
-        "minari": args.minari,
+        "minari": dataset,
         "interrupted": caught.name,
     }
+
+
+def _write_dataset(args: argparse.Namespace, buffer: ReplayBuffer, episodes: int) -> str:
+    from vecenv.integrations.minari import to_dataset
+
+    if not episodes:
+        advice = ". Use --episodes" if args.steps else ""
+        raise UsageError(f"no episode finished, so {args.minari!r} was not written{advice}")
+    plain_id = args.env in gym.registry and not args.kwargs  # so that Minari can make the env again
+    try:
+        to_dataset(buffer, args.minari, **({"env": args.env} if plain_id else {}))
+    except ValueError as error:
+        raise UsageError(f"--minari {args.minari!r} was not written: {error}") from error
+    return str(args.minari)
 
 
 def _finite(value: Any) -> float | None:

@@ -45,8 +45,9 @@ def at_least(minimum: float, kind: type = int) -> Callable[[str], Any]:
 def env_kwargs(text: str | None) -> dict[str, Any]:
     """--kwargs, as JSON or as a Python literal."""
     for parse in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError):
-            if isinstance(value := parse("{}" if text is None else text), dict):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse("{}" if text is None else text)
+            if isinstance(value, dict) and all(isinstance(key, str) for key in value):
                 return value
     raise UsageError(f"""--kwargs must be a JSON object, such as '{{"g": 3.7}}', got {text!r}""")
 

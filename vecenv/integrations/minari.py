@@ -34,6 +34,11 @@ def check_new_id(dataset_id: str) -> None:
         )
 
 
+def check_spaces(observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> None:
+    """Raise unless a dataset can hold these spaces."""
+    _Writer(observation_space, action_space)
+
+
 def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
     """Write the buffer's whole episodes, oldest first and with lossless images, and return the `MinariDataset`.
 
@@ -42,7 +47,9 @@ def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
     if not isinstance(buffer, ReplayBuffer):
         raise TypeError(f"buffer must be a vecenv.ReplayBuffer, got {buffer!r}")
     check_new_id(dataset_id)
-    writer, episodes = _Writer(buffer), buffer._whole_episodes()
+    writer, episodes = _Writer(buffer.observation_space, buffer.action_space), buffer._whole_episodes()
+    for caveat in writer.caveats:
+        warnings.warn(caveat, stacklevel=2)
     first = next(episodes, None)
     if first is None:
         raise ValueError(
@@ -100,15 +107,14 @@ def from_dataset(dataset_id: str, **buffer_options: Any) -> ReplayBuffer:
 class _Writer:
     """Turns episodes into Minari's form, and notes what the dataset's metadata must say about them."""
 
-    def __init__(self, buffer: ReplayBuffer) -> None:
+    def __init__(self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> None:
         self.keys: dict[str, Any] = {}
         self.env_ids: list[int] = []
         self.left_out: list[str] = []
-        self._observations, self._actions = Layout(buffer.observation_space), Layout(buffer.action_space)
-        _require_storable("observation", self._observations)
-        _require_storable("action", self._actions)
-        self.observation_space = _renamed_space(buffer.observation_space, self._name)
-        self.action_space = _renamed_space(buffer.action_space, self._name)
+        self._observations, self._actions = Layout(observation_space), Layout(action_space)
+        self.caveats = _require_storable("observation", self._observations) + _require_storable("action", self._actions)
+        self.observation_space = _renamed_space(observation_space, self._name)
+        self.action_space = _renamed_space(action_space, self._name)
 
     def episode(self, batch: Batch) -> Any:
         self.env_ids.append(int(batch.env_id[0]))
@@ -204,14 +210,17 @@ def _readable(info: dict[str, Any], rows: int) -> dict[str, Any]:
     return kept
 
 
-def _require_storable(what: str, layout: Layout) -> None:
+def _require_storable(what: str, layout: Layout) -> list[str]:
+    """Returns a warning for each leaf that would not come back as it is."""
+    caveats = []
     for leaf in layout.leaves:
         where = f"the {what} space{f' at {leaf.name!r}' * bool(leaf.path)}"
         if not isinstance(leaf.space, _STORABLE):
             kinds = ", ".join(kind.__name__ for kind in _STORABLE)
             raise ValueError(f"Minari cannot store {where}, {leaf.space}. Convert it in a wrapper to one of {kinds}")
         if isinstance(leaf.space, spaces.Discrete) and leaf.dtype != np.int64:
-            warnings.warn(f"{where} has dtype {leaf.dtype}, but Minari loads every Discrete as int64", stacklevel=4)
+            caveats.append(f"{where} has dtype {leaf.dtype}, but Minari loads every Discrete as int64")
+    return caveats
 
 
 def _renamed(tree: Any, rename: Callable[[Any], Any], as_dict: Any = dict, as_tuple: Any = tuple) -> Any:
