@@ -97,8 +97,11 @@ PAGES = [path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 @pytest.mark.parametrize("path", [page(path) for path in PAGES])
 def test_pages(path, tmp_path, request):
     text = path.read_text()
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (path.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = path.parent / target if target else path
+        assert linked.exists(), target
+        titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], anchor
     environment = os.environ | {"MINARI_DATASETS_PATH": str(tmp_path)}
     if path.name == "ray.md":
         address = request.getfixturevalue("cluster").address

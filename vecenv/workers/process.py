@@ -26,7 +26,7 @@ from vecenv.workers.group import PHASES
 from vecenv.workers.status import BEGUN, DOING, StatusFile
 
 # A process group of its own keeps Ctrl-C away and gathers the envs' children. A session would too, but Linux schedules
-# sessions as separate groups, between which a yield does nothing: small batches took twice as long.
+# sessions as separate groups, between which a yield does nothing.
 _BOOT = (
     "import os, sys; os.setpgid(0, 0); fds = map(int, sys.argv[1:4]); sys.path[:] = sys.argv[4:]; "
     "from vecenv.workers.child import main; main(*fds)"
