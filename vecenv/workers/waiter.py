@@ -81,13 +81,17 @@ class Waiter:
         if start > self._paused_until:
             if not self._watching:
                 self._watch(True)
-            end = start + self._spin
+            now, end = start, start + self._spin
             for channel in self.channels:
                 inbox = channel.inbox
                 while inbox[LATEST] <= inbox[READ] and end:
                     os.sched_yield()
-                    if (now := perf_counter()) > end:
-                        end = now + self._spin if self._renew(now - start, channel) else 0.0
+                    last, now = now, perf_counter()
+                    if now > end:
+                        # While our last frame is unread, the peer is waiting for others or waking up, and no policy
+                        # wants the core. But a long yield shows that some other process does.
+                        free = now - last < self._spin / 2 and not channel.all_read()
+                        end = now + self._spin if self._renew(now - start, free) else 0.0
             if end:
                 self._credit += self._credit < _MOST_CREDIT
                 return
@@ -97,10 +101,9 @@ class Waiter:
             if channel.inbox[LATEST] <= channel.inbox[READ]:
                 channel.wait(select.POLLIN, None if timeout is None else max(0.0, start + timeout - perf_counter()))
 
-    def _renew(self, spent: float, channel: Channel) -> bool:
+    def _renew(self, spent: float, free: bool) -> bool:
         """Whether a spin that has run out may go on."""
-        # While our last frame is unread, the peer is waiting for others or waking up, and no policy wants the core.
-        if spent < _LONGEST_SPIN and not channel.all_read():
+        if free and spent < _LONGEST_SPIN:
             return True
         self._charge()
         return spent < _LONGEST_SPIN and self._credit > _RICH
