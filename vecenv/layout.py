@@ -1,4 +1,7 @@
-"""A space as a flat list of leaves: the only code that walks nested spaces.
+"""A space as a flat list of leaves.
+
+Other code takes nested spaces apart and rebuilds them only through this module. The exception is the checkpoint's
+codec, which writes down a space of any kind, with what is inside its leaves.
 
 A *value* is one env's observation or action. A *batch* is Gymnasium's form for several: the space's nesting, with an
 array for each fixed-size leaf and a tuple of items for each other leaf. *Columns* are a batch as a flat list of
@@ -135,6 +138,26 @@ class Layout:
         else:
             self.leaves.append(Leaf(path, space, (), _OBJECT, False))
         return len(self.leaves) - 1
+
+    def rebuilt(
+        self,
+        leaves: Sequence[spaces.Space[Any]] | None = None,
+        *,
+        rename: Callable[[Any], Any] = lambda key: key,
+        order: Any = None,
+    ) -> spaces.Space[Any]:
+        """A space of this nesting, with other `leaves`, other keys, or its keys in another order.
+
+        `order` is any value of this nesting: its dicts give the order of the keys, before they are renamed.
+        """
+        parts = [leaf.space for leaf in self.leaves] if leaves is None else leaves
+
+        def build(tree: Any, like: Any) -> spaces.Space[Any]:
+            if type(tree) is dict:  # as pairs, since Gymnasium sorts a dict
+                return spaces.Dict([(rename(key), build(tree[key], like[key])) for key in like])
+            return spaces.Tuple(map(build, tree, like)) if type(tree) is tuple else parts[int(tree)]
+
+        return build(self._tree, self._tree if order is None else order)
 
     def flatten(self, value: Any) -> list[Any]:
         """The parts of a value or batch, one for each leaf. Keys match by name; keys outside the space are left."""

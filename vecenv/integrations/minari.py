@@ -95,8 +95,8 @@ def from_dataset(dataset_id: str, **buffer_options: Any) -> ReplayBuffer:
         return keys.get(name, name)
 
     buffer = ReplayBuffer(
-        observation_space=_renamed_space(_ordered(dataset.observation_space, observation_outline), key_of),
-        action_space=_renamed_space(_ordered(dataset.action_space, action_outline), key_of),
+        observation_space=Layout(dataset.observation_space).rebuilt(rename=key_of, order=observation_outline),
+        action_space=Layout(dataset.action_space).rebuilt(rename=key_of, order=action_outline),
         **{"capacity": max(dataset.total_steps, 1), "info_keys": "all", **buffer_options},
     )
     for batch in _batches(dataset, Layout(buffer.observation_space), key_of):
@@ -113,8 +113,8 @@ class _Writer:
         self.left_out: list[str] = []
         self._observations, self._actions = Layout(observation_space), Layout(action_space)
         self.caveats = _require_storable("observation", self._observations) + _require_storable("action", self._actions)
-        self.observation_space = _renamed_space(observation_space, self._name)
-        self.action_space = _renamed_space(action_space, self._name)
+        self.observation_space = self._observations.rebuilt(rename=self._name)
+        self.action_space = self._actions.rebuilt(rename=self._name)
 
     def episode(self, batch: Batch) -> Any:
         self.env_ids.append(int(batch.env_id[0]))
@@ -223,27 +223,17 @@ def _require_storable(what: str, layout: Layout) -> list[str]:
     return caveats
 
 
-def _renamed(tree: Any, rename: Callable[[Any], Any], as_dict: Any = dict, as_tuple: Any = tuple) -> Any:
+def _renamed(tree: Any, rename: Callable[[Any], Any]) -> Any:
+    """Observations, actions or infos with other keys."""
     if isinstance(tree, dict):
-        return as_dict([(rename(key), _renamed(part, rename, as_dict, as_tuple)) for key, part in tree.items()])
-    return as_tuple([_renamed(part, rename, as_dict, as_tuple) for part in tree]) if type(tree) is tuple else tree
-
-
-def _renamed_space(space: spaces.Space[Any], rename: Callable[[Any], Any]) -> Any:
-    layout = Layout(space)
-    return _renamed(layout.unflatten([leaf.space for leaf in layout.leaves]), rename, spaces.Dict, spaces.Tuple)
+        return {rename(key): _renamed(part, rename) for key, part in tree.items()}
+    return tuple(_renamed(part, rename) for part in tree) if type(tree) is tuple else tree
 
 
 def _outline(space: spaces.Space[Any]) -> Any:
+    """The order of its keys. Spaces compare equal in any order, but flattening an observation follows it."""
     layout = Layout(space)
     return layout.unflatten([None] * len(layout.leaves))
-
-
-def _ordered(space: Any, outline: Any) -> Any:
-    """Spaces compare equal in any order, but flattening an observation follows it."""
-    if isinstance(outline, dict):
-        return spaces.Dict([(name, _ordered(space[name], part)) for name, part in outline.items()])
-    return space if outline is None else spaces.Tuple(map(_ordered, space, outline))
 
 
 def _path(dataset_id: str) -> Any:

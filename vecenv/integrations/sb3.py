@@ -163,7 +163,7 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         # Past SB3's ReplayBuffer, which would allocate its arrays.
         sb3_buffers.BaseBuffer.__init__(self, size, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
-        stored_space = _with_frame_axis(observation_space, frame_stack)
+        stored_space = _with_frame_axes(observation_space, frame_stack)
         self._layout = Layout(stored_space)
         self._shapes = [self.obs_shape[leaf.path[0]] if leaf.path else self.obs_shape for leaf in self._layout.leaves]
         self._buffer = buffers.ReplayBuffer(
@@ -241,13 +241,16 @@ def _refuse(optimize_memory_usage: bool, others: dict[str, Any]) -> None:
         raise TypeError(f"unknown option {name}={value!r} in replay_buffer_kwargs. The options are {known}")
 
 
+def _with_frame_axes(space: spaces.Space[Any], frame_stack: Any) -> spaces.Space[Any]:
+    layout = Layout(space)
+    depths = frame_stack if isinstance(frame_stack, Mapping) else {leaf.name: frame_stack for leaf in layout.leaves}
+    return layout.rebuilt([_with_frame_axis(leaf.space, depths.get(leaf.name)) for leaf in layout.leaves])
+
+
 def _with_frame_axis(space: spaces.Space[Any], frame_stack: Any) -> spaces.Space[Any]:
     """`VecFrameStack` joins frames end to end: 4 RGB frames are (12, h, w). The buffer takes them as (4, 3, h, w)."""
     if frame_stack is None:
         return space
-    if isinstance(space, spaces.Dict):
-        depths = frame_stack if isinstance(frame_stack, Mapping) else dict.fromkeys(space.spaces, frame_stack)
-        return spaces.Dict({key: _with_frame_axis(part, depths.get(key)) for key, part in space.spaces.items()})
     depth = arguments.integer("frame_stack", frame_stack)
     if not isinstance(space, spaces.Box) or not space.shape or space.shape[0] % depth:
         return space  # the buffer refuses it, and says why
