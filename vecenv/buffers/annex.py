@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv import infos
 from vecenv.buffers.memory import zeros
 from vecenv.buffers.values import blank, detached, untensored
 from vecenv.layout import object_array, path_name
@@ -145,15 +146,11 @@ def nest(flat: Flat) -> dict[Any, Any]:
             # A dict in some rows and a plain value in others: only an object column holds both.
             (values, has_value), has_dict = flat[path, False], flat[path, True][1]
             items = _as_objects(values, has_value)
+            row: Any  # an index for each axis of the mask
             for row in zip(*has_dict.nonzero(), strict=True):
-                items[row] = _row_of(branches[path], row)
+                items[row] = infos.row(branches[path], row)
             branches[path[:-1]].update({path[-1]: items, f"_{path[-1]}": has_value | has_dict})
     return branches[()]
-
-
-def _row_of(tree: dict[Any, Any], row: tuple[Any, ...]) -> dict[Any, Any]:
-    keys = [key for key in tree if f"_{key}" in tree and tree[f"_{key}"][row]]
-    return {key: _row_of(tree[key], row) if isinstance(tree[key], dict) else tree[key][row] for key in keys}
 
 
 def with_keys_of(flat: Flat, other: Flat, shape: tuple[int, ...]) -> Flat:

@@ -162,11 +162,16 @@ class Buffer:
 
     def _require_stored(self, ids: np.ndarray) -> None:
         rows = self._store.rows
-        if len(ids) and (ids.min() < rows.oldest or ids.max() >= rows.end):
-            bad = ids[(ids < rows.oldest) | (ids >= rows.end)][0]
-            held = f"ids {rows.oldest} to {rows.end - 1}" if len(rows) else "no rows"
-            fate = "was evicted" if 0 <= bad < rows.oldest else "was never given to a row"
-            raise IndexError(f"id {bad} {fate}; the buffer holds {held}")
+        require_held(ids, range(rows.oldest, rows.end), "the buffer")
+
+
+def require_held(ids: np.ndarray, held: range, holder: str) -> None:
+    """Raise an IndexError for the first id that is beyond either end of `held`."""
+    if len(ids) and (ids.min() < held.start or ids.max() >= held.stop):
+        bad = ids[(ids < held.start) | (ids >= held.stop)][0]
+        fate = "was evicted" if 0 <= bad < held.start else "was never given to a row"
+        rows = f"ids {held[0]} to {held[-1]}" if held else "no rows"
+        raise IndexError(f"id {bad} {fate}; {holder} holds {rows}")
 
 
 def make_rng(seed: Any) -> np.random.Generator:

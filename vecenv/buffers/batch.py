@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +11,9 @@ import numpy as np
 
 from vecenv.arguments import require
 from vecenv.buffers import annex
+from vecenv.buffers.rows import ANNEXES
 from vecenv.buffers.values import is_tensor
 from vecenv.layout import Layout
-
-_ANNEXES = ("info", "next_info", "extras")
 
 
 class Items(tuple[Any, ...]):
@@ -66,13 +65,9 @@ class Batch:
         def convert(value: Any) -> Any:
             if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
                 return torch.from_numpy(np.require(value, requirements=("C", "W"))).to(device)
-            if isinstance(value, Mapping):
-                return {key: convert(part) for key, part in value.items()}
-            if type(value) is tuple:
-                return tuple(map(convert, value))
             return value.to(device) if is_tensor(value) else value
 
-        return Batch(**{each.name: convert(getattr(self, each.name)) for each in dataclasses.fields(Batch)})
+        return mapped(self, convert)
 
     @staticmethod
     def concatenate(batches: Iterable[Batch]) -> Batch:
@@ -89,12 +84,25 @@ class Batch:
         fields: dict[str, Any] = {}
         for each in dataclasses.fields(Batch):
             name, values = each.name, [getattr(part, each.name) for part in parts]
-            if name in _ANNEXES:
+            if name in ANNEXES:
                 flats = [annex.flatten(name, tree or {}, shape) for tree, shape in zip(values, shapes, strict=True)]
                 fields[name] = annex.nest(annex.joined(flats, shapes))
             elif all(value is not None for value in values):
                 fields[name] = _join(name, values, [shape[0] for shape in shapes])
         return Batch(**fields)
+
+
+def mapped(batch: Batch, change: Callable[[Any], Any]) -> Batch:
+    """A batch with `change(column)` in place of each array, tensor or `Items`, however deep it lies."""
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: walk(part) for key, part in value.items()}
+        if type(value) is tuple:
+            return tuple(map(walk, value))
+        return None if value is None else change(value)
+
+    return Batch(**{each.name: walk(getattr(batch, each.name)) for each in dataclasses.fields(Batch)})
 
 
 def nested(layout: Layout, columns: list[np.ndarray]) -> Any:

@@ -24,7 +24,7 @@ def estimate(
     memory, disk = capacity * (row + sum(leaf.nbytes for leaf in intake.actions.leaves)), 0
     for group in groups:
         leaves = [intake.observations.leaves[place] for place in group.places]
-        sizes = [leaf.nbytes // (group.stack or (1,))[0] for leaf in leaves]
+        sizes = group.frame_bytes(intake.observations)
         frames = pool_size(capacity, sum(sizes))
         memory += 8 * frames
         for leaf, size in zip(leaves, sizes, strict=True):

@@ -9,11 +9,11 @@ import contextlib
 import dataclasses
 import errno
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from vecenv.arguments import integer, number
-from vecenv.buffers import codec
+from vecenv.buffers import codec, containers
 from vecenv.buffers.containers import Array, Foreign, Source
 from vecenv.buffers.contents import Export, Import
 from vecenv.buffers.limits import RateLimiter
@@ -31,7 +31,40 @@ class Refused(ValueError):
     """A checkpoint is sound, but cannot be loaded here. The message is complete."""
 
 
-def export(buffer: ReplayBuffer) -> tuple[dict[str, Any], Iterator[Array]]:
+def save(buffer: ReplayBuffer, path: str) -> None:
+    with buffer._lock:
+        containers.write_file(path, *_export(buffer))
+
+
+def load(kind: type[ReplayBuffer], path: str, allow_pickle: bool, **unsaved: Any) -> ReplayBuffer:
+    """A new buffer from a file. `unsaved` are the constructor's arguments that no checkpoint holds."""
+    with open(path, "rb") as file, explaining(repr(path)), containers.open_file(file) as source:
+        buffer = kind(**arguments(_saved_options(source, allow_pickle)), **unsaved)
+        _restore(buffer, source, allow_pickle)
+    return buffer
+
+
+def to_dict(buffer: ReplayBuffer) -> dict[str, Any]:
+    with buffer._lock:
+        return containers.write_dict(*_export(buffer))
+
+
+def load_dict(buffer: ReplayBuffer, state: dict[str, Any]) -> None:
+    with buffer._lock, explaining("state"):
+        source = containers.DictSource(state)
+        _require_same_options(buffer, _saved_options(source, True))
+        _restore(buffer, source, True)
+
+
+def unpickle(buffer: ReplayBuffer, state: dict[str, Any], initialise: Callable[..., None]) -> None:
+    """Fill a bare object, which `initialise(buffer, **options)` first makes into an empty buffer."""
+    with explaining("the pickled buffer"):
+        source = containers.DictSource(state)
+        initialise(buffer, **arguments(_saved_options(source, True)), directory=state.get("directory"))
+        _restore(buffer, source, True)
+
+
+def _export(buffer: ReplayBuffer) -> tuple[dict[str, Any], Iterator[Array]]:
     """The caller holds the buffer's lock until the arrays are consumed."""
     sampler, rows = buffer._sampler, buffer._store.rows
     state: dict[str, Any] = {
@@ -50,12 +83,12 @@ def export(buffer: ReplayBuffer) -> tuple[dict[str, Any], Iterator[Array]]:
         sampler.catch_up()
         priorities, state["priorities"] = sampler.priorities, {"largest": sampler.largest, **sampler.annealing.state()}
     contents = Export(buffer._store, priorities)
-    options = {name: codec.encode(value) for name, value in _options(buffer).items()}
-    header = {"format": FORMAT, "version": VERSION, "options": options, "state": state}
-    return json.loads(json.dumps(header | {"contents": contents.description()})), contents.arrays()
+    header = new_header(FORMAT, VERSION, options_of(buffer)) | {"state": state, "contents": contents.description()}
+    return json.loads(json.dumps(header)), contents.arrays()
 
 
-def _options(buffer: ReplayBuffer) -> dict[str, Any]:
+def options_of(buffer: ReplayBuffer) -> dict[str, Any]:
+    """The constructor's arguments that a checkpoint holds, with the sampler and limiter as dicts."""
     leaves, keys = buffer._intake.observations.leaves, buffer.info_keys
     return {
         "capacity": buffer.capacity,
@@ -93,18 +126,28 @@ def explaining(what: str) -> Iterator[None]:
         raise ValueError(f"{what} is damaged: {cause}") from error
 
 
-def saved_options(source: Source, allow_pickle: bool) -> dict[str, Any]:
-    """The constructor's arguments, with the sampler and limiter as dicts."""
-    header = source.header
-    if not isinstance(header, Mapping) or header.get("format") != FORMAT:
+def new_header(kind: str, version: int, options: dict[str, Any]) -> dict[str, Any]:
+    """What the header of every kind of checkpoint starts with."""
+    encoded = {name: codec.encode(value) for name, value in options.items()}
+    return {"format": kind, "version": version, "options": encoded}
+
+
+def header_options(header: Any, kind: str, newest: int, allow_pickle: bool) -> dict[str, Any]:
+    """The options that `new_header` was given. A header of another kind is `Foreign`."""
+    if not isinstance(header, Mapping) or header.get("format") != kind:
         raise Foreign
-    if integer("its version", header["version"]) > VERSION:
+    if integer("its version", header["version"]) > newest:
         raise Refused(
-            f"has format version {header['version']}, newer than the version {VERSION} that this vecenv reads; "
+            f"has format version {header['version']}, newer than the version {newest} that this vecenv reads; "
             "upgrade vecenv"
         )
-    Import(source, allow_pickle)  # a size that the file does not hold is refused before a buffer is built for it
     return {name: codec.decode(value, allow_pickle) for name, value in header["options"].items()}
+
+
+def _saved_options(source: Source, allow_pickle: bool) -> dict[str, Any]:
+    options = header_options(source.header, FORMAT, VERSION, allow_pickle)
+    Import(source, allow_pickle)  # a size that the file does not hold is refused before a buffer is built for it
+    return options
 
 
 def arguments(options: dict[str, Any]) -> dict[str, Any]:
@@ -114,8 +157,8 @@ def arguments(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"sampler": sampler and Prioritized(**sampler), "limiter": limiter and RateLimiter(**limiter)}
 
 
-def require_same_options(buffer: ReplayBuffer, saved: dict[str, Any]) -> None:
-    for name, own in _options(buffer).items():
+def _require_same_options(buffer: ReplayBuffer, saved: dict[str, Any]) -> None:
+    for name, own in options_of(buffer).items():
         theirs = saved[name]
         if name == "sampler" and own and theirs:
             theirs = theirs | {"beta": own["beta"]}  # beta is state
@@ -129,7 +172,7 @@ def require_same_options(buffer: ReplayBuffer, saved: dict[str, Any]) -> None:
             )
 
 
-def restore(buffer: ReplayBuffer, source: Source, allow_pickle: bool) -> None:
+def _restore(buffer: ReplayBuffer, source: Source, allow_pickle: bool) -> None:
     """Replace the buffer's contents. If anything fails, it keeps those it had."""
     state = source.header["state"]
     store, sampler = buffer._build(None)

@@ -34,6 +34,10 @@ class Group:
     places: tuple[int, ...]
     stack: tuple[int, ...]  # (k,) for a stacked leaf, or ()
 
+    def frame_bytes(self, layout: Layout) -> list[int]:
+        """The size of one frame of each leaf."""
+        return [layout.leaves[place].nbytes // (self.stack or (1,))[0] for place in self.places]
+
 
 def groups_of(layout: Layout, frame_stack: Any) -> list[Group]:
     depths = dict.fromkeys(range(len(layout.leaves)), 1)
@@ -87,7 +91,7 @@ class Pool:
         self.obs_field, self.next_field = f"obs{number}", f"next_obs{number}"
         self._rows, self._streams = rows, streams
         self._leaves = [layout.leaves[place] for place in group.places]
-        self._frame_bytes = sum(leaf.nbytes for leaf in self._leaves) // (self.stack or (1,))[0]
+        self._frame_bytes = sum(group.frame_bytes(layout))
         size = pool_size(rows.capacity, self._frame_bytes)
         self.spare = size - rows.capacity
         self.storages = [

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv.arguments import integer, number
-from vecenv.buffers import checkpoint, containers, reading
+from vecenv.buffers import checkpoint, reading
 from vecenv.buffers.base import Buffer, make_rng
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.budget import require_room
@@ -242,8 +242,7 @@ class ReplayBuffer(Buffer):
 
     def save(self, path: Path) -> None:
         """Write a checkpoint atomically: HDF5 if the name ends in .h5 or .hdf5. Other threads wait meanwhile."""
-        with self._lock:
-            containers.write_file(os.fsdecode(path), *checkpoint.export(self))
+        checkpoint.save(self, os.fsdecode(path))
 
     @classmethod
     def load(
@@ -256,17 +255,11 @@ class ReplayBuffer(Buffer):
     ) -> ReplayBuffer:
         """The buffer that was saved, with every segment cut. No code in the file runs unless `allow_pickle`."""
         _require_kinds(None, False, directory, on_evict)
-        name = os.fsdecode(path)
-        with open(name, "rb") as file, checkpoint.explaining(repr(name)), containers.open_file(file) as source:
-            options = checkpoint.arguments(checkpoint.saved_options(source, allow_pickle))
-            buffer = cls(**options, directory=directory, on_evict=on_evict)
-            checkpoint.restore(buffer, source, allow_pickle)
-        return buffer
+        return checkpoint.load(cls, os.fsdecode(path), allow_pickle, directory=directory, on_evict=on_evict)
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint in memory, as plain data and NumPy arrays that share nothing with the buffer."""
-        with self._lock:
-            return containers.write_dict(*checkpoint.export(self))
+        return checkpoint.to_dict(self)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Replace the contents with those of a buffer of the same options, and cut every segment.
@@ -274,20 +267,13 @@ class ReplayBuffer(Buffer):
         Objects of custom classes in `state` are unpickled, so trust it as you would a pickle.
         """
         self._require_open()
-        with self._lock, checkpoint.explaining("state"):
-            source = containers.DictSource(state)
-            checkpoint.require_same_options(self, checkpoint.saved_options(source, True))
-            checkpoint.restore(self, source, True)
+        checkpoint.load_dict(self, state)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.state_dict() | {"directory": self._folder}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        with checkpoint.explaining("the pickled buffer"):
-            source = containers.DictSource(state)
-            options = checkpoint.arguments(checkpoint.saved_options(source, True))
-            ReplayBuffer.__init__(self, **options, directory=state.get("directory"))
-            checkpoint.restore(self, source, True)
+        checkpoint.unpickle(self, state, ReplayBuffer.__init__)
 
     def _whole_episodes(self) -> Iterator[Batch]:
         """Every whole episode, oldest first, whatever the limits; not a draw. One that leaves meanwhile is skipped."""

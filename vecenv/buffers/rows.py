@@ -118,9 +118,9 @@ class Rows:
         high = low + stop - start
         return [(low, high)] if high <= self.capacity else [(low, self.capacity), (0, high - self.capacity)]
 
-    def chunks(self, start: int, stop: int, row_bytes: int = 64) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def chunks(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The ids and slots of a range of ids, a piece at a time."""
-        for low, high in spans(start, stop, row_bytes):
+        for low, high in spans(start, stop):
             ids = np.arange(low, high)
             yield ids, ids % self.capacity
 

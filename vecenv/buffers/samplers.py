@@ -62,6 +62,21 @@ class Prioritized:
         return {name: getattr(self, name) for name in ("alpha", "beta", "anneal_steps", "eps", "normalize")}
 
 
+def masses_of(priorities: np.ndarray, settings: Prioritized) -> np.ndarray:
+    """What the chances of rows with these priorities are proportional to."""
+    return np.power(priorities + settings._eps, settings._alpha)
+
+
+def nothing_to_draw(count: int, stored: int, eligible: int, within: slice | None = None) -> NotEnoughData:
+    if not stored:
+        return NotEnoughData("the buffer is empty; add steps first, and ask can_sample before sampling")
+    where = "" if within is None else f" in sample_range={within}"
+    return NotEnoughData(
+        f"cannot draw {count} rows{where}: of {stored} stored, {eligible} are eligible. A row is not drawn past "
+        "max_uses or max_staleness, or with a priority and eps of 0"
+    )
+
+
 class Annealing:
     """One buffer's progress along its `Prioritized`'s schedule for beta."""
 
@@ -81,9 +96,13 @@ class Annealing:
             return 1.0
         return self.from_beta + (1 - self.from_beta) * (self.calls - self.from_call) / (steps - self.from_call)
 
-    def advance(self) -> None:
+    def weigh(self, masses: np.ndarray, lowest: float) -> np.ndarray:
+        """One batch's weights, which takes a step along the schedule. `lowest` is the buffer's; `masses` is used up."""
+        np.divide(lowest if self._settings._normalize == "buffer" else masses.min(), masses, out=masses)
+        weights = np.power(masses, self.beta(), out=masses).astype(np.float32)
         self.calls += 1
         self._settings._beta = self.beta()
+        return weights
 
     def state(self) -> dict[str, Any]:
         self.beta()
@@ -164,13 +183,7 @@ class Sampler:
         return span[bisect.bisect_left(span, self._fresh_from) :]
 
     def _nothing(self, count: int, within: slice | None) -> NotEnoughData:
-        if not len(self.rows):
-            return NotEnoughData("the buffer is empty; add steps first, and ask can_sample before sampling")
-        where = "" if within is None else f" in sample_range={within}"
-        return NotEnoughData(
-            f"cannot draw {count} rows{where}: of {len(self.rows)} stored, {self.eligible()} are eligible. A row is "
-            "not drawn past max_uses or max_staleness, or with a priority and eps of 0"
-        )
+        return nothing_to_draw(count, len(self.rows), self.eligible(), within)
 
 
 class TreeSampler(Sampler):
@@ -226,12 +239,7 @@ class TreeSampler(Sampler):
             slots, masses = self._draw_limited(count, cover, self._max_uses)
         ids = slots + (rows.oldest - rows.oldest % rows.capacity)
         np.add(ids, rows.capacity, out=ids, where=ids < rows.oldest)
-        if self._settings is None or self.annealing is None:
-            return ids, slots, None
-        np.divide(lowest if self._settings._normalize == "buffer" else masses.min(), masses, out=masses)
-        weights = np.power(masses, self.annealing.beta(), out=masses).astype(np.float32)
-        self.annealing.advance()
-        return ids, slots, weights
+        return ids, slots, None if self.annealing is None else self.annealing.weigh(masses, lowest)
 
     def use(self, slots: np.ndarray) -> None:
         if self._max_uses is None:
@@ -292,7 +300,7 @@ class TreeSampler(Sampler):
         if self._settings is None or priorities is None:
             masses = np.ones(len(slots))
         else:
-            masses = np.power(priorities + self._settings._eps, self._settings._alpha)
+            masses = masses_of(priorities, self._settings)
         if self._max_uses is not None:
             masses[self.rows.uses[slots] >= self._max_uses] = 0
         if self._fresh_from > self.rows.oldest:

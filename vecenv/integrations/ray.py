@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import math
 import operator
 import os
 import threading
@@ -26,11 +25,11 @@ from vecenv.buffers.replay import Path
 from vecenv.buffers.samplers import Annealing
 from vecenv.buffers.values import id_array
 from vecenv.integrations import ray_archive, ray_draws
-from vecenv.integrations.ray_draws import ShardedStats
 from vecenv.integrations.ray_fleet import Fleet, ShardLost
 from vecenv.integrations.ray_limits import SharedGate
 from vecenv.integrations.ray_senders import Outbox, ShardWriter
 from vecenv.integrations.ray_shard import Survey
+from vecenv.integrations.ray_stats import ShardedStats, summed
 
 __all__ = ["ShardLost", "ShardedReplay"]
 
@@ -84,8 +83,7 @@ class ShardedReplay:
         self._model._on_evict = None
         if self._limiter is not None:
             require_compatible(self._limiter, self._capacity, self._model._max_uses)
-        leaves = self._model._intake.observations.leaves
-        step = sum(leaves[i].nbytes // math.prod(group.stack) for group in self._model._groups for i in group.places)
+        step = sum(sum(group.frame_bytes(self._model._intake.observations)) for group in self._model._groups)
         default = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(step, 1)))
         self._chunk_size = default if chunk_size is None else integer("chunk_size", chunk_size)
         self._annealing = None if self._model.sampler is None else Annealing(self._model.sampler)
@@ -208,7 +206,7 @@ class ShardedReplay:
         """`ReplayBuffer`'s figures over the shards that are left, with `shards`, `lost` and `lost_updates`."""
         shards = self._fleet.ask_all("run", ReplayBuffer.stats, (), {})
         beta = None if self._annealing is None else self._annealing.beta()
-        return ray_draws.summed(shards, beta=beta, lost=dict(self._fleet.lost), lost_updates=self._lost_updates)
+        return summed(shards, beta=beta, lost=dict(self._fleet.lost), lost_updates=self._lost_updates)
 
     def map_shards(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[int, Any]:
         """Run `function(buffer, *args, **kwargs)` on each shard's `ReplayBuffer`, where it is, with no time limit.
@@ -228,7 +226,7 @@ class ShardedReplay:
     def save(self, path: Path) -> None:
         """Write one file on this machine, atomically. Senders may go on meanwhile; a lost shard is left out."""
         limiter = None if self._limiter is None else dataclasses.asdict(self._limiter)
-        options = checkpoint._options(self._model) | {"capacity": self._capacity, "limiter": limiter}
+        options = checkpoint.options_of(self._model) | {"capacity": self._capacity, "limiter": limiter}
         state = {
             "version": self.version,
             "annealing": None if self._annealing is None else self._annealing.state(),
@@ -287,7 +285,7 @@ class ShardedReplay:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("_outbox", "_lock")}
-        return state | {"_model": checkpoint._options(self._model) | {"sampler": self.sampler}}
+        return state | {"_model": checkpoint.options_of(self._model) | {"sampler": self.sampler}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _model=ReplayBuffer(**state["_model"]))
@@ -305,12 +303,9 @@ class ShardedReplay:
                 time.sleep(0.005)
 
     def _draw_now(self, method: str, count: int, options: dict[str, Any]) -> Batch:
-        settings = self.sampler
-        batch, masses, lowest = ray_draws.draw(self._fleet, settings is not None, method, count, options)
-        if settings is not None and self._annealing is not None:
-            scale = lowest if settings.normalize == "buffer" else masses.min()
-            batch.weight = np.power(scale / masses, self._annealing.beta()).astype(np.float32)
-            self._annealing.advance()
+        batch, masses, lowest = ray_draws.draw(self._fleet, self.sampler is not None, method, count, options)
+        if self._annealing is not None:
+            batch.weight = self._annealing.weigh(masses, lowest)
         return batch
 
     def _surveys(self, count: int) -> list[Survey]:

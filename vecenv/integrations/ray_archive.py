@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from vecenv.arguments import integer
-from vecenv.buffers import checkpoint, codec, containers
+from vecenv.buffers import checkpoint, containers
 from vecenv.integrations.ray_fleet import Fleet
 
 FORMAT, VERSION = "vecenv.ShardedReplay", 1
@@ -26,10 +26,7 @@ def write(path: str, fleet: Fleet, options: dict[str, Any], state: dict[str, Any
     save = secrets.token_hex(8)  # so that no piece is read from another save's snapshot
     try:
         snapshots = fleet.ask_all("snapshot", save, patient=True)
-        header = {
-            "format": FORMAT,
-            "version": VERSION,
-            "options": {name: codec.encode(value) for name, value in options.items()},
+        header = checkpoint.new_header(FORMAT, VERSION, options) | {
             "sizes": [snapshots[index][0] if index in snapshots else None for index in range(len(fleet.actors))],
             "state": state | {"senders": max(senders for _, senders in snapshots.values())},
         }
@@ -58,14 +55,10 @@ class Archive:
         with self.explaining():
             self._source = files.enter_context(containers.open_file(file))
             header = self._source.header
-            if not isinstance(header, Mapping) or header.get("format") != FORMAT:
-                raise checkpoint.Refused("was not saved by a ShardedReplay; try ReplayBuffer.load")
-            if integer("its version", header["version"]) > VERSION:
-                raise checkpoint.Refused(
-                    f"has format version {header['version']}, newer than the version {VERSION} that this vecenv "
-                    "reads; upgrade vecenv"
-                )
-            options = {name: codec.decode(value, allow_pickle) for name, value in header["options"].items()}
+            try:
+                options = checkpoint.header_options(header, FORMAT, VERSION, allow_pickle)
+            except containers.Foreign:
+                raise checkpoint.Refused("was not saved by a ShardedReplay; try ReplayBuffer.load") from None
             self.options, self.state = checkpoint.arguments(options), dict(header["state"])
             self.sizes: list[int | None] = list(header["sizes"])
             self.senders = integer("senders", self.state["senders"], 0)

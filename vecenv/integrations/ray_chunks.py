@@ -113,10 +113,7 @@ class Unpacked:
             nested(intake.observations, [table.take(numbers[side, rows], 0) for table, numbers in self._leaves])
             for side in (0, 1)
         )
-        info, next_info, extras = (
-            annex.nest({key: (values[rows], mask[rows]) for key, (values, mask) in flat.items()})
-            for flat in chunk.annexes
-        )
+        info, next_info, extras = (annex.nest(annex.sliced(flat, rows)) for flat in chunk.annexes)
         action = nested(intake.actions, [column[rows] for column in chunk.actions])
         step = obs, action, chunk.reward[rows], next_obs, chunk.terminated[rows], chunk.truncated[rows]
         return Batch(*step, env_id=self.env_id[rows], info=info, next_info=next_info, extras=extras)

@@ -18,7 +18,8 @@ from typing import IO, Any, cast
 import numpy as np
 
 from vecenv.buffers import Batch, ReplayBuffer
-from vecenv.buffers.samplers import TreeSampler
+from vecenv.buffers.base import require_held
+from vecenv.buffers.samplers import TreeSampler, masses_of
 from vecenv.integrations.ray_chunks import ENV_BITS, Chunk, Held, Unpacked
 
 _PIECE_BYTES = 1 << 20  # of observations unpacked at a time, so that they stay in the cache
@@ -30,6 +31,7 @@ class Survey:
 
     stored: int
     received: int  # steps that have reached this actor, refused ones included
+    eligible: int
     total: float  # the eligible rows' mass
     lowest: float  # the smallest of their masses
     largest: float  # the priority that new rows get
@@ -114,7 +116,7 @@ class Shard:
         buffer, room = self.buffer, count
         if not buffer.can_sample(count):
             room = bisect.bisect_left(range(1, count), True, key=lambda some: not buffer.can_sample(some))
-        return Survey(len(buffer), self._received, *buffer._mass(), room)
+        return Survey(len(buffer), self._received, buffer._sampler.eligible(), *buffer._mass(), room)
 
     def offer(self, count: int) -> tuple[Survey, int]:
         """A survey, and a seed to share out the draw with. Copies of a handle would repeat a generator of its own."""
@@ -128,18 +130,19 @@ class Shard:
         batch = getattr(self.buffer, method)(survey.room, **options)
         masses = np.ones(survey.room)
         if settings is not None:
-            masses = (self._tree().priorities[batch.id % self.buffer.capacity] + settings.eps) ** settings.alpha
+            masses = masses_of(self._tree().priorities[batch.id % self.buffer.capacity], settings)
         return _renumbered(batch, self._index, self._count), masses, survey.lowest
 
     def ids(self) -> np.ndarray:
         return self._outer(self.buffer.ids())
 
     def get(self, ids: np.ndarray, n_step: int, gamma: float) -> Batch:
-        self._require_within(ids, self.buffer._store.rows.oldest)
+        require_held(ids, self._stored(), "the shard")
         return _renumbered(self.buffer.get(ids // self._count, n_step=n_step, gamma=gamma), self._index, self._count)
 
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> float:
-        self._require_within(ids, 0)
+        stored = self._stored()
+        require_held(ids[ids >= stored.start], stored, "the shard")  # the buffer counts those that have left
         self.buffer.update_priorities(ids // self._count, priorities)
         return self._tree().largest
 
@@ -155,11 +158,9 @@ class Shard:
     def _outer(self, ids: np.ndarray) -> np.ndarray:
         return ids * self._count + self._index
 
-    def _require_within(self, ids: np.ndarray, lowest: int) -> None:
-        own = ids // self._count
-        if len(bad := ids[(own < lowest) | (own >= self.buffer._store.rows.end)]):
-            fate = "was evicted" if 0 <= bad[0] // self._count < lowest else "was never given to a row"
-            raise IndexError(f"id {bad[0]} {fate}")
+    def _stored(self) -> range:
+        rows = self.buffer._store.rows
+        return range(rows.oldest * self._count + self._index, rows.end * self._count + self._index, self._count)
 
     def _evictor(self, on_evict: Callable[[Batch], object] | None) -> Callable[[Batch], object] | None:
         return None if on_evict is None else functools.partial(_report, on_evict, self._index, self._count)
