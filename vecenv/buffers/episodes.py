@@ -10,7 +10,10 @@ from vecenv.errors import NotEnoughData
 
 
 class Episodes:
-    """An episode is whole if it ended by termination or truncation, without a cut, and its first row is stored."""
+    """A whole episode is a segment that ended by termination or truncation, and whose first row is stored.
+
+    So what comes before a cut is never one. What follows is, unless it is known to start in mid-episode (`HEADLESS`).
+    """
 
     def __init__(self, rows: Rows) -> None:
         self._rows = rows
