@@ -143,8 +143,8 @@ def test_a_rebuild_that_hangs_is_bounded(build, tmp_path, monkeypatch):
         (tmp_path / "built").touch()
         return Faulty(0, "step", "raise")
 
-    monkeypatch.setattr("vecenv.workers.subproc._REBUILD_FACTOR", 0)
-    monkeypatch.setattr("vecenv.workers.subproc._REBUILD_SECONDS", 0.5)
+    monkeypatch.setattr("vecenv.workers.base._REBUILD_FACTOR", 0)
+    monkeypatch.setattr("vecenv.workers.base._REBUILD_SECONDS", 0.5)
     envs = build("shmem", [factory], max_restarts=1, env_timeout=0.5)
     envs.reset()
     with pytest.raises(vecenv.EnvTimeout, match="env 0, in construct(?s:.*)in factory"):
