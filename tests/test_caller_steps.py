@@ -1,9 +1,11 @@
 """`caller_steps=True`: the first group in the caller's process, and the others in workers."""
 
+import gc
 import os
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
 import vecenv
@@ -85,3 +87,19 @@ def test_what_it_cannot_do_is_refused():
         vecenv.make("CartPole-v1", 2, caller_steps="no")
     with pytest.raises(TypeError, match="caller_steps=True.*backend='shmem'"):
         vecenv.make("CartPole-v1", 2, backend="subproc", caller_steps=True)
+
+
+def test_a_wait_that_the_callers_envs_outlast_still_returns(mixed):
+    envs = mixed([*counters([9], delay=0.5), *counters([9])])
+    envs.reset()
+    envs.step_async([0, 0])
+    assert envs.step_wait(0.05)[1].tolist() == [1, 1]
+
+
+def test_close_frees_the_block(mixed):
+    gc.collect()
+    before = psutil.Process().num_fds()
+    envs = mixed(counters([9] * 2, width=30_000))
+    envs.reset()
+    envs.close()
+    assert psutil.Process().num_fds() == before

@@ -149,3 +149,20 @@ def test_a_rebuild_that_hangs_is_bounded(build, tmp_path, monkeypatch):
     envs.reset()
     with pytest.raises(vecenv.EnvTimeout, match="env 0, in construct(?s:.*)in factory"):
         envs.step([0])
+
+
+def test_the_usual_step_after_a_fatal_call_is_not_given_the_rebuilds_reply(build):
+    factories = one_faulty(length=99, phase="call", fault="sigkill")
+    envs, actions = build("shmem", factories, max_restarts=1, info_keys=()), np.zeros(4, int)
+    envs.reset()
+    for _ in range(3):
+        envs.step(actions)
+    with pytest.warns(RuntimeWarning, match="restarting"), pytest.raises(vecenv.WorkerDied):
+        envs.call_at([3], "poke")
+    # As after any quick call, so that the new worker answers through its mailbox.
+    waiter = envs._pool.crew._waiter
+    waiter._watch(True)
+    assert eventually(waiter._unread)
+    obs, _, _, truncated, info = envs.step(actions)
+    assert obs[:, 2].tolist() == [4, 4, 3, 3]
+    assert truncated.tolist() == info["restarted"].tolist() == [False, False, True, True]

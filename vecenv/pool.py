@@ -101,6 +101,8 @@ class Pool:
 
     def step_all(self, request: Request) -> list[tuple[int, Any]]:
         """`submit` and `wait` for one request to all the workers, with less to do. Returns the job's values."""
+        if self._restarts and any(worker.unanswered for worker in self.workers):
+            self.drain()  # a call that killed its worker has raised without waiting for the new one
         self.busy, start = True, time.perf_counter()
         if self.crew.broadcast(request, _TICK):
             if self._restarts:

@@ -36,7 +36,8 @@ class MixedCrew(ShmemCrew):
             self._own.post(request)
             return False
         quiet = self._own.run(request)
-        self._waiter.wait_for_all(timeout)
+        if self._processes:
+            self._waiter.wait_for_all(timeout)
         if not quiet:
             return False
         if take_if_all_empty(self._waiter.channels):
@@ -46,8 +47,9 @@ class MixedCrew(ShmemCrew):
 
     def wait(self, timeout: float) -> Iterable[Worker]:
         if self._own.requests or self._own.replies:
-            return [*super().wait(0), self._own]
-        return super().wait(timeout)
+            yield self._own  # the others are looked at afterwards, since they work meanwhile
+            timeout = 0
+        yield from super().wait(timeout)
 
     def resync(self) -> list[Worker]:
         self._own.forget()
@@ -55,5 +57,9 @@ class MixedCrew(ShmemCrew):
 
     def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
         # The processes first: their end is bounded, and an env here may hang.
-        failures, complaints = super().stop(grace)
-        return (self._own.group.close() if self._own else []) + failures, complaints
+        try:
+            failures, complaints = super().stop(grace)
+        finally:
+            # The group is let go, since it has views of the shared block.
+            own = vars(self._own).pop("group").close() if self._own else []
+        return own + failures, complaints
