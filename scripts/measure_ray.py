@@ -1,6 +1,6 @@
-"""Measure what a ShardedReplay costs: bytes and CPU time per step sent, and time per sample call.
+"""Measure what Ray costs: a runner's call to an actor, and a ShardedReplay's bytes and times per step and per sample.
 
-Run it from the repository's root with `python -m scripts.measure_sharded_replay`. It starts a cluster on loopback, with
+Run it from the repository's root with `python -m scripts.measure_ray`. It starts a cluster on loopback, with
 the sender on one node and the shards on another. Steps are recorded from real envs first, so envs are not in the times.
 """
 
@@ -101,9 +101,23 @@ def measure(name: str, make: Callable[[], Any], num_envs: int, steps: int, laps:
             print(f"    CPU for the two: caller {caller:.0f}, shards {shard:.0f}, raylets {daemons:.0f}")
 
 
+def measure_runner(actors: int = 4, steps: int = 500) -> None:
+    """One CartPole env in each actor, so that nearly all is the cost of the calls."""
+    with vecenv.make("CartPole-v1", actors, backend="ray", num_workers=actors) as envs:
+        envs.reset(seed=0)
+        rounds = []
+        for _ in range(REPEATS):
+            before = time.process_time()
+            for _ in range(steps):
+                envs.step(np.zeros(actors, int))
+            rounds.append((time.process_time() - before) / steps / actors * 1e6)
+    print(f"RayVectorEnv: {statistics.median(rounds):.0f} us of the driver's CPU for each call to an actor")
+
+
 def main() -> None:
     with running_cluster() as cluster:
         add_node(cluster, resources={"far": SHARDS})
+        measure_runner()
         measure("CartPole, 64 envs", partial(gym.make, "CartPole-v1"), 64, 20_000, 10)
         measure("Pong 4x84x84, 16 envs", pong, 16, 3200, 4, frame_stack=4)
 
