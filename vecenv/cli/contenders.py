@@ -274,8 +274,9 @@ def _tianshou_runner(name: str, **options: Any) -> Contender:
     return Contender(label, "peer", functools.partial(_tianshou, name, options), "tianshou")
 
 
-def _at_size(num_envs: int, task: Task) -> contextlib.AbstractContextManager[Turn]:
-    return ours("shmem").start(Task.of(task.factory, num_envs))
+def _at_size(contender: Contender, num_envs: int) -> Contender:
+    name = f"{contender.name}, {num_envs} envs"
+    return Contender(name, contender.role, lambda task: contender.start(Task.of(task.factory, num_envs)))
 
 
 _TIANSHOU = ("DummyVectorEnv", "SubprocVectorEnv", "ShmemVectorEnv")
@@ -308,7 +309,7 @@ RACES = {
             for name in _TIANSHOU
         ),
     ],
-    "scale": [ours("shmem"), Contender("vecenv shmem, 64 envs", "ours", functools.partial(_at_size, 64))],
+    "scale": [_at_size(one, count) for count in (640, 64) for one in (ours("shmem"), REFERENCES[1])],
     "ray": [
         Contender("vecenv ray", "ours", ours("ray").start, "ray"),
         ours("shmem"),
