@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, eventually
+from tests.support import ROOT
 
 # Read when Ray is imported. Without the first, Ray swaps 127.0.0.1 for the machine's outward address.
 os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
@@ -18,16 +18,8 @@ os.environ["RAY_USAGE_STATS_REPORT_URL"] = "nowhere"
 
 
 def add_node(cluster, num_cpus=2, **options):
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
     node = cluster.add_node(num_cpus=num_cpus, node_ip_address="127.0.0.1", **options)
     cluster.wait_for_nodes()
-    # Until the head's scheduler has heard of the node too, what prefers it is put elsewhere.
-    prefer = {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node.node_id, soft=True)}
-    where = ray.remote(**prefer)(lambda: ray.get_runtime_context().get_node_id())
-    if not eventually(lambda: ray.get(where.remote()) == node.node_id, 30):
-        raise TimeoutError("Ray places nothing on the new node")
     return node
 
 

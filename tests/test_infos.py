@@ -43,6 +43,7 @@ def test_nothing_is_lost_however_envs_are_split(reported, size):
     assert [plain(infos.row(whole, i)) for i in range(len(reported))] == list(map(plain, reported))
 
 
+KEYS = ["x", "y", "", "_x", 3, "final_obs"]
 NUMBERS = st.one_of(
     st.tuples(*[st.sampled_from(values)] * 6)
     for values in (
@@ -55,7 +56,7 @@ NUMBERS = st.one_of(
 
 @pytest.mark.filterwarnings("ignore:an env reports both")
 @settings(max_examples=300)
-@given(st.lists(st.dictionaries(st.sampled_from(["x", "y", "", "_x", 3]), NUMBERS, min_size=1), min_size=1, max_size=3))
+@given(st.lists(st.dictionaries(st.sampled_from(KEYS), NUMBERS, min_size=1), min_size=1, max_size=3))
 def test_tables_give_what_packs_give(steps):
     groups = [(ids, Tabulator(ids)) for ids in (range(1), range(1, 4), range(4, 6))]
     for columns in steps:

@@ -52,7 +52,8 @@ class Tabulator:
         own_keys, own_kinds, count = keys[:width], kinds[:width], len(self._ids)
         if keys != own_keys * count or kinds != own_kinds * count or not _CODES.keys() >= set(own_kinds):
             return False
-        if not all(type(key) is str and key[:1] != "_" for key in own_keys):  # it could be another's mask
+        # "_x" could be the mask of "x", and Gymnasium keeps "final_obs" as objects.
+        if not all(type(key) is str and key[:1] != "_" and key != "final_obs" for key in own_keys):
             return False
         self._header = pickle.dumps((self._ids, own_keys, own_kinds))
         self._format = struct.Struct("=" + "".join(_CODES[kind][0] for kind in kinds))

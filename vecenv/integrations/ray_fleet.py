@@ -213,8 +213,13 @@ def _spread(index: int, options: dict[str, Any]) -> dict[str, Any]:
     nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
     if needs_of(options) or not nodes:
         return {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
-    strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(nodes[index % len(nodes)], soft=True)
-    return {"num_cpus": 0, "scheduling_strategy": strategy}
+    return preferring(nodes[index % len(nodes)])
+
+
+def preferring(node: str) -> dict[str, Any]:
+    """Options for this node, or another if it is gone. Ray heeds that only for an actor that reserves something."""
+    strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
+    return {"num_cpus": 0, "memory": 1, "scheduling_strategy": strategy}
 
 
 def _require_node(index: int, options: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 from vecenv.buffers.limits import Gate, RateLimiter
 from vecenv.errors import NotEnoughData, RateLimited
-from vecenv.integrations.ray_fleet import ray
+from vecenv.integrations.ray_fleet import preferring, ray
 
 _WAITERS = 1000  # each has a thread of the actor while it waits
 _ARRIVAL_SECONDS = 10  # admitted steps that no shard has after this long were lost, with a sender or a shard
@@ -83,8 +83,7 @@ class SharedGate:
 
     def __init__(self, limiter: RateLimiter, counts: dict[str, int]) -> None:
         node = ray.get_runtime_context().get_node_id()
-        here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
-        remote = ray.remote(_Keeper).options(num_cpus=0, max_concurrency=_WAITERS, scheduling_strategy=here)
+        remote = ray.remote(_Keeper).options(max_concurrency=_WAITERS, **preferring(node))
         self._actor = remote.remote(limiter, counts)
         self._timeout = math.inf if limiter.timeout is None else limiter.timeout
 
