@@ -47,8 +47,8 @@ KEYS = ["x", "y", "", "_x", 3, "final_obs"]
 NUMBERS = st.one_of(
     st.tuples(*[st.sampled_from(values)] * 6)
     for values in (
-        [1, -(2**63), 2**63], [0.1, float("nan"), -0.0], [True, False], [np.bool_(True), np.bool_(False)],
-        [np.float32(0.1), np.float32(1e-45), np.float32("inf")], [np.float64(0.1)], [np.int8(-3)], [np.int64(-7)],
+        [1, -(2**63), 2**63], [0.1, float("inf"), -0.0], [True, False], [np.bool_(True), np.bool_(False)],
+        [np.float32(0.1), np.float32(1e-45), np.float32("nan")], [np.float64(0.1)], [np.int8(-3)], [np.int64(-7)],
         [np.uint64(2**64 - 1)], [np.float16(0.1)], [1, 0.5, np.int32(1)],
     )
 )  # fmt: skip
