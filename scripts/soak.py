@@ -49,7 +49,7 @@ def wrong_rows(buffer, ids):
 
 
 def kill_a_worker(kills):
-    workers = [p for p in psutil.Process().children() if "vecenv.workers.child" in " ".join(p.cmdline())]
+    workers = [p for p in psutil.Process().children() if "vecenv.workers.process.child" in " ".join(p.cmdline())]
     with contextlib.suppress(psutil.Error, IndexError):
         random.choice(workers).kill()
         kills.append(1)

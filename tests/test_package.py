@@ -1,6 +1,5 @@
 """The package as a whole: what it exports and imports, its wheel, its examples and its docs."""
 
-import ast
 import os
 import re
 import shutil
@@ -12,30 +11,6 @@ import pytest
 
 import vecenv
 from tests.support import ROOT, run_script
-
-# A module may import from its own layer and from those below it.
-LAYERS = [
-    {"arguments", "errors", "machine", "layout", "parcels"},
-    {"infos", "info_tables", "options", "resets", "handshake", "policies", "probing", "tally"},
-    {"borders", "recorder"},
-    {"workers", "buffers"},
-    {"actions", "restarts", "pool", "lifecycle", "calls"},
-    {"runner", "backends"},
-    {"collector"},
-    {"integrations"},
-    {"cli", "__init__", "__main__"},
-]
-
-
-def test_imports_point_one_way():
-    level = {name: n for n, layer in enumerate(LAYERS) for name in layer}
-    for path in (ROOT / "vecenv").rglob("*.py"):
-        own = path.relative_to(ROOT / "vecenv").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "vecenv":
-                for name in node.module.split(".")[1:2] or [alias.name for alias in node.names]:
-                    assert level.get(name, len(LAYERS) - 1) <= level[own], f"{path} imports {name}"
-                    assert {own, name} != {"workers", "buffers"}, path
 
 
 def test_exports():

@@ -1,11 +1,14 @@
 """Fast, exact parallel Gymnasium environments, with a collector and a replay buffer."""
 
-from vecenv.backends import DummyVectorEnv, RayVectorEnv, ShmemVectorEnv, SubprocVectorEnv, make
+from vecenv import moved
 from vecenv.buffers import Batch, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
-from vecenv.collector import Collector
+from vecenv.collection.collector import Collector
+from vecenv.collection.policies import Decision
 from vecenv.errors import EnvError, EnvTimeout, NotEnoughData, RateLimited, SpaceMismatch, VecEnvError, WorkerDied
-from vecenv.policies import Decision
 from vecenv.runner import VectorEnv
+from vecenv.runner.backends import DummyVectorEnv, RayVectorEnv, ShmemVectorEnv, SubprocVectorEnv, make
+
+moved.register()
 
 __all__ = [
     "Batch",

@@ -9,8 +9,9 @@ import numpy as np
 
 from vecenv import infos
 from vecenv.buffers.memory import zeros
-from vecenv.buffers.values import blank, detached, untensored
+from vecenv.buffers.values import blank, detached
 from vecenv.layout import object_array, path_name
+from vecenv.tensors import to_numpy
 
 # (path, is a dict) -> (values, mask). A dict has a mask of its own, as in Gymnasium, and values of no width.
 Key = tuple[tuple[Any, ...], bool]
@@ -98,7 +99,7 @@ def _flatten(
             continue
         here, mask = (*path, key), present
         if f"_{key}" in tree:
-            mask = np.asarray(untensored(tree[f"_{key}"]))
+            mask = np.asarray(to_numpy(tree[f"_{key}"]))
             if mask.shape != present.shape or mask.dtype != bool:
                 raise ValueError(
                     f"{name}[{path_name((*path, f'_{key}'))!r}] is the mask of {key!r}, so it must be bool of shape "
@@ -113,7 +114,7 @@ def _flatten(
 
 
 def _column(name: str, path: tuple[Any, ...], value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    value = untensored(value)
+    value = to_numpy(value)
     try:
         array = np.asarray(value)
     except ValueError:  # ragged

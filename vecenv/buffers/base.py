@@ -15,9 +15,10 @@ from vecenv.buffers.batch import Batch
 from vecenv.buffers.intake import Intake, Steps
 from vecenv.buffers.limits import Gate
 from vecenv.buffers.store import Store
-from vecenv.buffers.values import id_array, untensored
+from vecenv.buffers.values import id_array
 from vecenv.buffers.writer import Writer
 from vecenv.errors import RateLimited
+from vecenv.tensors import to_numpy
 
 
 class Buffer:
@@ -89,7 +90,7 @@ class Buffer:
         """
         if not isinstance(batch, Batch):
             raise TypeError(f"batch must be a vecenv.Batch, got {type(batch).__name__}")
-        if batch.mask is not None or (batch.steps is not None and np.any(np.asarray(untensored(batch.steps)) != 1)):
+        if batch.mask is not None or (batch.steps is not None and np.any(np.asarray(to_numpy(batch.steps)) != 1)):
             raise ValueError(
                 "batch holds sequences or n-step transitions; extend takes single steps, as get(ids) gives"
             )

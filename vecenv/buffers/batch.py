@@ -12,8 +12,8 @@ import numpy as np
 from vecenv.arguments import require
 from vecenv.buffers import annex
 from vecenv.buffers.rows import ANNEXES
-from vecenv.buffers.values import is_tensor
 from vecenv.layout import Layout
+from vecenv.tensors import is_tensor
 
 
 class Items(tuple[Any, ...]):

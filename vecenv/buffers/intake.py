@@ -14,8 +14,9 @@ from vecenv.arguments import env_id_list, info_key_set
 from vecenv.buffers import annex
 from vecenv.buffers.annex import Flat
 from vecenv.buffers.rows import action_fields
-from vecenv.buffers.values import detached, untensored
+from vecenv.buffers.values import detached
 from vecenv.layout import Layout, Leaf, Misfit
+from vecenv.tensors import to_numpy
 
 _INT64, _BOOL, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, bool, np.float32, np.float64))
 _REWARD = Leaf((), spaces.Space(), (), _FLOAT32, True)
@@ -76,7 +77,7 @@ class Intake:
 
     def repeating_envs(self, env_id: Any, count: int) -> Envs:
         """The env of each row of a batch; None stands for env 0."""
-        array = np.zeros(count, np.int64) if env_id is None else np.asarray(untensored(env_id))
+        array = np.zeros(count, np.int64) if env_id is None else np.asarray(to_numpy(env_id))
         if array.shape != (count,) or (count and (array.dtype.kind not in "iu" or array.astype(np.int64).min() < 0)):
             raise ValueError(f"batch.env_id must be None or {count} integers of 0 or more, got {array!r}")
         return array.astype(np.int64), array.tolist()
@@ -145,7 +146,7 @@ class Intake:
                 return [batch]
         try:
             parts = zip(layout.leaves, layout.flatten(batch), strict=True)
-            return [leaf.column(untensored(part), len(listed)) for leaf, part in parts]
+            return [leaf.column(to_numpy(part), len(listed)) for leaf, part in parts]
         except Misfit as misfit:
             raise misfit.named(name, dict.fromkeys(listed), "add") from None
 
@@ -164,6 +165,6 @@ def surely_float32(reward: np.ndarray) -> bool:
 
 def _scalars(name: str, leaf: Leaf, value: Any, listed: Sequence[int]) -> np.ndarray:
     try:
-        return leaf.conform(untensored(value), (len(listed),))
+        return leaf.conform(to_numpy(value), (len(listed),))
     except Misfit as misfit:
         raise misfit.named(name, dict.fromkeys(listed), "add") from None

@@ -12,8 +12,9 @@ from vecenv.arguments import integer, number
 from vecenv.buffers.memory import zeros
 from vecenv.buffers.rows import Rows
 from vecenv.buffers.sumtree import Cover, SumTree
-from vecenv.buffers.values import extremes, per_row, untensored
+from vecenv.buffers.values import extremes, per_row
 from vecenv.errors import NotEnoughData
+from vecenv.tensors import to_numpy
 
 
 class Prioritized:
@@ -254,7 +255,7 @@ class TreeSampler(Sampler):
 
     def check(self, name: str, priorities: Any, count: int) -> np.ndarray:
         """One priority for each of `count` rows, or one for all, as a new array."""
-        priorities = np.asarray(untensored(priorities))
+        priorities = np.asarray(to_numpy(priorities))
         values = per_row(name, priorities if priorities.ndim else np.full(count, priorities), count).copy()
         ceiling, (lowest, highest) = self._ceiling, extremes(values) if count else (0, 0)
         if not 0 <= lowest <= highest <= ceiling:

@@ -13,6 +13,7 @@ import cloudpickle
 import numpy as np
 
 from vecenv.layout import object_array
+from vecenv.tensors import to_numpy
 
 _IMMUTABLE = (str, bytes, int, float, bool, type(None))
 
@@ -25,21 +26,9 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def is_tensor(value: Any) -> bool:
-    return hasattr(value, "detach") and hasattr(value, "cpu")
-
-
-def untensored(value: Any) -> Any:
-    """A torch tensor as an array, wherever it lives and whether or not it has a gradient; anything else as it is."""
-    if type(value) is np.ndarray or not is_tensor(value):
-        return value
-    tensor = value.detach().cpu()
-    return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()
-
-
 def per_row(name: str, value: Any, rows: int) -> np.ndarray:
     """One float64 for each row, from shape (rows,) or a network's (rows, 1)."""
-    array = np.asarray(untensored(value))
+    array = np.asarray(to_numpy(value))
     if array.dtype.kind not in "fiu":
         raise TypeError(f"{name} must be numbers, got dtype {array.dtype}")
     if array.shape != (rows,):
@@ -55,7 +44,7 @@ def extremes(array: np.ndarray) -> tuple[Any, Any]:
 
 
 def id_array(ids: Any) -> np.ndarray:
-    array = np.asarray(untensored(ids))
+    array = np.asarray(to_numpy(ids))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"ids must be a list of integers, such as batch.id, got {array.dtype} of shape {array.shape}")
     return array.astype(np.int64)

@@ -23,7 +23,7 @@ from gymnasium.utils.env_checker import check_env
 from vecenv import infos
 from vecenv.errors import EnvError
 from vecenv.layout import Layout, Leaf, Misfit
-from vecenv.parcels import seal_for_parent, unseal
+from vecenv.packing import pack_for_parent, unpack
 from vecenv.workers.shipping import ship
 
 # Below this many seconds a step, infos cost too little to be worth a change, however cheap the env.
@@ -82,7 +82,7 @@ class Audit(gym.Env[Any, Any]):
 
     def receive(self, shipment: bytes) -> Finding | None:
         try:
-            unpack(shipment)
+            factory_of(shipment)
         except Exception as error:
             return _unreachable(error)
         return None
@@ -224,13 +224,13 @@ class Audit(gym.Env[Any, Any]):
         sendable = {key: info[key] for key, size in sizes.items() if size}
         self._largest_info = max([self._largest_info, *((sizes[key], key) for key in sendable)], key=lambda x: x[0])
         started = time.perf_counter()
-        infos.merge([unseal(seal_for_parent(infos.pack([(0, sendable)], seal_for_parent)))], 1)
+        infos.merge([unpack(pack_for_parent(infos.pack([(0, sendable)], pack_for_parent)))], 1)
         return time.perf_counter() - started
 
     def _require_pickle(self, check: str, name: str, value: Any, advice: str) -> int:
         """Returns the pickle's size, or 0 where there is none."""
         try:
-            unseal(sealed := seal_for_parent(value))
+            unpack(sealed := pack_for_parent(value))
         except Exception as error:
             problem = f"{name} cannot be pickled, so it cannot leave a worker ({_text(error)})"
             self._note(check, f"pickle {name}", "fault", problem, advice)
@@ -248,7 +248,7 @@ def _unreachable(cause: BaseException | None) -> Finding:
 
 
 @functools.cache
-def unpack(shipment: bytes) -> Callable[[], Any]:
+def factory_of(shipment: bytes) -> Callable[[], Any]:
     """Once in each process: as in a run, the envs of a worker share what their factory holds."""
     return pickle.loads(shipment)(0)  # type: ignore[no-any-return]
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from vecenv import arguments
-from vecenv.backends import env_factory
 from vecenv.cli.measure import take_turns
 from vecenv.machine import usable_cores
+from vecenv.runner.backends import env_factory
 
 _NUM_ENVS = 8
 _ATARI = "ALE/Pong-v5"

@@ -19,12 +19,12 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.backends import ShmemVectorEnv
 from vecenv.cli import audit, targets
 from vecenv.cli.audit import Audit, Finding, Notes
 from vecenv.cli.targets import UsageError, at_least
 from vecenv.errors import EnvTimeout, WorkerDied
 from vecenv.runner import VectorEnv
+from vecenv.runner.backends import ShmemVectorEnv
 
 _SEED = 0
 _REPLAY = 200  # steps that are repeated to compare them with the first run
@@ -132,7 +132,7 @@ class _Check:
                 if failure := envs.call_at([0], "receive", shipment)[0]:
                     self.findings.append(failure)
                     return
-            if len(set(self._build(envs, functools.partial(audit.unpack, shipment)))) < count:
+            if len(set(self._build(envs, functools.partial(audit.factory_of, shipment)))) < count:
                 problem = "the factory returns the same env object every time"
                 self.findings.append(Finding("factory", "fault", problem, "Make a new env in each call"))
                 return

@@ -18,15 +18,15 @@ import numpy as np
 import psutil
 
 from vecenv import arguments
-from vecenv.backends import BACKENDS
 from vecenv.buffers import ReplayBuffer
 from vecenv.buffers.containers import is_hdf5
 from vecenv.cli import targets
 from vecenv.cli.targets import UsageError, at_least
-from vecenv.collector import Collector
+from vecenv.collection.collector import Collector
 from vecenv.layout import Layout
 from vecenv.machine import available_memory, process_tree_memory
 from vecenv.runner import VectorEnv
+from vecenv.runner.backends import BACKENDS
 
 _DEFAULT_ENVS = 8
 # With --episodes the number of steps is not known beforehand. Memory is taken only as the buffer fills.

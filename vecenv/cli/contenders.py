@@ -19,12 +19,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from vecenv.backends import BACKENDS
 from vecenv.buffers import ReplayBuffer
 from vecenv.cli.workloads import BareLoop, Factory, action_table, bare_loop
-from vecenv.collector import Collector
+from vecenv.collection.collector import Collector
 from vecenv.layout import Layout
 from vecenv.machine import usable_cores
+from vecenv.runner.backends import BACKENDS
 
 Turn = Callable[[float], float]
 

@@ -16,7 +16,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from vecenv.backends import env_factory
+from vecenv.runner.backends import env_factory
 
 
 class UsageError(Exception):

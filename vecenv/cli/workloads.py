@@ -13,8 +13,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.backends import env_factory
 from vecenv.layout import Layout
+from vecenv.runner.backends import env_factory
 
 Factory = Callable[[], gym.Env[Any, Any]]
 

@@ -9,8 +9,8 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
 from vecenv import infos
-from vecenv.backends import runner_class
 from vecenv.runner import VectorEnv
+from vecenv.runner.backends import runner_class
 
 
 def start(

@@ -13,7 +13,7 @@ from vecenv.integrations.ray_shard import Shard
 
 ray = require("ray", "ray", "ShardedReplay")
 
-from vecenv.workers.ray import FIXED_OPTIONS, PLACING_OPTIONS, connection, needs_of, room_for  # noqa: E402
+from vecenv.workers.ray.backend import FIXED_OPTIONS, PLACING_OPTIONS, connection, needs_of, room_for  # noqa: E402
 
 _CLOSE_SECONDS = 2
 

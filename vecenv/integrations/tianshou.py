@@ -11,11 +11,11 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
-from vecenv.buffers.values import untensored
 from vecenv.integrations import adapting
 from vecenv.layout import Layout, Misfit, object_array
-from vecenv.lifecycle import check_factories
-from vecenv.resets import seeds_by_env
+from vecenv.runner.lifecycle import check_factories
+from vecenv.runner.resets import seeds_by_env
+from vecenv.tensors import to_numpy
 
 arguments.require("tianshou", "tianshou", "vecenv.integrations.tianshou")
 
@@ -155,7 +155,7 @@ class VectorEnv(venvs.BaseVectorEnv):
         if isinstance(action, Batch):
             return _as_dict(action)
         if not self._actions.nested:
-            return untensored(action)
+            return to_numpy(action)
         try:
             return self._actions.stack(action)
         except Misfit as misfit:
@@ -163,4 +163,4 @@ class VectorEnv(venvs.BaseVectorEnv):
 
 
 def _as_dict(batch: Any) -> dict[str, Any]:
-    return {key: _as_dict(part) if isinstance(part, Batch) else untensored(part) for key, part in batch.items()}
+    return {key: _as_dict(part) if isinstance(part, Batch) else to_numpy(part) for key, part in batch.items()}

@@ -10,11 +10,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
-from vecenv.options import Options
-from vecenv.parcels import Seal, seal_for_worker
+from vecenv.packing import Packer, pack_for_worker
+from vecenv.workers.env_group import Reply, Request, Rules
 from vecenv.workers.failures import Failure
-from vecenv.workers.group import Reply, Request, Rules
-from vecenv.workers.slots import Plan, Slots, private_memory
+from vecenv.workers.options import Options
+from vecenv.workers.results import Plan, Slots, private_memory
 
 # Beyond `env_timeout`, rebuilding an env may take this many times the runner's first start-up, and these seconds.
 _REBUILD_FACTOR, _REBUILD_SECONDS = 10, 10.0
@@ -46,8 +46,8 @@ class Crew(ABC):
     in_process: ClassVar[bool] = False
     shares_memory: ClassVar[bool] = False  # whether groups write to the parent's slots themselves
     slow_from = math.inf  # seconds a step takes, from which the caller's idle OpenMP threads are released before it
-    seal: Seal = staticmethod(seal_for_worker)  # for actions
-    seal_argument: Seal = staticmethod(seal_for_worker)  # for options, attributes and the arguments of calls
+    seal: Packer = staticmethod(pack_for_worker)  # for actions
+    seal_argument: Packer = staticmethod(pack_for_worker)  # for options, attributes and the arguments of calls
 
     def __init__(self, factories: Sequence[Callable[[], Any]], options: Options) -> None:
         self.factories, self.options = factories, options

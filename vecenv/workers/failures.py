@@ -8,7 +8,7 @@ import traceback
 from typing import Any
 
 from vecenv.errors import EnvError, VecEnvError, name_envs
-from vecenv.parcels import seal_for_parent, unseal
+from vecenv.packing import pack_for_parent, unpack
 
 
 class WorkerTraceback(Exception):
@@ -66,7 +66,7 @@ def _forms(error: BaseException) -> list[bytes]:
     forms = []
     for form in (error, (type(error), args, state | stand_ins)):
         with contextlib.suppress(Exception):
-            sealed = seal_for_parent(form)
+            sealed = pack_for_parent(form)
             restored = _restore(sealed)
             if type(restored) is type(error) and str(restored) == str(error):
                 forms.append(sealed)
@@ -74,7 +74,7 @@ def _forms(error: BaseException) -> list[bytes]:
 
 
 def _restore(form: bytes) -> BaseException:
-    restored = unseal(form)
+    restored = unpack(form)
     if isinstance(restored, BaseException):
         return restored
     kind, args, state = restored
@@ -88,7 +88,7 @@ def _restore(form: bytes) -> BaseException:
 
 def _survives(value: Any) -> bool:
     try:
-        unseal(seal_for_parent(value))
+        unpack(pack_for_parent(value))
     except Exception:
         return False
     return True

@@ -14,7 +14,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv.errors import EnvError
-from vecenv.parcels import seal_for_worker
+from vecenv.packing import pack_for_worker
 
 _NAME_FIELDS = ("id", "namespace", "name", "version")
 
@@ -32,7 +32,7 @@ def _ship_registry() -> Registry:
     for spec in list(gym.registry.values()):
         data: bytes | str
         try:
-            data = seal_for_worker({f.name: getattr(spec, f.name) for f in dataclasses.fields(spec)})
+            data = pack_for_worker({f.name: getattr(spec, f.name) for f in dataclasses.fields(spec)})
         except Exception as error:  # matters only if a worker makes this id
             data = f"{type(error).__name__}: {error}"
         shipped.append((tuple(getattr(spec, name) for name in _NAME_FIELDS), data))

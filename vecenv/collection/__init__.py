@@ -1,0 +1,1 @@
+"""From a policy, through the envs, into a buffer."""

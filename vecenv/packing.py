@@ -1,0 +1,100 @@
+"""Users' objects on their way between an env and the caller, sealed so that neither side can change the other's.
+
+A parcel is `bytes` when it crosses a process border and a 1-tuple holding a copy when it does not. Sealing values one
+by one lets a failure name the value, and keeps the message around them down to plain types.
+"""
+
+from __future__ import annotations
+
+import copy
+import io
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+Packed = bytes | tuple[Any]
+Packer = Callable[[Any], Packed]
+
+_IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class Unsendable(Exception):
+    """A value of one env cannot be pickled or unpickled. The text says which value and why."""
+
+    def __init__(self, env_id: int, what: str, error: BaseException, advice: str = "") -> None:
+        super().__init__(f"{what} cannot be pickled between processes ({type(error).__name__}: {error}){advice}")
+        self.env_id = env_id
+
+
+def pack_for_worker(value: Any) -> bytes:
+    """By cloudpickle, since a worker cannot import what the user's script defines."""
+    return bytes(cloudpickle.dumps(value))
+
+
+def pack_for_parent(value: Any) -> bytes:
+    """By name where that works, so that under fork a class of the user's script comes back as itself."""
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return bytes(cloudpickle.dumps(value))
+
+
+def pack_copy(value: Any) -> Packed:
+    return (snapshot(value),)
+
+
+def pack_data(value: Any) -> Packed:
+    return (copy_data(value),)
+
+
+def unpack(parcel: Packed) -> Any:
+    if isinstance(parcel, tuple):
+        return parcel[0]
+    return _KeepClasses(io.BytesIO(parcel)).load() if b"_class_setstate" in parcel else pickle.loads(parcel)
+
+
+class _KeepClasses(pickle.Unpickler):
+    """Leaves alone a class that this process has already.
+
+    cloudpickle sends a class of the user's script by value, finds the original again when it comes back, and then
+    overwrites its attributes and methods with the other process's copies.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name != "_class_setstate" or not module.startswith("cloudpickle"):
+            return found
+        return lambda kind, state: kind if kind in self._known else found(kind, state)
+
+    def load(self) -> Any:
+        self._known = set(cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS)
+        return super().load()
+
+
+def snapshot(value: Any) -> Any:
+    """A deep copy. Objects that refuse one, such as locks and handles, are shared instead."""
+    return copy_data(value, _deep_copy)
+
+
+def copy_data(value: Any, other: Callable[[Any], Any] | None = None) -> Any:
+    """Copy arrays and built-in containers. Other objects go through `other`, or are shared."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    if kind is dict:
+        return {key: copy_data(item, other) for key, item in value.items()}
+    if kind in (list, tuple, set):
+        return kind([copy_data(item, other) for item in value])
+    return value if other is None else other(value)
+
+
+def _deep_copy(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # classes refuse with errors of their own choosing
+        return value

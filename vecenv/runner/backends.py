@@ -1,0 +1,153 @@
+"""The four runners and `make`. Each runner only chooses a kind of worker."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from vecenv import arguments
+from vecenv.runner.vector_env import VectorEnv
+from vecenv.workers.base import Crew
+from vecenv.workers.local import DummyCrew
+from vecenv.workers.options import Options
+from vecenv.workers.process.backend import SubprocCrew
+from vecenv.workers.process.mixed import MixedCrew
+from vecenv.workers.process.shmem import ShmemCrew
+
+# Packages that register their ids only when they are imported.
+_REGISTERED_BY = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
+
+
+class DummyVectorEnv(VectorEnv):
+    """All envs in this process, one after another: for debugging, and for envs too cheap to send anywhere."""
+
+    def _crew(self, options: Options) -> Crew:
+        return DummyCrew(self.env_fns, options)
+
+    @property
+    def envs(self) -> list[gym.Env[Any, Any]]:
+        """The envs themselves, as in `SyncVectorEnv`."""
+        return list(self._pool.crew.workers[0].group.envs)
+
+
+class SubprocVectorEnv(VectorEnv):
+    """Envs in worker processes, with actions and results sent over sockets."""
+
+    def _crew(self, options: Options) -> Crew:
+        return SubprocCrew(self.env_fns, options)
+
+
+class ShmemVectorEnv(VectorEnv):
+    """Envs in worker processes, with actions and results in shared memory. The fastest on one machine.
+
+    With `caller_steps`, the calling thread is the first worker. That is faster for a few cheap envs, but a crash of
+    one of its envs ends your process.
+    """
+
+    def __init__(
+        self, env_fns: Iterable[Callable[[], gym.Env[Any, Any]]], *, caller_steps: bool = False, **options: Any
+    ) -> None:
+        if not isinstance(caller_steps, bool):
+            raise TypeError(f"caller_steps must be True or False, got {caller_steps!r}")
+        self._caller_steps = caller_steps
+        super().__init__(env_fns, **options)
+
+    def _crew(self, options: Options) -> Crew:
+        return (MixedCrew if self._caller_steps else ShmemCrew)(self.env_fns, options)
+
+
+class RayVectorEnv(VectorEnv):
+    """Envs on Ray actors. `actor_options` are Ray's own, for each actor: num_cpus, num_gpus, resources and so on.
+
+    Resources that the cluster lacks are refused at once, unless `placement_timeout` gives it that many seconds to grow.
+    """
+
+    def __init__(
+        self,
+        env_fns: Iterable[Callable[[], gym.Env[Any, Any]]],
+        *,
+        actor_options: Mapping[str, Any] | None = None,
+        placement_timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        self._actor_options = dict(actor_options or {})
+        if placement_timeout is not None:
+            placement_timeout = arguments.number("placement_timeout", placement_timeout, above=True)
+        self._placement_timeout = placement_timeout
+        super().__init__(env_fns, **options)
+
+    def _crew(self, options: Options) -> Crew:
+        arguments.require("ray", "ray", "RayVectorEnv")
+        from vecenv.workers.ray.backend import RayCrew
+
+        return RayCrew(self.env_fns, options, self._actor_options, self._placement_timeout)
+
+
+BACKENDS: dict[str, type[VectorEnv]] = {
+    "dummy": DummyVectorEnv,
+    "subproc": SubprocVectorEnv,
+    "shmem": ShmemVectorEnv,
+    "ray": RayVectorEnv,
+}
+
+
+def make(
+    env: str | EnvSpec | Callable[..., gym.Env[Any, Any]],
+    num_envs: int = 1,
+    *,
+    backend: str = "shmem",
+    wrappers: Sequence[Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]] = (),
+    env_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> VectorEnv:
+    """A runner of `num_envs` copies of a Gymnasium id, an `EnvSpec` or what a factory returns.
+
+    `env_kwargs` go to the env, and `wrappers` are applied to each in order. `options` go to the runner.
+    """
+    runner, factory = runner_class(backend), env_factory(env, wrappers, env_kwargs)
+    return runner([factory] * arguments.integer("num_envs", num_envs), **options)
+
+
+def runner_class(backend: str) -> type[VectorEnv]:
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {list(BACKENDS)}, got {backend!r}")
+    return BACKENDS[backend]
+
+
+def env_factory(env: Any, wrappers: Any = (), env_kwargs: Mapping[str, Any] | None = None) -> Callable[[], Any]:
+    """A function that makes one env. A wrong id is refused here, before any worker starts."""
+    if not isinstance(wrappers, Iterable) or not all(map(callable, wrappers := tuple(wrappers))):
+        raise TypeError(f"wrappers must be a list of functions that each wrap an env, got {wrappers!r}")
+    if not isinstance(env_kwargs, Mapping | None):
+        raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}")
+    if isinstance(env, str):
+        _register(env)
+    if isinstance(env, (str, EnvSpec)):
+        env = functools.partial(gym.make, env)
+    elif not callable(env):
+        raise TypeError(f"env must be a Gymnasium id, an EnvSpec or a function that makes an env, got {env!r}")
+    return functools.partial(_build, env, wrappers, dict(env_kwargs or {}))
+
+
+def _register(env_id: str) -> None:
+    module, _, name = env_id.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    for prefix, package in _REGISTERED_BY.items():
+        if name.startswith(prefix) and name not in gym.registry:
+            arguments.require(package, "envs", f"the env {name}")
+    # gym.make takes a name with no version as its newest one, which gym.spec does not.
+    if not any(known.startswith(f"{name}-v") for known in gym.registry):
+        gym.spec(name)
+
+
+def _build(factory: Callable[..., Any], wrappers: Iterable[Any], kwargs: dict[str, Any]) -> Any:
+    env = factory(**kwargs)
+    for wrapper in wrappers:
+        env = wrapper(env)
+    return env

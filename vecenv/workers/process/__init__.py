@@ -1,0 +1,1 @@
+"""Env groups in child processes on this machine."""

@@ -1,0 +1,1 @@
+"""Env groups on a Ray cluster."""

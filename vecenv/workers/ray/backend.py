@@ -1,0 +1,254 @@
+"""Groups on Ray actors. Ray places them and carries their messages; see `relay.py` for what an actor does."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from vecenv.errors import EnvTimeout, VecEnvError, WorkerDied, name_envs
+from vecenv.workers.base import Crew, Worker
+from vecenv.workers.env_group import Reply, Request
+from vecenv.workers.failures import Failure
+from vecenv.workers.options import Options
+from vecenv.workers.process.backend import RESYNC_GRACE, attach_request
+from vecenv.workers.process.launch import import_path
+from vecenv.workers.ray.relay import Relay
+from vecenv.workers.results import Slots
+from vecenv.workers.shipping import Shipment, ship
+
+_PLACEMENT_TIMEOUT = 30.0
+# Added to an actor's own deadline, for Ray's transport and the sweep of its processes.
+_SLACK = 2.0
+# An actor answers each call within a second, whatever its envs do. Silent for `env_timeout` and this, it is frozen.
+_FROZEN = 5.0
+# Each actor is new, and runs each call once and in order. Else a step could be repeated or swapped unnoticed.
+FIXED_OPTIONS = {
+    "max_restarts": 0,
+    "max_task_retries": 0,
+    "max_concurrency": 1,
+    "allow_out_of_order_execution": False,
+    "get_if_exists": False,
+}
+PLACING_OPTIONS = {"scheduling_strategy", "label_selector", "placement_group", "accelerator_type"}
+# When an actor ends, Ray would kill its children, the guard among them, and so leave the envs' own children running.
+_SPARE_CHILDREN = {"RAY_kill_child_processes_on_worker_exit": "0"}
+
+
+def connection() -> tuple[str, str] | None:
+    """What tells one `ray.init` from the next. An actor's handle is of no use after its own, and starts a new Ray."""
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return context.get_node_id(), context.get_job_id()  # each new cluster numbers its jobs from 1
+
+
+def needs_of(options: Mapping[str, Any]) -> dict[str, float]:
+    """The resources that an actor with these options reserves."""
+    needs = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
+    return {name: amount for name, amount in (needs | (options.get("resources") or {})).items() if amount}
+
+
+def room_for(needs: dict[str, float]) -> dict[str, int]:
+    """For each node's id, how many actors with these needs it could hold if it had no other work."""
+    return {
+        node["NodeID"]: int(min(node["Resources"].get(k, 0) / v for k, v in needs.items()) + 1e-9)  # 0.3 / 0.1 < 3
+        for node in ray.nodes()
+        if node["Alive"]
+    }
+
+
+class RayWorker(Worker):
+    def __init__(self, ids: range, shipment: Shipment, env_timeout: float | None) -> None:
+        super().__init__(ids)
+        self.shipment, self._timeout = shipment, env_timeout
+        self._awaited: tuple[Any, float] = (None, 0.0)  # the oldest call at the last check, and since when
+        self.actor: Any = None
+        self._connection = connection()
+        self.calls: deque[Any] = deque()  # of `exchange`, whose results are still to be read
+
+    def connected(self) -> bool:
+        return connection() == self._connection
+
+    def require_ray(self) -> None:
+        if not self.connected():
+            cause = "Ray was shut down, and their actor with it. Close the runner, and make a new one"
+            raise VecEnvError(f"{name_envs(self.ids)}: {cause}", self.ids, "idle")
+
+    def post(self, request: Request) -> None:
+        self.require_ray()
+        self.calls.append(self.actor.exchange.remote(pickle.dumps(request, pickle.HIGHEST_PROTOCOL)))
+
+    def take(self) -> Iterable[tuple[Reply, Any]]:
+        try:
+            frames = ray.get(self.calls.popleft())
+        except ray.exceptions.RayError as error:
+            self.kill()
+            raise self.death(error, "idle") from None
+        if isinstance(frames, VecEnvError):
+            raise frames
+        # Stamped on arrival, since the clocks of two machines cannot be compared.
+        now = (time.monotonic(),)
+        return [(pickle.loads(body)[:3] + now if body else None, tail) for body, tail in frames]
+
+    def check(self) -> None:
+        if self._timeout is None or not self.calls:
+            return
+        call, now = self.calls[0], time.monotonic()
+        if call is not self._awaited[0]:
+            self._awaited = (call, now)
+        if now - self._awaited[1] > self._timeout + _FROZEN and not ray.wait([call], timeout=0)[0]:
+            self.kill()
+            cause = f"their Ray actor gave no answer within env_timeout={self._timeout:g} s and {_FROZEN:g} s more"
+            raise EnvTimeout(f"{name_envs(self.ids)}: {cause}. Its node may be frozen or cut off", self.ids, "idle")
+
+    def death(self, error: Exception, phase: str) -> WorkerDied:
+        cause = f"their Ray actor was lost, perhaps with its node ({type(error).__name__}).\n{error}"
+        return WorkerDied(f"{name_envs(self.ids)}: {cause}", self.ids, phase)
+
+    def kill(self) -> None:
+        actor, self.actor = self.actor, None
+        self.calls.clear()
+        if actor is not None:
+            ray.kill(actor)
+
+
+class RayCrew(Crew):
+    def __init__(
+        self,
+        factories: Sequence[Callable[[], Any]],
+        options: Options,
+        actor_options: dict[str, Any],
+        placement_timeout: float | None,
+    ) -> None:
+        super().__init__(factories, options)
+        if options.context is not None:
+            raise ValueError(f"context={options.context!r} cannot be used on Ray, which starts the processes. Omit it")
+        for name, value in FIXED_OPTIONS.items():
+            if actor_options.get(name, value) != value:
+                raise ValueError(
+                    f"actor_options[{name!r}]={actor_options[name]} would let Ray repeat a step, or run it out of turn "
+                    "or on another env, unnoticed. Leave it out; for restarts, use the runner's own max_restarts"
+                )
+        runtime = dict(actor_options.get("runtime_env") or {})
+        runtime["env_vars"] = _SPARE_CHILDREN | (runtime.get("env_vars") or {})
+        self._actor_options = actor_options | FIXED_OPTIONS | {"runtime_env": runtime}
+        self._needs, self._placement_timeout = needs_of(actor_options), placement_timeout
+        if self._needs and actor_options.get("num_cpus") is None:
+            self._actor_options["num_cpus"] = 0  # Ray would add a CPU to any other need
+
+    def start(self) -> None:
+        if not ray.is_initialized():
+            ray.init(include_dashboard=False)
+        self._class = ray.remote(Relay)
+        slices = self.split(max(1, len(self._places())))
+        shipments = ship(self.factories, slices)
+        self.workers = [RayWorker(*pair, self.options.env_timeout) for pair in zip(slices, shipments, strict=True)]
+        atexit.register(self.stop, 1.0)  # after Ray's own hook, so that it runs while Ray is still up
+        self._place(self.workers)
+
+    def _places(self) -> list[str]:
+        """A node id for each actor that the cluster has room for, the nodes taking turns. By default, one per CPU."""
+        room = room_for({"CPU": 1} | self._needs)
+        return [node for turn in range(max(room.values())) for node, count in room.items() if turn < count]
+
+    def _place(self, workers: list[RayWorker]) -> None:
+        if self._placement_timeout is None and self._needs:
+            room = sum(room_for(self._needs).values())
+            if room < len(self.workers):
+                raise self._unplaced(workers, f"the cluster has room for {room}")
+        places = self._places()
+        for worker in workers:
+            options = dict(self._actor_options)
+            # An actor that reserves no CPU gives Ray no reason to spread them.
+            if "CPU" not in self._needs and not PLACING_OPTIONS & options.keys():
+                if self._needs:
+                    options["scheduling_strategy"] = "SPREAD"
+                elif places:
+                    node = places[self.workers.index(worker) % len(places)]
+                    options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+            worker.actor = self._class.options(**options).remote()
+        timeout = self._placement_timeout or _PLACEMENT_TIMEOUT
+        placed = {worker.actor.placed.remote(): worker for worker in workers}
+        _, late = ray.wait(list(placed), num_returns=len(placed), timeout=timeout)
+        if late:
+            for call in late:
+                placed[call].kill()
+            raise self._unplaced([placed[call] for call in late], f"{len(late)} had no place after {timeout:g} s")
+        opened = [w.actor.open.remote(w.ids, w.shipment, self.options, import_path()) for w in workers]
+        for worker, call in zip(workers, opened, strict=True):
+            try:
+                ray.get(call)
+            except ray.exceptions.RayError as error:
+                raise worker.death(error, "construct") from None
+
+    def _unplaced(self, workers: list[RayWorker], why: str) -> VecEnvError:
+        ids = [i for worker in workers for i in worker.ids]
+        return VecEnvError(
+            f"{name_envs(ids)}, in construct: Ray cannot place {len(self.workers)} actors that each need "
+            f"{self._needs or 'a node with a CPU'}: {why}. Free now: {ray.available_resources()}. Lower num_workers or "
+            "actor_options, or give the cluster time to grow with placement_timeout",
+            ids,
+            "construct",
+        )
+
+    def attach(self, worker: RayWorker, slots: Slots) -> None:
+        worker.post(attach_request(slots, self.rebuild_grace))
+
+    def wait(self, timeout: float) -> Iterable[Worker]:
+        self.workers[0].require_ray()
+        for worker in self.workers:
+            if worker.unanswered and not worker.calls:
+                worker.calls.append(worker.actor.exchange.remote(None))
+        oldest = {worker.calls[0]: worker for worker in self.workers if worker.calls}
+        ready, _ = ray.wait(list(oldest), num_returns=len(oldest) if timeout == 0 else 1, timeout=timeout)
+        return [oldest[call] for call in ready]
+
+    def replace(self, worker: RayWorker) -> None:
+        worker.calls.clear()
+        if worker.actor is not None:
+            with contextlib.suppress(ray.exceptions.RayError):
+                ray.get(worker.actor.replace.remote(), timeout=_PLACEMENT_TIMEOUT)
+                return
+        # Ray takes seconds to declare a node dead, and meanwhile places new actors on it.
+        for attempts_left in (2, 1, 0):
+            worker.kill()
+            try:
+                return self._place([worker])
+            except WorkerDied:
+                if not attempts_left:
+                    raise
+
+    def resync(self) -> list[Worker]:
+        self.workers[0].require_ray()
+        for worker in self.workers:
+            worker.calls.clear()
+        answers = self._ask_all("resync", (), RESYNC_GRACE)
+        return [worker for worker in self.workers if not answers.get(worker)]
+
+    def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
+        atexit.unregister(self.stop)
+        if not self.workers or not self.workers[0].connected():
+            return [], []
+        try:
+            reports = self._ask_all("stop", (grace,), grace).values()
+        finally:
+            for worker in self.workers:
+                worker.kill()
+        return [one for report in reports for one in report[0]], [one for report in reports for one in report[1]]
+
+    def _ask_all(self, method: str, args: tuple[Any, ...], seconds: float) -> dict[RayWorker, Any]:
+        """The answers of the actors that give one in time."""
+        calls = {getattr(w.actor, method).remote(*args): w for w in self.workers if w.actor is not None}
+        answers = {}
+        for call in ray.wait(list(calls), num_returns=len(calls), timeout=seconds + _SLACK)[0] if calls else ():
+            with contextlib.suppress(ray.exceptions.RayError):
+                answers[calls[call]] = ray.get(call)
+        return answers

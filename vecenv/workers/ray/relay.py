@@ -1,0 +1,68 @@
+"""What a Ray actor runs: one worker process, and a relay of its requests and replies.
+
+The envs live in the actor's child and not in the actor, so that the actor outlives a crash or a hang of theirs and can
+name it, with the signal and the stack, as a local parent does.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+import time
+from typing import Any
+
+from vecenv.errors import EnvTimeout, WorkerDied
+from vecenv.workers.failures import Failure
+from vecenv.workers.options import Options
+from vecenv.workers.process.backend import SubprocCrew
+from vecenv.workers.shipping import Shipment
+
+# An actor runs one call at a time, so none may wait for long: the next could be the one that closes it.
+_PATIENCE = 0.1
+
+
+class Relay:
+    def open(self, ids: range, shipment: Shipment, options: Options, import_path: list[str]) -> None:
+        sys.path += [entry for entry in import_path if entry not in sys.path]
+        self._crew = SubprocCrew([], options)
+        self._crew.open([ids], [shipment], cores=0)  # none is known to be free, so nothing spins
+        self._worker = self._crew.workers[0]
+        self._owed, self._silent = 0, False
+
+    def placed(self) -> None:
+        """Returns once the actor is running."""
+
+    def exchange(self, message: bytes | None) -> list[tuple[bytes, Any]] | WorkerDied | EnvTimeout:
+        """Pass on a request, if there is one. Returns the frames that come back soon, or why the worker is lost."""
+        if message is not None:
+            request = pickle.loads(message)
+            self._worker.post(request)
+            self._owed += not request[0].startswith("_")
+        # Requests queued behind a slow env do not each wait for it.
+        deadline = time.monotonic() + (0 if self._silent and message else _PATIENCE)
+        try:
+            while self._owed:
+                left = deadline - time.monotonic()
+                if self._crew.wait(max(left, 0)) and (frames := self._worker.frames()):
+                    self._owed, self._silent = self._owed - len(frames), False
+                    return [(bytes(body), tail and bytes(tail)) for body, tail in frames]
+                if left <= 0:
+                    self._silent = True
+                    self._worker.check()
+                    break
+        except (WorkerDied, EnvTimeout) as error:
+            self._crew.abandon(self._worker)
+            self._owed = 0
+            return error
+        return []
+
+    def replace(self) -> None:
+        self._crew.replace(self._worker)
+        self._owed = 0
+
+    def resync(self) -> bool:
+        self._owed = 0
+        return not self._crew.resync()
+
+    def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
+        return self._crew.stop(grace) if hasattr(self, "_crew") else ([], [])
