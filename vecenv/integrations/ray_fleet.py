@@ -13,7 +13,7 @@ from vecenv.integrations.ray_shard import Shard
 
 ray = require("ray", "ray", "ShardedReplay")
 
-from vecenv.workers.ray.backend import FIXED_OPTIONS, PLACING_OPTIONS, connection, needs_of, room_for  # noqa: E402
+from vecenv.workers.ray import placement  # noqa: E402
 
 _CLOSE_SECONDS = 2
 
@@ -29,7 +29,7 @@ class Fleet:
         self.actors, self.timeout = actors, timeout
         self.names = [f"shard {index}" for index in range(len(actors))]
         self.lost: dict[int, str] = {}  # index -> what happened
-        self._closed, self._connection = False, connection()
+        self._closed, self._connection = False, placement.connection()
         self._missed: dict[int, dict[Any, Any]] = {}  # index -> the changes that a lost shard must make if it returns
         self._probes: dict[int, Any] = {}  # calls to lost shards that may only have been out of reach
         self._lock = threading.Lock()
@@ -37,15 +37,15 @@ class Fleet:
     @classmethod
     def start(cls, count: int, actor_options: Any, timeout: float | None) -> Fleet:
         options = _each_shards(actor_options, count)
-        if not ray.is_initialized():
-            ray.init(include_dashboard=False)
+        placement.connect()
         for index, own in enumerate(options):
             _require_node(index, own)
         fleet, remote = cls([], timeout), ray.remote(Shard)
 
         def place(index: int) -> Any:
-            own = options[index]
-            return remote.options(**_spread(index, own) | own | FIXED_OPTIONS).remote(index, count)
+            nodes = sorted(node for node, room in placement.room_for({"CPU": 1e-4}).items() if room)  # with any CPU
+            defaults = {"num_cpus": 0} | placement.spread(index, options[index], nodes, weightless=True)
+            return remote.options(**defaults | options[index] | placement.FIXED_OPTIONS).remote(index, count)
 
         try:
             fleet.actors.extend(map(place, range(count)))
@@ -78,7 +78,7 @@ class Fleet:
 
     @property
     def closed(self) -> bool:
-        return self._closed or connection() != self._connection
+        return self._closed or placement.connection() != self._connection
 
     def require_open(self) -> None:
         if self.closed:
@@ -197,34 +197,17 @@ def _each_shards(actor_options: Any, count: int) -> list[dict[str, Any]]:
             f"actor_options must be a dict of Ray's actor options, or a list of {count} of them, got {actor_options!r}"
         )
     for own in each:
-        for name, value in FIXED_OPTIONS.items():
-            if own.get(name, value) != value:
-                raise ValueError(
-                    f"actor_options cannot set {name}={own[name]!r}: a shard must be a new actor that runs each call "
-                    "once, in order, and it cannot be rebuilt with its rows. Leave it out"
-                )
+        if name := placement.forbidden_option(own):
+            raise ValueError(
+                f"actor_options cannot set {name}={own[name]!r}: a shard must be a new actor that runs each call "
+                "once, in order, and it cannot be rebuilt with its rows. Leave it out"
+            )
     return [dict(own) for own in each]
 
 
-def _spread(index: int, options: dict[str, Any]) -> dict[str, Any]:
-    """Defaults that give the nodes a shard each in turn. Ray would place actors that reserve nothing at random."""
-    if PLACING_OPTIONS & options.keys():
-        return {"num_cpus": 0}
-    nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU"))
-    if needs_of(options) or not nodes:
-        return {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
-    return preferring(nodes[index % len(nodes)])
-
-
-def preferring(node: str) -> dict[str, Any]:
-    """Options for this node, or another if it is gone. Ray heeds that only for an actor that reserves something."""
-    strategy = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
-    return {"num_cpus": 0, "memory": 1, "scheduling_strategy": strategy}
-
-
 def _require_node(index: int, options: dict[str, Any]) -> None:
-    wanted = needs_of(options)
-    if wanted and not any(room_for(wanted).values()):
+    wanted = placement.needs_of(options)
+    if wanted and not any(placement.room_for(wanted).values()):
         raise ValueError(
             f"actor_options asks {wanted} for shard {index}, but no node of the cluster has that much. Ask for less, "
             "or add such a node first"

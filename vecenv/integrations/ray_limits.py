@@ -15,7 +15,7 @@ from typing import Any
 
 from vecenv.buffers.limits import Gate, RateLimiter
 from vecenv.errors import NotEnoughData, RateLimited
-from vecenv.integrations.ray_fleet import preferring, ray
+from vecenv.integrations.ray_fleet import placement, ray
 
 _WAITERS = 1000  # each has a thread of the actor while it waits
 _ARRIVAL_SECONDS = 10  # admitted steps that no shard has after this long were lost, with a sender or a shard
@@ -83,7 +83,7 @@ class SharedGate:
 
     def __init__(self, limiter: RateLimiter, counts: dict[str, int]) -> None:
         node = ray.get_runtime_context().get_node_id()
-        remote = ray.remote(_Keeper).options(max_concurrency=_WAITERS, **preferring(node))
+        remote = ray.remote(_Keeper).options(max_concurrency=_WAITERS, **placement.preferring(node, weightless=True))
         self._actor = remote.remote(limiter, counts)
         self._timeout = math.inf if limiter.timeout is None else limiter.timeout
 

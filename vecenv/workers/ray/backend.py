@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from vecenv.errors import EnvTimeout, VecEnvError, WorkerDied, name_envs
 from vecenv.workers.base import Crew, Worker
@@ -20,6 +19,7 @@ from vecenv.workers.failures import Failure
 from vecenv.workers.options import Options
 from vecenv.workers.process.backend import RESYNC_GRACE, attach_request
 from vecenv.workers.process.launch import import_path
+from vecenv.workers.ray import placement
 from vecenv.workers.ray.relay import Relay
 from vecenv.workers.results import Slots
 from vecenv.workers.shipping import Shipment, ship
@@ -29,40 +29,8 @@ _PLACEMENT_TIMEOUT = 30.0
 _SLACK = 2.0
 # An actor answers each call within a second, whatever its envs do. Silent for `env_timeout` and this, it is frozen.
 _FROZEN = 5.0
-# Each actor is new, and runs each call once and in order. Else a step could be repeated or swapped unnoticed.
-FIXED_OPTIONS = {
-    "max_restarts": 0,
-    "max_task_retries": 0,
-    "max_concurrency": 1,
-    "allow_out_of_order_execution": False,
-    "get_if_exists": False,
-}
-PLACING_OPTIONS = {"scheduling_strategy", "label_selector", "placement_group", "accelerator_type"}
 # When an actor ends, Ray would kill its children, the guard among them, and so leave the envs' own children running.
 _SPARE_CHILDREN = {"RAY_kill_child_processes_on_worker_exit": "0"}
-
-
-def connection() -> tuple[str, str] | None:
-    """What tells one `ray.init` from the next. An actor's handle is of no use after its own, and starts a new Ray."""
-    if not ray.is_initialized():
-        return None
-    context = ray.get_runtime_context()
-    return context.get_node_id(), context.get_job_id()  # each new cluster numbers its jobs from 1
-
-
-def needs_of(options: Mapping[str, Any]) -> dict[str, float]:
-    """The resources that an actor with these options reserves."""
-    needs = {"CPU": options.get("num_cpus"), "GPU": options.get("num_gpus"), "memory": options.get("memory")}
-    return {name: amount for name, amount in (needs | (options.get("resources") or {})).items() if amount}
-
-
-def room_for(needs: dict[str, float]) -> dict[str, int]:
-    """For each node's id, how many actors with these needs it could hold if it had no other work."""
-    return {
-        node["NodeID"]: int(min(node["Resources"].get(k, 0) / v for k, v in needs.items()) + 1e-9)  # 0.3 / 0.1 < 3
-        for node in ray.nodes()
-        if node["Alive"]
-    }
 
 
 class RayWorker(Worker):
@@ -71,11 +39,11 @@ class RayWorker(Worker):
         self.shipment, self._timeout = shipment, env_timeout
         self._awaited: tuple[Any, float] = (None, 0.0)  # the oldest call at the last check, and since when
         self.actor: Any = None
-        self._connection = connection()
+        self._connection = placement.connection()
         self.calls: deque[Any] = deque()  # of `exchange`, whose results are still to be read
 
     def connected(self) -> bool:
-        return connection() == self._connection
+        return placement.connection() == self._connection
 
     def require_ray(self) -> None:
         if not self.connected():
@@ -131,49 +99,37 @@ class RayCrew(Crew):
         super().__init__(factories, options)
         if options.context is not None:
             raise ValueError(f"context={options.context!r} cannot be used on Ray, which starts the processes. Omit it")
-        for name, value in FIXED_OPTIONS.items():
-            if actor_options.get(name, value) != value:
-                raise ValueError(
-                    f"actor_options[{name!r}]={actor_options[name]} would let Ray repeat a step, or run it out of turn "
-                    "or on another env, unnoticed. Leave it out; for restarts, use the runner's own max_restarts"
-                )
+        if name := placement.forbidden_option(actor_options):
+            raise ValueError(
+                f"actor_options[{name!r}]={actor_options[name]} would let Ray repeat a step, or run it out of turn "
+                "or on another env, unnoticed. Leave it out; for restarts, use the runner's own max_restarts"
+            )
         runtime = dict(actor_options.get("runtime_env") or {})
         runtime["env_vars"] = _SPARE_CHILDREN | (runtime.get("env_vars") or {})
-        self._actor_options = actor_options | FIXED_OPTIONS | {"runtime_env": runtime}
-        self._needs, self._placement_timeout = needs_of(actor_options), placement_timeout
+        self._actor_options = actor_options | placement.FIXED_OPTIONS | {"runtime_env": runtime}
+        self._needs, self._placement_timeout = placement.needs_of(actor_options), placement_timeout
         if self._needs and actor_options.get("num_cpus") is None:
             self._actor_options["num_cpus"] = 0  # Ray would add a CPU to any other need
 
     def start(self) -> None:
-        if not ray.is_initialized():
-            ray.init(include_dashboard=False)
+        placement.connect()
         self._class = ray.remote(Relay)
-        slices = self.split(max(1, len(self._places())))
+        slices = self.split(max(1, len(placement.places(self._needs))))
         shipments = ship(self.factories, slices)
         self.workers = [RayWorker(*pair, self.options.env_timeout) for pair in zip(slices, shipments, strict=True)]
         atexit.register(self.stop, 1.0)  # after Ray's own hook, so that it runs while Ray is still up
         self._place(self.workers)
 
-    def _places(self) -> list[str]:
-        """A node id for each actor that the cluster has room for, the nodes taking turns. By default, one per CPU."""
-        room = room_for({"CPU": 1} | self._needs)
-        return [node for turn in range(max(room.values())) for node, count in room.items() if turn < count]
-
     def _place(self, workers: list[RayWorker]) -> None:
         if self._placement_timeout is None and self._needs:
-            room = sum(room_for(self._needs).values())
+            room = sum(placement.room_for(self._needs).values())
             if room < len(self.workers):
                 raise self._unplaced(workers, f"the cluster has room for {room}")
-        places = self._places()
+        nodes = placement.places(self._needs)
         for worker in workers:
             options = dict(self._actor_options)
-            # An actor that reserves no CPU gives Ray no reason to spread them.
-            if "CPU" not in self._needs and not PLACING_OPTIONS & options.keys():
-                if self._needs:
-                    options["scheduling_strategy"] = "SPREAD"
-                elif places:
-                    node = places[self.workers.index(worker) % len(places)]
-                    options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(node, soft=True)
+            if "CPU" not in self._needs:
+                options |= placement.spread(self.workers.index(worker), options, nodes)
             worker.actor = self._class.options(**options).remote()
         timeout = self._placement_timeout or _PLACEMENT_TIMEOUT
         placed = {worker.actor.placed.remote(): worker for worker in workers}
