@@ -230,6 +230,20 @@ def object_array(items: Sequence[Any] | np.ndarray) -> np.ndarray:
     return np.fromiter(items, dtype=object, count=len(items))
 
 
+def exact_dtype(arrays: Iterable[np.ndarray]) -> np.dtype[Any] | None:
+    """The narrowest dtype of numbers that holds every value of these arrays unchanged, or None if there is none."""
+    arrays = list(arrays)
+    if any(array.dtype.kind not in "biufc" for array in arrays):
+        return None
+    widest = np.result_type(*sorted({array.dtype for array in arrays}, key=str))  # the order can change the result
+    if widest.kind in "fc":
+        # NumPy takes float64 to hold any integer, but it is exact only up to 2**53.
+        integers = (array for array in arrays if array.dtype.kind in "iu" and array.itemsize == 8 and array.size)
+        if any(max(-int(array.min()), int(array.max())) > 2**53 for array in integers):
+            return None
+    return widest
+
+
 def _leaf_writer(leaf: Leaf, column: np.ndarray) -> Callable[[int, Any], None]:
     if not leaf.fixed:
         return column.__setitem__

@@ -10,7 +10,7 @@ import numpy as np
 from vecenv import infos
 from vecenv.buffers.memory import zeros
 from vecenv.buffers.values import blank, detached
-from vecenv.layout import object_array, path_name
+from vecenv.layout import exact_dtype, object_array, path_name
 from vecenv.tensors import to_numpy
 
 # (path, is a dict) -> (values, mask). A dict has a mask of its own, as in Gymnasium, and values of no width.
@@ -175,12 +175,14 @@ def joined(flats: Sequence[Flat], shapes: Sequence[tuple[int, ...]]) -> Flat:
 
 def _unified(columns: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
     """The columns' values in one dtype and row shape that loses none of them."""
-    dtype = np.result_type(*(values.dtype for values, _ in columns))
-    exact = not dtype.hasobject and len({values.shape[mask.ndim :] for values, mask in columns}) == 1
-    if exact and dtype.kind in "fc":
-        integers = [values[mask] for values, mask in columns if values.dtype.kind in "iu" and values.itemsize == 8]
-        exact = all(max(-int(held.min()), int(held.max())) <= 2**53 for held in integers if held.size)
-    return [values.astype(dtype, copy=False) if exact else _as_objects(values, mask) for values, mask in columns]
+    if len({(values.dtype, values.shape[mask.ndim :]) for values, mask in columns}) == 1:
+        return [values for values, _ in columns]
+    alike = len({values.shape[mask.ndim :] for values, mask in columns}) == 1
+    # Only integers are judged by value, and only those under a true mask count.
+    dtype = exact_dtype(values[mask] if values.dtype.kind in "iu" else values for values, mask in columns)
+    if dtype is None or not alike:
+        return [_as_objects(values, mask) for values, mask in columns]
+    return [values.astype(dtype, copy=False) for values, _ in columns]
 
 
 def _as_objects(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
