@@ -1,5 +1,6 @@
 """The oracle and the comparisons that the tests share."""
 
+import contextlib
 import copy
 import subprocess
 import sys
@@ -90,6 +91,22 @@ def alive(pid):
         return False
 
 
+def end_processes(children, mark):
+    """Kill these children with their descendants, and the orphans that have the variable `mark` from us."""
+    family = set(children)
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if mark in process.environ():
+                family.add(process)
+    for process in list(family):
+        with contextlib.suppress(psutil.Error):
+            family.update(process.children(recursive=True))
+    for process in family:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    assert eventually(lambda: not any(alive(process.pid) for process in family))
+
+
 def eventually(condition, seconds=10):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -99,19 +116,25 @@ def eventually(condition, seconds=10):
     return True
 
 
+class Process(subprocess.Popen):
+    """Leaving its `with` block by a failure kills it, where Popen would wait for it for ever."""
+
+    def __exit__(self, kind, *details):
+        if kind:
+            self.kill()
+        super().__exit__(kind, *details)
+
+
 def start_script(tmp_path, source, **popen):
     """Run `source` as a user's script, with no main guard. It can import `tests.envs`."""
     path = tmp_path / "script.py"
     path.write_text(f"import sys; sys.path.append({str(ROOT)!r})\n{textwrap.dedent(source)}")
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, "-u", str(path)], cwd=tmp_path, **pipes, **popen)
+    return Process([sys.executable, "-u", str(path)], cwd=tmp_path, **pipes, **popen)
 
 
 def run_script(tmp_path, source, timeout=100):
     with start_script(tmp_path, source) as process:
-        try:
-            out, err = process.communicate(timeout=timeout)
-        finally:
-            process.kill()
+        out, err = process.communicate(timeout=timeout)
     assert process.returncode == 0, err
     return out

@@ -1,6 +1,5 @@
 """`sb3.ReplayBuffer`, with SB3's own buffers as the oracle."""
 
-import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
@@ -10,7 +9,6 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 import vecenv
 from tests.integrations.envs import tagged
-from vecenv.cli import bench_sb3
 from vecenv.integrations.sb3 import ReplayBuffer
 
 pytestmark = pytest.mark.usefixtures("one_torch_thread")
@@ -127,14 +125,3 @@ def test_training_repeats_and_survives_save_and_load(continuous, tmp_path):
 def test_refused_options(options, error, message):
     with pytest.raises(error, match=message):
         ReplayBuffer(10, spaces.Box(0, 1, (3,)), spaces.Discrete(2), **options)
-
-
-def test_the_benchmark_runs(monkeypatch):
-    for name, small in {"_WORKLOADS": ("CartPole-v1",), "_NUM_ENVS": 2, "_ROLLOUT": 16, "_REPLAY_STEPS": 256}.items():
-        monkeypatch.setattr(bench_sb3, name, small)
-    result = bench_sb3.run(0.0, 1)
-    speeds, ratios = (result["training"][0][key] for key in ("steps_per_second", "ratios"))
-    assert ratios["DummyVecEnv"] == speeds["vecenv"] / speeds["DummyVecEnv"]
-    sizes = result["replay"]["bytes_per_step"]
-    assert sizes["SB3"] > 2 * 4 * 84 * 84 > 6 * sizes["vecenv, frame_stack=4"]
-    assert f"{np.round(speeds['SubprocVecEnv']):,.0f}" in bench_sb3.render(result)

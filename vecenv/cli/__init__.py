@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from vecenv.cli.targets import UsageError
+from vecenv.targets import UsageError
 
 # Each is a module with `configure(parser)` and `run(args) -> exit status`.
 _COMMANDS = {

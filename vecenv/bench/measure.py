@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import importlib.metadata
+import platform
 import random
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
+
+from vecenv.machine import usable_cores
 
 Key = TypeVar("Key")
+_PACKAGES = "vecenv numpy gymnasium stable-baselines3 tianshou torchrl torch numba cpprb ray ale-py mujoco"
 
 
 def take_turns(turns: Mapping[Key, Callable[[float], float]], seconds: float, rounds: int) -> dict[Key, float]:
@@ -25,3 +31,11 @@ def take_turns(turns: Mapping[Key, Callable[[float], float]], seconds: float, ro
 def aligned(table: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in table]
+
+
+def machine() -> dict[str, Any]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return {"cores": usable_cores(), "system": f"{platform.system()} {platform.machine()}", "versions": versions}

@@ -2,18 +2,18 @@
 
 import json
 
-from vecenv.cli import bench_replay
+from vecenv.bench import replay
 
 
 def test_every_contender_is_measured():
-    result = json.loads(json.dumps(bench_replay.run(0.001, 1, rows=3200, atari_rows=200)))
-    missing = {name for name in bench_replay.PEERS if f"{name} (not installed)" in result["skipped"]}
+    result = json.loads(json.dumps(replay.run(0.001, 1, rows=3200, atari_rows=200)))
+    missing = {name for name in replay.PEERS if f"{name} (not installed)" in result["skipped"]}
     uniform = result["operations"]["uniform sample"]
-    assert set(uniform["us"]) == {"vecenv", *bench_replay.PEERS} - missing
+    assert set(uniform["us"]) == {"vecenv", *replay.PEERS} - missing
     assert (
         uniform["ratio"] == min(us for name, us in uniform["us"].items() if name != "vecenv") / uniform["us"]["vecenv"]
     )
     assert [each["rows"] for each in result["scaling"]] == [320, 3200, 32000]
     sizes = result["atari"]["bytes_per_step"]
     assert sizes["vecenv, compressed"] < 84 * 84 < sizes["vecenv"] < sizes["SB3"] / 7
-    assert all(name in bench_replay.render(result) for name in (*result["operations"], *sizes))
+    assert all(name in replay.render(result) for name in (*result["operations"], *sizes))

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.cli.contenders import Contender, Task
-from vecenv.cli.measure import aligned, take_turns
+from vecenv.bench.contenders import Contender, Task
+from vecenv.bench.measure import aligned, take_turns
 
 
 def race(task: Task, contenders: Sequence[Contender], seconds: float, rounds: int) -> dict[str, Any]:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from vecenv import arguments
-from vecenv.cli import race
-from vecenv.cli.contenders import RACES, Task
-from vecenv.cli.workloads import busy, camera
+from vecenv.bench import race
+from vecenv.bench.contenders import RACES, Task
+from vecenv.bench.workloads import busy, camera
 from vecenv.machine import usable_cores
 
 _ENVS = 8

@@ -19,7 +19,7 @@ from typing import Any
 import gymnasium as gym
 import psutil
 
-from vecenv.cli.measure import aligned
+from vecenv.bench.measure import aligned
 from vecenv.machine import process_tree_memory
 
 _RUNNERS = {

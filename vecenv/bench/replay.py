@@ -17,8 +17,8 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv.arguments import integer, number
+from vecenv.bench.measure import aligned, take_turns
 from vecenv.buffers import Batch, Prioritized, ReplayBuffer
-from vecenv.cli.measure import aligned, take_turns
 from vecenv.machine import available_memory
 
 BATCH, ATARI_BATCH, ENVS = 256, 32, 16

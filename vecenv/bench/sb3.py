@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import arguments
-from vecenv.cli.measure import take_turns
+from vecenv.bench.measure import take_turns
 from vecenv.machine import usable_cores
 from vecenv.runner.backends import env_factory
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
 import time
@@ -12,11 +11,12 @@ from typing import Any
 import numpy as np
 import psutil
 
-from vecenv.cli import contenders, race, targets
-from vecenv.cli.contenders import Contender, Task, Turn
-from vecenv.cli.measure import aligned
-from vecenv.cli.workloads import Factory, action_table
+from vecenv.bench import contenders, race
+from vecenv.bench.contenders import Contender, Task, Turn
+from vecenv.bench.measure import aligned
+from vecenv.bench.workloads import Factory, action_table
 from vecenv.machine import process_memory, usable_cores
+from vecenv.targets import Target
 
 _PERCENTILES = (50, 90, 99, 100)
 # A simpler setting wins unless another beats it by more than the noise.
@@ -25,11 +25,13 @@ _MARGIN = 1.03
 _WAITING, _MOST_WORKERS = 0.25, 64
 
 
-def run(args: argparse.Namespace, think: Callable[[], object] | None) -> dict[str, Any]:
-    factory = targets.factory_of(args)
-    with targets.construction_errors(args):
-        task = Task.of(factory, args.num_envs or max(8, 2 * usable_cores()), think)
-    costs, computing = _costs(factory, 2 * args.seconds)
+def run(
+    seconds: float, rounds: int, target: Target, num_envs: int | None, think: Callable[[], object] | None
+) -> dict[str, Any]:
+    factory = target.factory()
+    with target.construction_errors():
+        task = Task.of(factory, num_envs or max(8, 2 * usable_cores()), think)
+    costs, computing = _costs(factory, 2 * seconds)
     settings, memory = _settings(task.num_envs, usable_cores(), computing), {}
 
     @contextlib.contextmanager
@@ -45,13 +47,13 @@ def run(args: argparse.Namespace, think: Callable[[], object] | None) -> dict[st
     ours = [contenders.ours(**setting) for setting in settings]
     entrants = [Contender(one.name, one.role, functools.partial(weighed, one)) for one in ours]
     # Every contender keeps its own envs alive, and a user's may be large, so of the peers only Gymnasium runs.
-    result = race.race(task, [*entrants, *contenders.GYMNASIUM, *contenders.REFERENCES], args.seconds, args.rounds)
+    result = race.race(task, [*entrants, *contenders.GYMNASIUM, *contenders.REFERENCES], seconds, rounds)
     rows = result["runners"][: len(settings)]
     for row in rows:
         row["memory_mb"] = memory[row["name"]] / 1e6
     fastest = max(row["steps_per_second"] for row in rows)
     best = next(s for s, row in zip(settings, rows, strict=True) if row["steps_per_second"] * _MARGIN >= fastest)
-    return result | costs | {"env": args.env, "fastest": best, "make": _make_line(args, task.num_envs, best)}
+    return result | costs | {"env": target.env, "fastest": best, "make": _make_line(target, task.num_envs, best)}
 
 
 def _settings(num_envs: int, cores: int, computing: float) -> list[dict[str, Any]]:
@@ -93,12 +95,12 @@ def _costs(factory: Factory, seconds: float) -> tuple[dict[str, dict[str, float]
     return percentiles, computing
 
 
-def _make_line(args: argparse.Namespace, num_envs: int, setting: dict[str, Any]) -> str:
-    env, lead = repr(args.env), ""
-    if not isinstance(targets.resolve_env(args.env), str):
-        module, _, name = args.env.rpartition(":")
+def _make_line(target: Target, num_envs: int, setting: dict[str, Any]) -> str:
+    env, lead = repr(target.env), ""
+    if target.is_factory:
+        module, _, name = target.env.rpartition(":")
         env, lead = f"{module}.{name}", f"import {module}; "
-    kwargs = targets.env_kwargs(args.kwargs)
+    kwargs = target.env_kwargs()
     options = {"num_envs": num_envs, **setting, **({"env_kwargs": kwargs} if kwargs else {})}
     return f"{lead}vecenv.make({env}, {', '.join(f'{key}={value!r}' for key, value in options.items())})"
 

@@ -7,7 +7,7 @@ import pytest
 
 from vecenv.cli import main
 
-FAULTS = "tests.integrations.faults"
+FAULTS = "tests.check.faults"
 
 
 @pytest.fixture

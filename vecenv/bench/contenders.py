@@ -19,8 +19,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
+from vecenv.bench.workloads import BareLoop, Factory, action_table, bare_loop
 from vecenv.buffers import ReplayBuffer
-from vecenv.cli.workloads import BareLoop, Factory, action_table, bare_loop
 from vecenv.collection.collector import Collector
 from vecenv.layout import Layout
 from vecenv.machine import usable_cores

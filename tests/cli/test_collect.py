@@ -1,0 +1,84 @@
+import json
+import signal
+import sys
+
+import pytest
+
+import vecenv
+from tests.support import eventually
+from vecenv.cli import main
+
+
+def assert_rows_of_mine(path, count):
+    buffer = vecenv.ReplayBuffer.load(path)
+    rows = buffer.get(buffer.ids())
+    assert len(buffer) == count
+    assert (rows.action == rows.obs[:, 2] + 5).all() and (rows.next_obs - rows.obs == [0, 0, 1]).all()
+
+
+def test_collect_from_a_factory(command, tmp_path):
+    line = "collect mine:make --episodes 5 --num-envs 2 --policy mine:act --out b.vecenv --json --kwargs"
+    out, err = command(line, '{"length": 4}').communicate()
+    result = json.loads(out)
+    assert result["episode_lengths"] == [4] * 5 and result["mean_return"] == pytest.approx(10.26)
+    assert "5/5" in err and "noise from the env" in err
+    assert_rows_of_mine(tmp_path / "b.vecenv", 20)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_collect_saves_when_it_is_stopped(command, tmp_path, number):
+    with command("collect mine:make --steps 5000000 --policy mine:act --out b.vecenv --json") as process:
+        started = eventually((tmp_path / "under_way").exists, 60)
+        process.send_signal(number)
+        out, err = process.communicate()
+    assert started and process.returncode == 128 + number and "Traceback" not in err
+    result = json.loads(out)
+    assert result["stored_steps"] >= 8 * 60
+    assert_rows_of_mine(tmp_path / "b.vecenv", result["stored_steps"])
+
+
+def test_collect_keeps_an_earlier_file_when_it_got_nothing(tmp_path):
+    (out := tmp_path / "b.vecenv").write_text("earlier")
+    with pytest.raises(TypeError):
+        main(f"collect CartPole-v1 --steps 9 --backend dummy --policy os:getpid --out {out}".split())
+    assert out.read_text() == "earlier"
+
+
+def test_collect_asks_for_h5py_before_it_collects(capsys, monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    assert main(f"collect CartPole-v1 --steps 9 --backend dummy --out {tmp_path / 'run.H5'}".split()) == 2
+    [message] = capsys.readouterr().err.splitlines()
+    assert "vecenv[hdf5]" in message
+
+
+def test_collect_reports_in_words(capsys):
+    assert main(["collect", "CartPole-v1", "--steps", "500", "--seed", "1", "--backend", "dummy"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["envs", "steps", "returns", "memory"]
+
+
+WANDERING = """
+import os, mine
+os.makedirs("imported", exist_ok=True), os.chdir("imported")
+
+def make():
+    os.makedirs("made", exist_ok=True), os.chdir("made")
+    return mine.make()
+
+def act(obs):
+    os.makedirs("acted", exist_ok=True), os.chdir("acted")
+    return mine.act(obs)
+"""
+
+
+@pytest.mark.parametrize("minari", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_relative_paths_start_where_the_command_did(command, tmp_path, monkeypatch, minari):
+    if minari:
+        pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "datasets")
+    (tmp_path / "wandering.py").write_text(WANDERING)
+    (tmp_path / "runs").mkdir()
+    line = "collect wandering:make --policy wandering:act --episodes 2 --num-envs 1 --backend dummy --out runs/b.vecenv"
+    _, err = command(line + " --minari mine-v0" * minari).communicate()
+    assert (tmp_path / "imported/made/acted").is_dir() and "Traceback" not in err, err
+    assert_rows_of_mine(tmp_path / "runs/b.vecenv", 6)
+    assert (tmp_path / "datasets/mine-v0").is_dir() == minari

@@ -1,0 +1,1 @@
+"""The work of `vecenv check`: `trial` drives an env in worker processes, where `audit` examines it."""

@@ -1,0 +1,52 @@
+"""The flags that the commands share, and the care of their standard output."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# Far past any real run, and far below where a count leaves int64 or a timeout overflows the system's clock.
+MOST_STEPS, MOST_ENVS, MOST_SECONDS = 10**15, 10**6, 10**6
+
+
+def add_env_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument("env", metavar="ENV", nargs="?" if optional else None, help="a Gymnasium id, or module:factory")
+    parser.add_argument("--kwargs", metavar="JSON", help="arguments for the env, such as '{\"g\": 3.7}'")
+    parser.add_argument("--num-envs", type=between(1, MOST_ENVS), metavar="N", help="how many envs to run")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def between(minimum: float, maximum: float, kind: type = int) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if minimum <= (value := kind(text)) <= maximum:
+                return value
+        bounds = f"of at least {minimum}" + f" and at most {maximum:,}" * (maximum < math.inf)
+        raise argparse.ArgumentTypeError(
+            f"must be {'an integer' if kind is int else 'a number'} {bounds}, got {text!r}"
+        )
+
+    return parse
+
+
+@contextlib.contextmanager
+def only_results_on_stdout(enabled: bool) -> Iterator[None]:
+    """For --json: send what envs and their workers print to stderr meanwhile."""
+    if not enabled:
+        yield
+        return
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,187 @@
+"""The work of `vecenv collect`: steps go into a buffer, which is kept as a checkpoint or as a Minari dataset."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import psutil
+
+from vecenv import arguments
+from vecenv.buffers import ReplayBuffer
+from vecenv.buffers.containers import is_hdf5
+from vecenv.collection.collector import Collector
+from vecenv.layout import Layout
+from vecenv.machine import available_memory, process_tree_memory
+from vecenv.runner import VectorEnv
+from vecenv.runner.backends import BACKENDS
+from vecenv.targets import Target, UsageError, resolve
+
+# With --episodes the number of steps is not known beforehand. Memory is taken only as the buffer fills.
+_MOST_STEPS = 10_000_000
+
+
+@dataclass(frozen=True)
+class Job:
+    """The command's flags."""
+
+    target: Target
+    num_envs: int
+    backend: str
+    steps: int | None
+    episodes: int | None
+    policy: str | None
+    seed: int | None
+    capacity: int | None
+    out: Path | None
+    minari: str | None
+
+
+def collect(job: Job) -> dict[str, Any]:
+    # The user's module, env or policy may change the working directory, so paths are fixed before any of them runs.
+    out = job.out and job.out.absolute()
+    if job.minari and os.environ.get("MINARI_DATASETS_PATH"):
+        os.environ["MINARI_DATASETS_PATH"] = os.path.abspath(os.environ["MINARI_DATASETS_PATH"])
+    factory = job.target.factory()
+    policy = resolve("--policy", job.policy) if job.policy else None
+    _check_destinations(job, out)
+    with job.target.construction_errors():
+        envs = BACKENDS[job.backend]([factory] * job.num_envs)
+    with contextlib.closing(envs):
+        _check_spaces(job, envs)
+        return _collect(job, envs, policy, out)
+
+
+def _check_destinations(job: Job, out: Path | None) -> None:
+    """Refuse now what could otherwise be refused only after all the collecting."""
+    if out and (out.is_dir() or not out.parent.is_dir() or not os.access(out.parent, os.W_OK)):
+        raise UsageError(f"--out {str(job.out)!r} must name a file in a folder that exists and can be written to")
+    try:
+        if job.out and is_hdf5(str(job.out)):
+            arguments.require("h5py", "hdf5", "--out with this ending")
+        if job.minari:
+            from vecenv.integrations.minari import check_new_id
+
+            check_new_id(job.minari)
+    except (ImportError, ValueError) as error:
+        raise UsageError(str(error)) from error
+
+
+def _check_spaces(job: Job, envs: VectorEnv) -> None:
+    if job.minari:
+        from vecenv.integrations.minari import check_spaces
+
+        try:
+            check_spaces(envs.single_observation_space, envs.single_action_space)
+        except ValueError as error:
+            raise UsageError(f"--minari {job.minari!r} cannot be written: {error}") from error
+
+
+def _buffer(job: Job, envs: VectorEnv) -> ReplayBuffer:
+    spaces = envs.single_observation_space, envs.single_action_space
+    step_bytes = sum(Layout(space).nbytes for space in spaces) + 100
+    modest = max(1, min(_MOST_STEPS, int(0.15 * available_memory()) // step_bytes))
+    capacity = job.steps + envs.num_envs if job.steps else modest
+    if not (job.out or job.minari):
+        capacity = min(capacity, modest)  # nothing is kept, so the oldest steps may go
+    try:
+        return ReplayBuffer(job.capacity or capacity, *spaces, seed=job.seed)
+    except MemoryError as error:
+        raise UsageError(f"{error} (on the command line: fewer --steps, or --capacity)") from error
+
+
+def _collect(job: Job, envs: VectorEnv, policy: Callable[..., Any] | None, out: Path | None) -> dict[str, Any]:
+    buffer = _buffer(job, envs)
+    collector = Collector(envs, policy, buffer, seed=job.seed)
+    with _signals() as caught:
+        started = time.perf_counter()
+        try:
+            caught.raising = True
+            collector.collect(steps=job.steps, episodes=job.episodes, progress=True)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            # Also when an env or the policy has failed: the steps so far are good.
+            caught.raising = False
+            stats = collector._tally.stats(time.perf_counter() - started)
+            memory = process_tree_memory(psutil.Process())
+            if out and len(buffer):  # an earlier file is worth more than an empty one
+                buffer.save(out)
+                print(f"saved {len(buffer):,} steps to {job.out}", file=sys.stderr)
+        if len(buffer) < stats.steps - envs.num_envs * bool(caught.name) and (job.out or job.minari):
+            print(f"only the newest {len(buffer)} of {stats.steps} steps were kept; see --capacity", file=sys.stderr)
+        try:
+            dataset = job.minari and _write_dataset(job, buffer, len(stats.episode_returns))
+        except UsageError as error:
+            if not caught.name:
+                raise
+            dataset = None  # the run was stopped too early, which is no mistake on the command line
+            print(error, file=sys.stderr)
+    returns = stats.episode_returns
+    return {
+        "env": job.target.env,
+        "backend": job.backend,
+        "num_envs": envs.num_envs,
+        "num_workers": envs.num_workers,
+        "steps": stats.steps,
+        "seconds": stats.seconds,
+        "steps_per_second": stats.steps_per_second,
+        "episodes": len(returns),
+        "mean_return": _finite(returns.mean()) if len(returns) else None,
+        "episode_returns": [_finite(value) for value in returns],
+        "episode_lengths": stats.episode_lengths.tolist(),
+        "stored_steps": len(buffer),
+        "buffer_bytes": buffer.nbytes,
+        "memory_bytes": memory,
+        "out": str(job.out) if job.out and len(buffer) else None,
+        "minari": dataset,
+        "interrupted": caught.name,
+    }
+
+
+def _write_dataset(job: Job, buffer: ReplayBuffer, episodes: int) -> str:
+    from vecenv.integrations.minari import to_dataset
+
+    if not episodes:
+        advice = ". Use --episodes" if job.steps else ""
+        raise UsageError(f"no episode finished, so {job.minari!r} was not written{advice}")
+    plain_id = job.target.env in gym.registry and not job.target.kwargs  # so that Minari can make the env again
+    try:
+        to_dataset(buffer, job.minari, **({"env": job.target.env} if plain_id else {}))
+    except ValueError as error:
+        raise UsageError(f"--minari {job.minari!r} was not written: {error}") from error
+    return str(job.minari)
+
+
+def _finite(value: Any) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if np.isfinite(value) else None
+
+
+@contextlib.contextmanager
+def _signals() -> Iterator[SimpleNamespace]:
+    """The first SIGINT or SIGTERM stops the collecting. None of them can then cut the saving short."""
+    caught = SimpleNamespace(name=None, raising=False)
+
+    def handle(number: int, frame: Any) -> None:
+        caught.name = signal.Signals(number).name
+        if caught.raising:
+            caught.raising = False
+            raise KeyboardInterrupt
+
+    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
