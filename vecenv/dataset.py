@@ -157,7 +157,7 @@ def _write_dataset(job: Job, buffer: ReplayBuffer, episodes: int) -> str:
         raise UsageError(f"no episode finished, so {job.minari!r} was not written{advice}")
     plain_id = job.target.env in gym.registry and not job.target.kwargs  # so that Minari can make the env again
     try:
-        to_dataset(buffer, job.minari, **({"env": job.target.env} if plain_id else {}))
+        to_dataset(buffer, str(job.minari), **({"env": job.target.env} if plain_id else {}))
     except ValueError as error:
         raise UsageError(f"--minari {job.minari!r} was not written: {error}") from error
     return str(job.minari)
