@@ -36,6 +36,39 @@ def test_a_batch():
     assert type(batch) is vecenv.Batch and len(batch) == 6 and repr(batch)
 
 
+def test_a_replay_buffer_of_compressed_stacks():
+    buffer = load("ReplayBuffer-stacked")
+    batch = buffer.sample_episodes(1)[0]
+    assert batch.next_obs[:, :, 0, 0].tolist() == [[t + 1, t + 2] for t in range(5)]
+    assert buffer.limiter == vecenv.RateLimiter(min_size=2)
+
+
+def test_a_batch_of_sequences():
+    batch = load("Batch-sequences")
+    assert batch.step_id.tolist() == [[1, -1, -1], [0, 1, -1]] and batch.mask.sum() == 3
+    assert vecenv.Batch.concatenate([batch, batch]).obs[1] == (("t1", None, None), ("t0", "t1", None)) * 2
+
+
+def test_sb3s_replay_buffer():
+    pytest.importorskip("stable_baselines3")
+    buffer = load("sb3.ReplayBuffer")
+    buffer.add(np.float32([[0, 0], [1, 3]]), np.float32([[0, 1], [1, 4]]), np.zeros(2, int), [0, 0], [0, 0], [{}, {}])
+    batch = buffer.sample(200)
+    assert buffer.full and (batch.next_observations - batch.observations).tolist() == [[0, 1]] * 200
+    assert batch.observations[batch.dones[:, 0] == 1].unique(dim=0).tolist() == [[0, 2]]
+
+
+def test_the_shards_stats_and_error_load_without_ray(tmp_path):
+    source = f"""
+        import pathlib, pickle
+        sys.modules["ray"] = None
+        folder = pathlib.Path({str(FOLDER)!r})
+        error, stats = (pickle.loads((folder / f"{{n}}.pickle").read_bytes()) for n in ("ShardLost", "ShardedStats"))
+        print(repr(error), stats.stored, stats.shards[2].stored, stats.lost)
+    """
+    assert run_script(tmp_path, source) == "ShardLost('text') 7 2 {1: 'text'}\n"
+
+
 def test_settings():
     assert load("RateLimiter") == vecenv.RateLimiter(2, min_size=3, tolerance=500)
     assert repr(load("Prioritized")) == repr(vecenv.Prioritized(0.5, 0.25, anneal_steps=10))

@@ -19,7 +19,7 @@ import psutil
 
 from vecenv import arguments
 from vecenv.buffers import ReplayBuffer
-from vecenv.buffers.containers import is_hdf5
+from vecenv.buffers.checkpoint.containers import is_hdf5
 from vecenv.collection.collector import Collector
 from vecenv.layout import Layout
 from vecenv.machine import available_memory, process_tree_memory

@@ -42,6 +42,10 @@ class RateLimited(RuntimeError):
     """A rate limiter's wait ran past its timeout, or the buffer was closed during it."""
 
 
+class ShardLost(RuntimeError, RuntimeWarning):
+    """A shard's actor died, or cannot be reached. It is a warning where the rest can go on, and is raised where not."""
+
+
 def name_envs(env_ids: Iterable[int]) -> str:
     """Say "env 3", "envs 3, 5" or "envs 0 to 31"."""
     ids = [int(i) for i in env_ids]

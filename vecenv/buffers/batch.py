@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.arguments import require
-from vecenv.buffers import annex
-from vecenv.buffers.rows import ANNEXES
+from vecenv.buffers.flat import SPARSE, flatten, joined, nest
 from vecenv.layout import Layout
 from vecenv.tensors import is_tensor
 
@@ -84,9 +83,9 @@ class Batch:
         fields: dict[str, Any] = {}
         for each in dataclasses.fields(Batch):
             name, values = each.name, [getattr(part, each.name) for part in parts]
-            if name in ANNEXES:
-                flats = [annex.flatten(name, tree or {}, shape) for tree, shape in zip(values, shapes, strict=True)]
-                fields[name] = annex.nest(annex.joined(flats, shapes))
+            if name in SPARSE:
+                flats = [flatten(name, tree or {}, shape) for tree, shape in zip(values, shapes, strict=True)]
+                fields[name] = nest(joined(flats, shapes))
             elif all(value is not None for value in values):
                 fields[name] = _join(name, values, [shape[0] for shape in shapes])
         return Batch(**fields)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import mmap
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+
+from vecenv import system
 
 _HUGE_PAGE = 2 << 20
 CHUNK_BYTES = 4 << 20  # the most that a pass over a whole buffer holds at a time
@@ -35,28 +35,22 @@ class Block:
         if rows * self.row_bytes < _HUGE_PAGE // 8:
             return None, np.zeros((rows, *self.shape), self.dtype)
         try:
-            mapping = mmap.mmap(-1, self._map_bytes(rows), flags=mmap.MAP_PRIVATE)
+            mapping = system.private_pages(self._map_bytes(rows))
         except OSError as error:
             raise MemoryError(f"cannot reserve {rows * self.row_bytes} bytes for a buffer: {error}") from error
-        if sys.platform == "linux":
-            # Writing a frame to fresh 4 kB pages costs several times the copy itself. A kernel may decline.
-            with contextlib.suppress(OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE)
         return mapping, self._view(mapping, rows)
 
     def _remap(self, rows: int) -> bool:
-        if self._map is None or sys.platform != "linux":
+        if self._map is None:
             return False
         held = len(self.array)
         try:
             del self.array  # a mapping cannot move while an array points into it
-            self._map.resize(self._map_bytes(rows))
-            held = rows
-        except (BufferError, OSError):  # a view lives on, in a traceback for example
-            return False
+            if system.grow_pages(self._map, self._map_bytes(rows)):
+                held = rows
         finally:
             self.array = self._view(self._map, held)
-        return True
+        return held == rows
 
     def _map_bytes(self, rows: int) -> int:
         size = rows * self.row_bytes

@@ -10,13 +10,12 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv.arguments import integer, number
-from vecenv.buffers import reading
-from vecenv.buffers.base import Buffer, make_rng
+from vecenv.buffers.base import Buffer
 from vecenv.buffers.batch import Batch
-from vecenv.buffers.episodes import climb
-from vecenv.buffers.frames import groups_of
-from vecenv.buffers.intake import Intake
-from vecenv.buffers.store import Store
+from vecenv.buffers.config import Config
+from vecenv.buffers.core import Core
+from vecenv.buffers.ring import reading
+from vecenv.buffers.ring.episodes import climb
 from vecenv.buffers.values import per_row
 from vecenv.errors import NotEnoughData
 
@@ -29,7 +28,7 @@ class _Estimates:
     value_target: np.ndarray
 
 
-class RolloutBuffer(Buffer):
+class RolloutBuffer(Buffer[Core]):
     """Steps for on-policy learning, with generalised advantage estimates. It grows until `clear()`.
 
     The spaces are one env's. `info_keys` are the top-level info keys to keep, or "all". It is thread-safe.
@@ -43,9 +42,7 @@ class RolloutBuffer(Buffer):
         seed: int | np.random.SeedSequence | None = None,
         info_keys: Any = (),
     ) -> None:
-        intake = Intake(observation_space, action_space, info_keys)
-        super().__init__(intake, Store(16, intake, groups_of(intake.observations, None), grows=True))
-        self._rng = make_rng(seed)
+        super().__init__(Core(Config(16, observation_space, action_space, info_keys=info_keys, seed=seed), grows=True))
         self._estimates: _Estimates | None = None
 
     @property
@@ -58,7 +55,7 @@ class RolloutBuffer(Buffer):
 
     def get(self, ids: Any, *, n_step: int = 1, gamma: float = reading.GAMMA) -> Batch:
         """The transitions that start at these rows, with their advantages if those have been computed."""
-        with self._lock:
+        with self._core.lock:
             return self._estimated(super().get(ids, n_step=n_step, gamma=gamma))
 
     def compute_advantages(
@@ -73,8 +70,8 @@ class RolloutBuffer(Buffer):
         if not callable(value_fn):
             raise TypeError(f"value_fn must be a function that returns the values of batch.next_obs, got {value_fn!r}")
         gamma, gae_lambda = number("gamma", gamma, 0, 1), number("gae_lambda", gae_lambda, 0, 1)
-        with self._lock:
-            rows, ids = self._store.rows, self._some_ids()
+        with self._core.lock:
+            rows, ids = self._core.store.rows, self._some_ids()
             slots, count = ids % rows.capacity, len(ids)
             values, following = self._values(ids, slots), rows.walk(ids, 1)[1]
             ends = following < 0
@@ -82,7 +79,7 @@ class RolloutBuffer(Buffer):
             next_values = np.append(values, 0)[following]
             unfinished = ends & ~rows.field["terminated"][slots]
             if unfinished.any():
-                batch = reading.transitions(self._store, ids[unfinished], 1, gamma)
+                batch = reading.transitions(self._core.store, ids[unfinished], 1, gamma)
                 next_values[unfinished] = per_row("the result of value_fn", value_fn(batch), len(batch))
             sums = np.append(rows.field["reward"][slots] + gamma * next_values - values, 0)
             following, factor = np.append(following, count), gamma * gae_lambda
@@ -98,8 +95,8 @@ class RolloutBuffer(Buffer):
         parts are of sequences. Either way each row appears once.
         """
         count, length = integer("count", count), None if length is None else integer("length", length)
-        with self._lock:
-            rows, ids = self._store.rows, self._some_ids()
+        with self._core.lock:
+            rows, ids = self._core.store.rows, self._some_ids()
             if self._estimates is not None and self._estimates.ids.stop != rows.end:
                 raise RuntimeError("rows were added after compute_advantages; call it again, or clear() before adding")
             if length is not None:
@@ -109,14 +106,14 @@ class RolloutBuffer(Buffer):
             if len(ids) < count:
                 units = "rows" if length is None else f"sequences of length {length}"
                 raise NotEnoughData(f"count={count} minibatches need as many {units}, but the buffer has {len(ids)}")
-            parts = np.array_split(self._rng.permutation(ids), count)
+            parts = np.array_split(self._core.rng.permutation(ids), count)
         return (self._minibatch(part.copy(), length) for part in parts)
 
     def clear(self) -> None:
         """Drop every row. Ids go on counting, and open episodes go on."""
-        with self._lock:
+        with self._core.lock:
             self._estimates = None
-            self._store.clear()
+            self._core.store.clear()
 
     def _some_ids(self) -> np.ndarray:
         if not len(self):
@@ -124,7 +121,7 @@ class RolloutBuffer(Buffer):
         return self.ids()
 
     def _values(self, ids: np.ndarray, slots: np.ndarray) -> np.ndarray:
-        extras, key = self._store.rows.annexes[2], (("value",), False)
+        extras, key = self._core.store.rows.sparse[2], (("value",), False)
         values, present = extras.read_column(key, slots) if key in extras.columns else (ids, ids < 0)
         if not present.all():
             raise ValueError(
@@ -134,12 +131,12 @@ class RolloutBuffer(Buffer):
         return per_row("extras['value']", values, len(ids))
 
     def _minibatch(self, ids: np.ndarray, length: int | None) -> Batch:
-        with self._lock:
-            self._require_stored(ids)
+        with self._core.lock:
+            self._core.require_stored(ids)
             gamma = reading.GAMMA if self._estimates is None else self._estimates.gamma
             if length is None:
-                return self._estimated(reading.transitions(self._store, ids, 1, gamma))
-            return self._estimated(reading.sequences(self._store, ids, None, length, 0, False, gamma))
+                return self._estimated(reading.transitions(self._core.store, ids, 1, gamma))
+            return self._estimated(reading.sequences(self._core.store, ids, None, length, 0, False, gamma))
 
     def _estimated(self, batch: Batch) -> Batch:
         estimates, ids = self._estimates, batch.id if batch.step_id is None else batch.step_id

@@ -10,8 +10,8 @@ import numpy as np
 
 from vecenv.arguments import integer, number
 from vecenv.buffers.memory import zeros
-from vecenv.buffers.rows import Rows
-from vecenv.buffers.sumtree import Cover, SumTree
+from vecenv.buffers.ring.rows import Rows
+from vecenv.buffers.sumtree.tree import Cover, SumTree
 from vecenv.buffers.values import extremes, per_row
 from vecenv.errors import NotEnoughData
 from vecenv.tensors import to_numpy
@@ -57,10 +57,30 @@ class Prioritized:
         self._chosen = [self._beta]  # a new list each time: every buffer that uses this object sees that it was set
 
     def __repr__(self) -> str:
-        return f"Prioritized({', '.join(f'{name}={value!r}' for name, value in self._settings().items())})"
+        return f"Prioritized({', '.join(f'{name}={value!r}' for name, value in settings_of(self).items())})"
 
-    def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("alpha", "beta", "anneal_steps", "eps", "normalize")}
+
+def settings_of(sampler: Prioritized) -> dict[str, Any]:
+    return {name: getattr(sampler, name) for name in ("alpha", "beta", "anneal_steps", "eps", "normalize")}
+
+
+def checked_priorities(name: str, given: Any, count: int, settings: Prioritized | None, capacity: int) -> np.ndarray:
+    """One priority for each of `count` rows, or one for all, as a new array."""
+    if settings is None:
+        raise ValueError(f"{name} was given, but only a ReplayBuffer with sampler=vecenv.Prioritized() has priorities")
+    priorities = np.asarray(to_numpy(given))
+    values = per_row(name, priorities if priorities.ndim else np.full(count, priorities), count).copy()
+    ceiling = (1e300 / capacity) ** (
+        1 / max(settings._alpha, 1)
+    )  # up to this, a full buffer's masses have a finite sum
+    lowest, highest = extremes(values) if count else (0, 0)
+    if not 0 <= lowest <= highest <= ceiling:
+        row = int(np.flatnonzero(~((values >= 0) & (values <= ceiling)))[0])
+        raise ValueError(
+            f"{name} must be finite, not negative, and at most {ceiling:.3g}, but row {row} is {values[row]}; "
+            "nothing was changed"
+        )
+    return values
 
 
 def masses_of(priorities: np.ndarray, settings: Prioritized) -> np.ndarray:
@@ -153,6 +173,10 @@ class Sampler:
     def eligible(self) -> int:
         return self.rows.end - self.fresh_from()
 
+    def mass(self) -> tuple[float, float, float]:
+        """The eligible rows' total and smallest mass, and a new row's priority."""
+        return float(self.eligible()), float(self.eligible() > 0), 1.0
+
     def can_draw(self, count: int) -> bool:
         return self.eligible() > 0
 
@@ -206,8 +230,6 @@ class TreeSampler(Sampler):
         self.annealing = None if settings is None else Annealing(settings)
         self.priorities = zeros(0 if settings is None else rows.capacity, (), np.float64)
         self.largest = 1.0
-        # Up to this priority, the masses of a full buffer have a finite sum.
-        self._ceiling = (1e300 / rows.capacity) ** (1 / max(1 if settings is None else settings._alpha, 1))
         self.prioritized_to = 0  # rows from this id on are still to get their first priority
         self.tree = SumTree(rows.capacity)
         self._shown = (0, 0)  # the ids that the tree reflects
@@ -221,6 +243,10 @@ class TreeSampler(Sampler):
     def eligible(self) -> int:
         self.catch_up()
         return self.tree.count
+
+    def mass(self) -> tuple[float, float, float]:
+        self.catch_up()
+        return self.tree.total, self.tree.lowest, self.largest
 
     def can_draw(self, count: int) -> bool:
         self.catch_up()
@@ -252,19 +278,6 @@ class TreeSampler(Sampler):
         spent = slots[self.rows.uses[slots] >= self._max_uses]
         self.tree.assign(spent, np.zeros(len(spent)))
         self._torn = False
-
-    def check(self, name: str, priorities: Any, count: int) -> np.ndarray:
-        """One priority for each of `count` rows, or one for all, as a new array."""
-        priorities = np.asarray(to_numpy(priorities))
-        values = per_row(name, priorities if priorities.ndim else np.full(count, priorities), count).copy()
-        ceiling, (lowest, highest) = self._ceiling, extremes(values) if count else (0, 0)
-        if not 0 <= lowest <= highest <= ceiling:
-            row = int(np.flatnonzero(~((values >= 0) & (values <= ceiling)))[0])
-            raise ValueError(
-                f"{name} must be finite, not negative, and at most {ceiling:.3g}, but row {row} is {values[row]}; "
-                "nothing was changed"
-            )
-        return values
 
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         """Set the priorities of one or more stored rows. Where an id repeats, its last value stays."""

@@ -1,4 +1,4 @@
-"""A replay buffer's counters."""
+"""A replay buffer's counters, and their sum over shards. They load without Ray."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 RECENT_CALLS = 16
+_SUMMED = "capacity stored eligible added sampled evicted nbytes disk_bytes evicted_unused stale_updates"
 
 Totals = dict[str, tuple[int, float, float]]  # of one sample call: the count, sum and largest of each series
 
@@ -39,6 +40,38 @@ class ReplayStats:
     uses_max: float | None
     staleness_mean: float | None
     staleness_max: float | None
+
+
+@dataclass(frozen=True)
+class ShardedStats(ReplayStats):
+    """A `ReplayStats` over the shards that are left, with each one's own."""
+
+    shards: dict[int, ReplayStats]
+    lost: dict[int, str]  # index -> what happened
+    lost_updates: int  # this handle's priority updates that were skipped because their shard is lost
+
+
+def summed(shards: dict[int, ReplayStats], **own: Any) -> ShardedStats:
+    every = list(shards.values())
+
+    def mean(name: str, weight: str) -> float | None:
+        known = [each for each in every if getattr(each, name) is not None and getattr(each, weight)]
+        total = sum(getattr(each, weight) for each in known)
+        return sum(getattr(each, name) * getattr(each, weight) for each in known) / total if known else None
+
+    figures: dict[str, Any] = {name: sum(getattr(each, name) for each in every) for name in _SUMMED.split()}
+    for name in ("priority", "uses", "staleness"):
+        figures[f"{name}_mean"] = mean(f"{name}_mean", "sampled")
+        highest = [getattr(each, f"{name}_max") for each in every]
+        figures[f"{name}_max"] = max((value for value in highest if value is not None), default=None)
+    return ShardedStats(
+        evicting=any(each.evicting for each in every),
+        evicted_uses_mean=mean("evicted_uses_mean", "evicted"),
+        version=max(each.version for each in every),
+        shards=shards,
+        **figures,
+        **own,
+    )
 
 
 class Draws:

@@ -21,7 +21,7 @@ _IMMUTABLE = (str, bytes, int, float, bool, type(None))
 def warn(message: str) -> None:
     """Warn at the line that called into this package, however deep the call is."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from vecenv.buffers.core import Core
+from vecenv.buffers.ring.store import Leaving
 from vecenv.errors import name_envs
-
-if TYPE_CHECKING:
-    from vecenv.buffers.base import Buffer
-    from vecenv.buffers.batch import Batch
 
 
 class Writer:
@@ -21,27 +19,28 @@ class Writer:
     Arguments have one row per id in `env_ids`; without `env_ids`, the rows are envs 0, 1, 2 and so on.
     """
 
-    def __init__(self, buffer: Buffer) -> None:
-        self._buffer, self._intake = buffer, buffer._intake
-        self._streams = buffer._store.new_streams()
-        self._direct = buffer._store.lane is not None and buffer._gate is None and buffer._on_evict is None
+    def __init__(self, core: Core) -> None:
+        with core.lock:
+            core.require_open()
+            self._core, self._streams = core, core.store.new_streams()
+            self._direct = core.store.fast_append is not None and core.gate is None and core.config.on_evict is None
 
     def start(self, obs: Any, *, env_ids: Any = None, info: Any = None, mid_episode: Any = None) -> None:
         """Give the first observation of an episode or segment. An env that is in mid-episode is cut first.
 
         `mid_episode` is a mask of the rows that no reset gave. Their segments never count as whole episodes.
         """
-        buffer, intake = self._buffer, self._intake
-        envs = intake.envs(env_ids, intake.count_observations("obs", obs) if env_ids is None else 0)
+        core, check = self._core, self._core.validator
+        envs = check.envs(env_ids, check.count_observations("obs", obs) if env_ids is None else 0)
         if not envs[1]:
-            intake.nothing("obs", obs)
+            check.nothing("obs", obs)
             return
-        columns = intake.columns("obs", intake.observations, obs, envs[1])
-        flat = intake.info("info", info, len(envs[1]))
-        headless = None if mid_episode is None else intake.flags("mid_episode", mid_episode, envs[1])
-        with buffer._lock:
-            buffer._require_open()
-            buffer._store.start(self._streams, envs, columns, flat, headless)
+        columns = check.columns("obs", check.observations, obs, envs[1])
+        flat = check.info("info", info, len(envs[1]))
+        mid_episode = None if mid_episode is None else check.flags("mid_episode", mid_episode, envs[1])
+        with core.lock:
+            core.require_open()
+            core.store.start(self._streams, envs, columns, flat, mid_episode)
 
     def append(
         self,
@@ -59,40 +58,37 @@ class Writer:
 
         Where an episode ends, `next_obs` is its final observation, and that env needs `start` before its next step.
         """
-        buffer, intake, streams = self._buffer, self._intake, self._streams
-        envs = intake.envs(env_ids, intake.count("reward", reward) if env_ids is None else 0)
+        core, check, streams = self._core, self._core.validator, self._streams
+        envs = check.envs(env_ids, check.count("reward", reward) if env_ids is None else 0)
         if not envs[1]:
-            return intake.nothing("next_obs", next_obs)
-        if self._direct and extras is None and (next_info is None or not intake.keeps_info):
-            with buffer._lock:
-                if (lane := buffer._store.lane) is not None and not buffer._closed:
-                    stored = lane.append(streams, envs, action, reward, next_obs, terminated, truncated)
+            return check.nothing("next_obs", next_obs)
+        if self._direct and extras is None and (next_info is None or not check.keeps_info):
+            with core.lock:
+                if (fast := core.store.fast_append) is not None and not core.closed:
+                    stored = fast.append(streams, envs, action, reward, next_obs, terminated, truncated)
                     if stored is not None:
                         return stored
-        steps = intake.steps(envs, action, reward, next_obs, terminated, truncated, next_info, extras)
-        evicted: list[Batch] | None = None if buffer._on_evict is None else []
-        with buffer._lock:
-            gate = buffer._gate
-            if gate is not None and streams.open.issuperset(envs[1]):
-                gate.wait_to_add(steps.count, buffer)
-            if buffer._closed or not streams.open.issuperset(envs[1]):
-                self._refuse(envs[1])
-            ids = buffer._store.append(streams, steps, evicted)
-            if gate is not None:
-                gate.added(steps.count)
-        buffer._report(evicted)
-        return ids
+        steps = check.steps(envs, action, reward, next_obs, terminated, truncated, next_info, extras)
+        if core.gate is not None:
+            self._require_started(envs[1])  # at once, and not only after the wait
+
+        def write(leaving: Leaving) -> np.ndarray:
+            self._require_started(envs[1])
+            return core.store.append(streams, steps, leaving)
+
+        return core.write(steps.count, write)
 
     def cut(self, env_ids: Any = None) -> None:
         """End these envs' segments (default: all) without ending an episode. No window or sequence crosses a cut."""
-        listed = None if env_ids is None else self._intake.envs(env_ids)[1]
-        with self._buffer._lock:
+        listed = None if env_ids is None else self._core.validator.envs(env_ids)[1]
+        with self._core.lock:
             self._streams.cut(listed)
 
-    def _refuse(self, listed: Sequence[int]) -> None:
-        self._buffer._require_open()
-        idle = [env_id for env_id in listed if env_id not in self._streams.open]
-        raise RuntimeError(
-            f"append has no observation to go on from for {name_envs(idle)}: call writer.start(obs, env_ids=...) "
-            "at first, after an episode ends, and after a cut or load_state_dict"
-        )
+    def _require_started(self, listed: Sequence[int]) -> None:
+        if not self._streams.open.issuperset(listed):
+            self._core.require_open()
+            idle = [env_id for env_id in listed if env_id not in self._streams.open]
+            raise RuntimeError(
+                f"append has no observation to go on from for {name_envs(idle)}: call writer.start(obs, env_ids=...) "
+                "at first, after an episode ends, and after a cut or load_state_dict"
+            )

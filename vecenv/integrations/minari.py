@@ -13,6 +13,7 @@ from gymnasium import spaces
 
 from vecenv import arguments, infos
 from vecenv.buffers import Batch, ReplayBuffer
+from vecenv.buffers.base import core_of
 from vecenv.layout import Layout, object_array, path_name
 
 __all__ = ["from_dataset", "to_dataset"]
@@ -47,7 +48,7 @@ def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
     if not isinstance(buffer, ReplayBuffer):
         raise TypeError(f"buffer must be a vecenv.ReplayBuffer, got {buffer!r}")
     check_new_id(dataset_id)
-    writer, episodes = _Writer(buffer.observation_space, buffer.action_space), buffer._whole_episodes()
+    writer, episodes = _Writer(buffer.observation_space, buffer.action_space), core_of(buffer).whole_episodes()
     for caveat in writer.caveats:
         warnings.warn(caveat, stacklevel=2)
     first = next(episodes, None)

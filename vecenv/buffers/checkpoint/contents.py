@@ -1,0 +1,237 @@
+"""A store's rows and frames as a checkpoint's arrays, and back.
+
+The arrays do not mirror memory: rows go oldest first, and only frames that rows point to are kept, renumbered from 0.
+Users' keys appear only in the header, so array names are the same for any container.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from vecenv.buffers.checkpoint import codec
+from vecenv.buffers.checkpoint.containers import Array, Source
+from vecenv.buffers.flat import SPARSE, Key
+from vecenv.buffers.memory import CHUNK_BYTES, spans, zeros
+from vecenv.buffers.ring.frames import FramePool
+from vecenv.buffers.ring.rows import MID_EPISODE, Rows
+from vecenv.buffers.ring.sparse import SparseColumns
+from vecenv.buffers.ring.storage import Blobs, Storage, lz4
+from vecenv.buffers.ring.store import Store
+from vecenv.layout import object_array
+
+_FIELDS = ("previous", "first", "env_id", "reward", "terminated", "truncated", "version", "uses")
+_INT64, _BYTE, _BOOL = np.dtype(np.int64), np.dtype(np.uint8), np.dtype(bool)
+_OBJECT_BYTES = 4096  # a guess, which only sizes the pieces
+
+Take = Callable[[np.ndarray], np.ndarray]
+
+
+class Export:
+    """The description and arrays of a store, which must not change until the arrays are consumed."""
+
+    def __init__(self, store: Store, priorities: np.ndarray | None) -> None:
+        self._store, self._priorities = store, priorities
+        self._slots = np.arange(store.rows.oldest, store.rows.end)
+        self._slots %= store.rows.capacity
+        self._frames = [np.flatnonzero(pool.in_rows()) for pool in store.pools]
+
+    def description(self) -> dict[str, Any]:
+        rows, pools = self._store.rows, self._store.pools
+        return {
+            "oldest": rows.oldest,
+            "end": rows.end,
+            "pools": [
+                {"leaves": list(pool.places), "frames": len(frames), "lz4": [each.compressed for each in pool.storages]}
+                for pool, frames in zip(pools, self._frames, strict=True)
+            ],
+            **{
+                name: [
+                    {
+                        "path": codec.encode(list(path)),
+                        "dict": is_dict,
+                        "dtype": held.dtype.str,
+                        "shape": held.shape[1:],
+                    }
+                    for (path, is_dict), (held, _) in table.columns.items()
+                ]
+                for name, table in zip(SPARSE, rows.sparse, strict=True)
+            },
+        }
+
+    def arrays(self) -> Iterator[Array]:
+        rows = self._store.rows
+        columns = {f"rows/{name}": rows.field[name] for name in _FIELDS}
+        columns |= {f"action/{place}": column for place, column in enumerate(rows.actions)}
+        if self._priorities is not None:
+            columns["rows/priority"] = self._priorities
+        for name, column in columns.items():
+            yield from _arrays(name, column.__getitem__, self._slots)
+        for name, table in zip(SPARSE, rows.sparse, strict=True):
+            for number, (key, (_, mask)) in enumerate(table.columns.items()):
+                yield from _arrays(f"{name}/{number}/mask", mask.__getitem__, self._slots)
+                yield from _arrays(f"{name}/{number}/values", partial(_sparse_values, table, key), self._slots)
+        for pool, frames in zip(self._store.pools, self._frames, strict=True):
+            yield from self._pool_arrays(pool, frames)
+
+    def _pool_arrays(self, pool: FramePool, frames: np.ndarray) -> Iterator[Array]:
+        renumbered = np.zeros(int(frames.max(initial=0)) + 1, np.int64)
+        renumbered[frames] = np.arange(len(frames))
+        for side, field in (("obs", pool.obs_field), ("next_obs", pool.next_field)):
+            take = partial(_looked_up, renumbered, self._store.rows.field[field])
+            yield from _arrays(f"pools/{pool.number}/{side}", take, self._slots)
+        for place, storage in pool.members:
+            if isinstance(storage, Blobs) and storage.compressed:
+                yield from _ragged(f"frames/{place}", partial(_blobs, storage, frames))
+            else:
+                yield from _arrays(f"frames/{place}", storage.take, frames)
+
+
+def _sparse_values(table: SparseColumns, key: Key, slots: np.ndarray) -> np.ndarray:
+    return table.read_column(key, slots)[0]
+
+
+def _looked_up(table: np.ndarray, column: np.ndarray, slots: np.ndarray) -> np.ndarray:
+    return np.asarray(table[column[slots]])
+
+
+def _blobs(storage: Blobs, frames: np.ndarray) -> Iterator[bytes]:
+    return map(storage.take_blob, map(int, frames))
+
+
+def _arrays(name: str, take: Take, indices: np.ndarray) -> Iterator[Array]:
+    """`take(indices)` as one array, or as ragged JSON if it holds objects."""
+    like = take(indices[:0])
+    row_bytes = _OBJECT_BYTES if like.dtype.hasobject else math.prod(like.shape[1:]) * like.itemsize
+
+    def pieces() -> Iterator[np.ndarray]:
+        return (take(indices[low:high]) for low, high in spans(0, len(indices), row_bytes))
+
+    if like.dtype.hasobject:
+        yield from _ragged(
+            name, lambda: (json.dumps(codec.encode(item)).encode() for part in pieces() for item in part)
+        )
+    else:
+        yield Array(name, (len(indices), *like.shape[1:]), like.dtype, pieces())
+
+
+def _ragged(name: str, blobs: Callable[[], Iterable[bytes]]) -> Iterator[Array]:
+    """Byte strings, end to end. Each is made twice, as a container needs the size first and they may not all fit."""
+    lengths = np.fromiter(map(len, blobs()), np.int64)
+
+    def pieces() -> Iterator[np.ndarray]:
+        pending = bytearray()
+        for blob, length in zip(blobs(), lengths, strict=True):
+            if len(blob) != length:
+                raise RuntimeError(f"an object in {name} gives different bytes each time it is pickled")
+            pending += blob
+            if len(pending) >= CHUNK_BYTES:
+                yield np.frombuffer(pending, np.uint8)
+                pending = bytearray()
+        yield np.frombuffer(pending, np.uint8)
+
+    yield Array(f"{name}/lengths", lengths.shape, _INT64, [lengths])
+    yield Array(f"{name}/bytes", (int(lengths.sum()),), _BYTE, pieces())
+
+
+class Import:
+    """Fills a new, empty store, checking whatever could later make it read the wrong memory or loop."""
+
+    def __init__(self, source: Source, allow_pickle: bool) -> None:
+        self._source, self._allow_pickle = source, allow_pickle
+        self._description = source.header["contents"]
+        self._oldest, self._end = self._description["oldest"], self._description["end"]
+        if not (type(self._oldest) is type(self._end) is int and 0 <= self._oldest <= self._end < 2**62):
+            raise ValueError(f"it declares the rows {self._oldest} to {self._end}")
+        self._count = self._end - self._oldest
+        source.require("rows/reward", (self._count,), np.float32)
+
+    def fill(self, store: Store, priorities: np.ndarray | None) -> None:
+        rows = store.rows
+        if self._count > rows.capacity:
+            raise ValueError(f"it declares {self._count} rows in a capacity of {rows.capacity}")
+        for name in _FIELDS:
+            self._fill_column(f"rows/{name}", rows.field[name])
+        for place, column in enumerate(rows.actions):
+            self._fill_column(f"action/{place}", column)
+        if priorities is not None:
+            self._fill_column("rows/priority", priorities)
+        for name, table in zip(SPARSE, rows.sparse, strict=True):
+            self._fill_sparse(name, table)
+        for pool, description in zip(store.pools, self._description["pools"], strict=True):
+            self._fill_pool(pool, rows, description)
+        for ids, slots in rows.chunks(self._oldest, self._end):
+            records = rows.record.take(slots)
+            linked = (records["previous"] < ids) & (records["previous"] >= np.where(records["first"], MID_EPISODE, 0))
+            if not linked.all() or min(records["uses"].min(), records["env_id"].min()) < 0:
+                raise ValueError("its rows' links, env ids or counts are not valid")
+        rows.oldest, rows.end = self._oldest, self._end
+
+    def _fill_column(self, name: str, column: np.ndarray) -> None:
+        for low, piece in self._read(name, self._count, column.shape[1:], column.dtype):
+            column[(self._oldest + low + np.arange(len(piece))) % len(column)] = piece
+
+    def _fill_sparse(self, name: str, table: SparseColumns) -> None:
+        for number, column in enumerate(self._description[name]):
+            path, shape = tuple(codec.decode(column["path"], self._allow_pickle)), tuple(column["shape"])
+            dtype = np.dtype(object) if column["dtype"] == "|O" else codec.plain_dtype(column["dtype"])
+            if not path or (len(path) > 1 and (path[:-1], True) not in table.columns) or (dtype.hasobject and shape):
+                raise ValueError(f"its {name} column {path} is not valid")
+            if not dtype.hasobject:
+                self._source.require(f"{name}/{number}/values", (self._count, *shape), dtype)
+            values, mask = zeros(table.size, shape, dtype), zeros(table.size, (), _BOOL)
+            self._fill_column(f"{name}/{number}/values", values)
+            self._fill_column(f"{name}/{number}/mask", mask)
+            table.columns[path, bool(column["dict"])] = values, mask
+
+    def _fill_pool(self, pool: FramePool, rows: Rows, description: dict[str, Any]) -> None:
+        count = description["frames"]
+        if description["leaves"] != list(pool.places) or not 0 <= count <= 2 * math.prod(pool.stack) * self._count:
+            raise ValueError(f"it declares {count} frames of the leaves {description['leaves']} for {self._count} rows")
+        for side, field in (("obs", pool.obs_field), ("next_obs", pool.next_field)):
+            self._fill_column(f"pools/{pool.number}/{side}", rows.field[field])
+            for low, high in rows.slot_ranges(self._oldest, self._end) if self._count else ():
+                if rows.field[field][low:high].min() < 0 or rows.field[field][low:high].max() >= count:
+                    raise ValueError(f"its rows point outside the {count} frames that it holds")
+        pool.reserve(count)
+        for (place, storage), compressed in zip(pool.members, description["lz4"], strict=True):
+            if compressed:
+                self._fill_compressed(f"frames/{place}", storage, count)
+                continue
+            for low, piece in self._read(f"frames/{place}", count, storage.shape, storage.dtype):
+                storage.put(np.arange(low, low + len(piece)), piece)
+
+    def _fill_compressed(self, name: str, storage: Storage, count: int) -> None:
+        for low, blobs in self._read_ragged(name, count):
+            for index, blob in enumerate(blobs, low):
+                if isinstance(storage, Blobs) and storage.compressed:
+                    storage.put_blob(index, blob)
+                else:
+                    frame = np.frombuffer(lz4().decompress(blob, storage.frame_bytes), storage.dtype)
+                    storage.put(np.array([index]), frame.reshape(1, *storage.shape))
+
+    def _read(
+        self, name: str, count: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        if not dtype.hasobject:
+            yield from self._source.read(name, (count, *shape), dtype)
+            return
+        for low, blobs in self._read_ragged(name, count):
+            yield low, object_array([codec.decode(json.loads(blob), self._allow_pickle) for blob in blobs])
+
+    def _read_ragged(self, name: str, count: int) -> Iterator[tuple[int, list[bytes]]]:
+        lengths = [piece for _, piece in self._source.read(f"{name}/lengths", (count,), _INT64)]
+        offsets = np.concatenate([[0], *lengths]).cumsum()
+        if (offsets[1:] <= offsets[:-1]).any():
+            raise ValueError(f"the lengths of its {name!r} are not valid")
+        groups = list(spans(0, count, int(offsets[-1]) // max(count, 1)))
+        runs = [(int(offsets[low]), int(offsets[high])) for low, high in groups]
+        pieces = self._source.read(f"{name}/bytes", (int(offsets[-1]),), _BYTE, runs)
+        for (low, high), (start, piece) in zip(groups, pieces, strict=True):
+            raw, cuts = piece.tobytes(), (offsets[low : high + 1] - start).tolist()
+            yield low, [raw[cuts[i] : cuts[i + 1]] for i in range(high - low)]

@@ -1,0 +1,189 @@
+"""A replay buffer's state as a header and arrays.
+
+Every later release must read every earlier version: a change to what is written needs a new `VERSION`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import errno
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from vecenv.arguments import integer, number
+from vecenv.buffers.checkpoint import codec, containers
+from vecenv.buffers.checkpoint.containers import Array, Foreign, Source
+from vecenv.buffers.checkpoint.contents import Export, Import
+from vecenv.buffers.config import Config
+from vecenv.buffers.core import ReplayCore
+from vecenv.buffers.limits import RateLimiter
+from vecenv.buffers.samplers import Prioritized, TreeSampler, settings_of
+from vecenv.buffers.stats import Draws
+from vecenv.layout import Layout
+
+FORMAT, VERSION = "vecenv.ReplayBuffer", 1
+_UNSAVED = {"directory", "on_evict", "seed"}
+
+
+class Refused(ValueError):
+    """A checkpoint is sound, but cannot be loaded here. The message is complete."""
+
+
+def save(core: ReplayCore, path: str) -> None:
+    with core.lock:
+        containers.write_file(path, *_export(core))
+
+
+def to_dict(core: ReplayCore) -> dict[str, Any]:
+    with core.lock:
+        return containers.write_dict(*_export(core))
+
+
+@contextlib.contextmanager
+def from_file(path: str, allow_pickle: bool) -> Iterator[Saved]:
+    with open(path, "rb") as file, explaining(repr(path)), containers.open_file(file) as source:
+        yield Saved(source, allow_pickle)
+
+
+@contextlib.contextmanager
+def from_dict(state: Any, what: str) -> Iterator[Saved]:
+    with explaining(what):
+        yield Saved(containers.DictSource(state), True)
+
+
+def _export(core: ReplayCore) -> tuple[dict[str, Any], Iterator[Array]]:
+    """The caller holds the buffer's lock until the arrays are consumed."""
+    sampler, rows = core.sampler, core.store.rows
+    state: dict[str, Any] = {
+        "version": rows.version,
+        "rng": sampler.rng.bit_generator.state,
+        "sampled": core.draws.sampled,
+        "stale_updates": core.draws.stale_updates,
+        "evicted_uses": rows.evicted_uses,
+        "evicted_used": rows.evicted_used,
+        "recent": core.draws.totals(),
+        "limiter": None if core.gate is None else core.gate.counts(),
+        "priorities": None,
+    }
+    priorities = None
+    if isinstance(sampler, TreeSampler) and sampler.annealing is not None:
+        sampler.catch_up()
+        priorities, state["priorities"] = sampler.priorities, {"largest": sampler.largest, **sampler.annealing.state()}
+    contents = Export(core.store, priorities)
+    header = new_header(FORMAT, VERSION, options_of(core.config)) | {"state": state, "contents": contents.description()}
+    return json.loads(json.dumps(header)), contents.arrays()
+
+
+def options_of(config: Config) -> dict[str, Any]:
+    """The options that a checkpoint holds, with the sampler and limiter as dicts."""
+    return {name: value for name, value in config.arguments().items() if name not in _UNSAVED} | {
+        "sampler": None if config.sampler is None else settings_of(config.sampler),
+        "info_keys": config.info_keys if config.info_keys == "all" else list(config.info_keys),
+        "limiter": None if config.limiter is None else dataclasses.asdict(config.limiter),
+    }
+
+
+@contextlib.contextmanager
+def explaining(what: str) -> Iterator[None]:
+    """Turn whatever goes wrong with a checkpoint's content into one ValueError that names it and the cause."""
+    try:
+        yield
+    except Foreign:
+        raise ValueError(f"{what} is not a vecenv checkpoint: it was not made by ReplayBuffer") from None
+    except codec.NeedsPickle as error:
+        raise ValueError(
+            f"{what} holds a pickled {error}, and unpickling can run any code; if you trust it, pass allow_pickle=True"
+        ) from None
+    except Refused as error:
+        raise ValueError(f"{what} {error}") from None
+    except (MemoryError, ImportError, Warning):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # that is a bad offset
+            raise
+        cause = error if type(error) is ValueError else f"{type(error).__name__}: {error}"
+        raise ValueError(f"{what} is damaged: {cause}") from error
+
+
+def new_header(kind: str, version: int, options: dict[str, Any]) -> dict[str, Any]:
+    """What the header of every kind of checkpoint starts with."""
+    encoded = {name: codec.encode(value) for name, value in options.items()}
+    return {"format": kind, "version": version, "options": encoded}
+
+
+def header_options(header: Any, kind: str, newest: int, allow_pickle: bool) -> dict[str, Any]:
+    """The options that `new_header` was given. A header of another kind is `Foreign`."""
+    if not isinstance(header, Mapping) or header.get("format") != kind:
+        raise Foreign
+    if integer("its version", header["version"]) > newest:
+        raise Refused(
+            f"has format version {header['version']}, newer than the version {newest} that this vecenv reads; "
+            "upgrade vecenv"
+        )
+    return {name: codec.decode(value, allow_pickle) for name, value in header["options"].items()}
+
+
+def arguments(options: dict[str, Any]) -> dict[str, Any]:
+    if options.keys() & _UNSAVED:
+        raise ValueError(f"it has the options {list(options)}")
+    sampler, limiter = options["sampler"], options["limiter"]
+    return options | {"sampler": sampler and Prioritized(**sampler), "limiter": limiter and RateLimiter(**limiter)}
+
+
+class Saved:
+    """An open checkpoint."""
+
+    def __init__(self, source: Source, allow_pickle: bool) -> None:
+        self._options = header_options(source.header, FORMAT, VERSION, allow_pickle)
+        # A size that the file does not hold is refused here, before a buffer is built for it.
+        self._contents, self._state = Import(source, allow_pickle), source.header["state"]
+
+    def arguments(self) -> dict[str, Any]:
+        return arguments(self._options)
+
+    def require_options_of(self, config: Config) -> None:
+        for name, own in options_of(config).items():
+            theirs = self._options[name]
+            if name == "sampler" and own and theirs:
+                theirs = theirs | {"beta": own["beta"]}  # beta is state
+            differs = name != "compress" and own != theirs
+            if name.endswith("_space"):  # == overlooks the order of a Dict's keys, which numbers the leaves
+                differs |= [leaf.path for leaf in Layout(own).leaves] != [leaf.path for leaf in Layout(theirs).leaves]
+            if differs:
+                raise Refused(
+                    f"is of a buffer with {name}={self._options[name]}, but this one has {name}={own}; build it with "
+                    "the same options, or use save and ReplayBuffer.load, which carry them"
+                )
+
+    def restore(self, core: ReplayCore) -> None:
+        """Replace a buffer's contents. If anything fails, it keeps those it had."""
+        state, store = self._state, core.new_store()
+        try:
+            rows, sampler = store.rows, core.new_sampler(store, np.random.Generator(np.random.PCG64()))
+            priorities = sampler.priorities if isinstance(sampler, TreeSampler) and sampler.annealing else None
+            self._contents.fill(store, priorities)
+            sampler.rng.bit_generator.state = state["rng"]
+            rows.version = integer("version", state["version"], -(2**62), 2**62)
+            sampler.set_version(rows.version)
+            draws = Draws(state["recent"])
+            draws.sampled, draws.stale_updates, rows.evicted_uses, rows.evicted_used = (
+                integer(name, state[name], 0) for name in ("sampled", "stale_updates", "evicted_uses", "evicted_used")
+            )
+            rows.any_drawn = True
+            names = () if core.gate is None else core.gate.counts()
+            counts = {name: integer(name, state["limiter"][name], 0) for name in names}
+            if isinstance(sampler, TreeSampler) and sampler.annealing is not None:
+                saved = dict(state["priorities"])
+                for _, slots in rows.chunks(rows.oldest, rows.end):
+                    core.priorities("its priorities", sampler.priorities[slots], len(slots))
+                sampler.largest, sampler.prioritized_to = number("largest", saved.pop("largest"), 1, 1e300), rows.end
+                sampler.annealing.restore(**saved)
+        except BaseException:
+            store.close()
+            raise
+        with core.lock:
+            core.adopt(store, sampler, draws, counts)

@@ -1,0 +1,162 @@
+"""Steps on their way to a buffer in another process: in time order, in chunks, and with each frame once.
+
+    Collector -> ChunkSink.writer() -> take() -> Chunk -> any transport -> ChunkReceiver.add() -> the buffer
+
+A row does not hold observations, but numbers in a table of frames. The table starts with the observations that earlier
+chunks ended on, which do not travel again, and goes on with the chunk's own frames. The sink has already checked the
+steps and found which frames they share, so the receiver copies each frame once and compares nothing.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vecenv.buffers.config import Config
+from vecenv.buffers.core import Core
+from vecenv.buffers.flat import Flat
+from vecenv.buffers.ring.rows import MID_EPISODE, action_fields, opaque
+from vecenv.buffers.ring.store import Leaving
+from vecenv.buffers.values import detached
+from vecenv.buffers.writer import Writer
+
+_EARLIER = -3  # as `previous`: the env's last row in an earlier chunk
+_FIELDS = ("reward", "terminated", "truncated", "first")
+
+
+@dataclass
+class Chunk:
+    number: int  # among those for one receiver, from 1
+    env_id: np.ndarray
+    previous: np.ndarray  # a row of this chunk, `_EARLIER`, or what the ring has after a cut
+    values: dict[str, np.ndarray]  # by the rows' field names
+    sparse: list[Flat]
+    frames: dict[int, np.ndarray]  # by leaf
+    numbers: list[np.ndarray]  # for each group of leaves: [obs or next_obs, row, place in the stack]
+
+    def __len__(self) -> int:
+        return len(self.env_id)
+
+
+class ChunkSink:
+    """A small store that grows, which a `Collector` takes as its buffer. `config` is that of the rows' destination."""
+
+    def __init__(self, config: Config, capacity: int = 16) -> None:
+        self.core = Core(config.bare(capacity), grows=True)
+        self.observation_space, self.action_space = config.observation_space, config.action_space
+        self.info_keys = config.info_keys
+        self._taken = 0
+
+    def __len__(self) -> int:
+        return len(self.core.store.rows)
+
+    def writer(self) -> Writer:
+        """Chunks tell streams apart by env id alone, so a new writer takes over from the one before."""
+        return Writer(self.core)
+
+    def take(self) -> Chunk:
+        """Remove all the rows, of which there is at least one, as the next chunk for one receiver."""
+        rows = self.core.store.rows
+        chunk = self.pack(self._taken + 1, np.arange(rows.oldest, rows.end))
+        self._taken += 1
+        rows.evict(rows.end)
+        return chunk
+
+    def pack(self, number: int, ids: np.ndarray, fresh: np.ndarray | None = None) -> Chunk:
+        """Copy some rows, for a sender that has several receivers.
+
+        `fresh` masks the rows whose env's row before did not go to this one. They start a segment there.
+        """
+        store, rows = self.core.store, self.core.store.rows
+        slots = ids % rows.capacity
+        records = rows.record.take(slots)
+        previous, first = records["previous"], records["first"]
+        if fresh is not None:
+            previous[fresh] = np.where(first & (previous != MID_EPISODE), -1, MID_EPISODE)[fresh]
+            first |= fresh
+        previous = np.where(previous >= ids[0], ids.searchsorted(previous), np.where(previous < 0, previous, _EARLIER))
+        carried = (previous == _EARLIER) & ~first
+        frames, numbers = {}, []
+        for pool in store.pools:
+            indices = np.stack([records[pool.obs_field], records[pool.next_field]])
+            held = indices[0, carried].ravel()
+            needed = np.zeros(indices.max() + 1, bool)
+            needed[indices] = True
+            needed[held] = False
+            novel = needed.nonzero()[0]
+            place = np.zeros(len(needed), np.min_scalar_type(len(held) + len(novel)))
+            place[np.concatenate([held, novel])] = np.arange(len(held) + len(novel))
+            numbers.append(place[indices])
+            frames.update({leaf: storage.take(novel) for leaf, storage in pool.members})
+        values = {name: records[name].copy() for name in _FIELDS}
+        values.update({name: rows.field[name].take(slots, 0) for name in action_fields(store.actions)})
+        sparse = [{key: held for key, held in table.read(slots).items() if held[1].any()} for table in rows.sparse]
+        env_id = records["env_id"].astype(np.min_scalar_type(records["env_id"].max()))
+        return Chunk(number, env_id, previous.astype(np.int32), values, sparse, frames, numbers)
+
+
+class ChunkReceiver:
+    """One sender's streams into a buffer. Dropping it frees the last observations that they hold.
+
+    `first_env` is added to the sender's env ids. A chunk's arrays are only read, and no reference to them is kept.
+    """
+
+    def __init__(self, core: Core, first_env: int = 0) -> None:
+        self._core, self._first_env, self._added = core, first_env, 0
+        with core.lock:
+            self._streams = core.store.new_streams()
+
+    def add(self, chunk: Chunk, priorities: np.ndarray | None = None, version: int | None = None) -> np.ndarray:
+        """Store the next chunk, stamped with `version` or else the buffer's, and return its rows' ids.
+
+        One that the limiter refuses can be offered again. After one whose rows are refused, episodes go on as segments
+        that start in mid-episode.
+        """
+        return self._core.write(len(chunk), lambda leaving: self._write(chunk, version, leaving), priorities)
+
+    def _write(self, chunk: Chunk, version: int | None, leaving: Leaving) -> np.ndarray:
+        store, rows, streams = self._core.store, self._core.store.rows, self._streams
+        env_id, previous, first = chunk.env_id.astype(np.int64), chunk.previous.astype(np.int64), chunk.values["first"]
+        if chunk.number != self._added + 1:
+            streams.cut()
+        earlier = (previous == _EARLIER).nonzero()[0]
+        carried = env_id[earlier[~first[earlier]]].tolist()
+        if not streams.open.issuperset(carried):
+            raise RuntimeError(
+                "a chunk was refused, since it goes on from one that never arrived, or from before a load"
+            )
+        envs, last = np.unique(env_id[::-1], return_index=True)
+        last, listed = len(chunk) - 1 - last, envs.tolist()
+        streams.enrol(listed)
+        places = np.asarray(streams.places(envs, listed))
+        values = {name: detached(column) for name, column in chunk.values.items()}
+        values |= self._put_frames(chunk, places[envs.searchsorted(carried)])
+        links = streams.field["previous"][places[envs.searchsorted(env_id[earlier])]]
+        previous[previous >= 0] += rows.end
+        previous[earlier] = np.where(links >= 0, links, np.where(first[earlier], -1, MID_EPISODE))
+        values.update(previous=previous, first=first | (previous < 0), env_id=env_id + self._first_env)
+        # The streams move on first, unlinked: if these rows are refused, the next chunk still finds its frames.
+        streams.cut(listed)
+        for pool in store.pools:
+            streams.field[pool.obs_field][places] = values[pool.next_field][last]
+        streams.open.update(envs[~(values["terminated"][last] | values["truncated"][last])].tolist())
+        self._added = chunk.number
+        records, ids = np.zeros(len(chunk), rows.record.dtype), np.arange(rows.end, rows.end + len(chunk))
+        records["version"] = rows.version if version is None else version
+        flats = [{key: (detached(column), mask) for key, (column, mask) in flat.items()} for flat in chunk.sparse]
+        rows.sparse[2].require_shapes("extras", flats[2])
+        store.commit(opaque(records), values, flats, leaving)
+        streams.field["previous"][places] = ids[last]
+        return ids
+
+    def _put_frames(self, chunk: Chunk, carried: np.ndarray) -> dict[str, np.ndarray]:
+        """Store a chunk's frames, and return the rows' fields that point to them. `carried` are places of streams."""
+        fields = {}
+        for pool, numbers in zip(self._core.store.pools, chunk.numbers, strict=True):
+            held = self._streams.field[pool.obs_field][carried].ravel()
+            novel = pool.allocate(int(numbers.max()) + 1 - len(held))
+            for leaf, storage in pool.members:
+                storage.put(novel, chunk.frames[leaf])
+            fields[pool.obs_field], fields[pool.next_field] = np.concatenate([held, novel])[numbers]
+        return fields

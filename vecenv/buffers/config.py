@@ -1,0 +1,110 @@
+"""A buffer's options, checked once. The constructors, the budget, checkpoints, shards and chunks all work from them."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv.arguments import info_key_set, integer
+from vecenv.buffers.batch import Batch
+from vecenv.buffers.limits import RateLimiter, require_compatible
+from vecenv.buffers.memory import assign_together
+from vecenv.buffers.ring.frames import LeafGroup, groups_of
+from vecenv.buffers.ring.storage import lz4
+from vecenv.buffers.samplers import Prioritized
+from vecenv.layout import Layout
+
+Path = str | os.PathLike[str]
+OnEvict = Callable[[Batch], object] | None
+
+# The options that say what a row is. The others say where rows are kept, how they are drawn, and when they leave.
+_ROW_OPTIONS = ("observation_space", "action_space", "frame_stack", "info_keys")
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    """`ReplayBuffer`'s arguments, each in one normal form. A buffer that grows starts with room for `capacity` rows."""
+
+    capacity: int
+    observation_space: spaces.Space[Any]
+    action_space: spaces.Space[Any]
+    sampler: Prioritized | None = None
+    frame_stack: Any = None  # becomes {leaf's name: k}
+    compress: bool = False
+    directory: Any = None  # becomes an absolute path
+    info_keys: Any = ()  # becomes "all", or a sorted tuple
+    max_uses: int | None = None
+    max_staleness: int | None = None
+    on_evict: OnEvict = None
+    seed: int | np.random.SeedSequence | None = None
+    limiter: RateLimiter | None = None
+
+    observations: Layout = field(init=False)
+    actions: Layout = field(init=False)
+    groups: list[LeafGroup] = field(init=False)
+
+    def __post_init__(self) -> None:
+        capacity = integer("capacity", self.capacity)
+        observations = _layout("observation_space", self.observation_space)
+        actions, keys = _layout("action_space", self.action_space), info_key_set(self.info_keys)
+        groups = groups_of(observations, self.frame_stack)
+        if self.sampler is not None and not isinstance(self.sampler, Prioritized):
+            raise TypeError(f"sampler must be None (uniform) or a vecenv.Prioritized(), got {self.sampler!r}")
+        if not isinstance(self.compress, (bool, np.bool_)):
+            raise TypeError(f"compress must be True or False, got {self.compress!r}")
+        require_unsaved(self.directory, self.on_evict)
+        seeded = self.seed is not None and not isinstance(self.seed, np.random.SeedSequence)
+        assign_together(
+            self,
+            capacity=capacity,
+            frame_stack={observations.leaves[group.places[0]].name: group.stack[0] for group in groups if group.stack},
+            compress=bool(self.compress),
+            directory=None if self.directory is None else os.path.abspath(self.directory),
+            info_keys="all" if keys is None else tuple(sorted(keys, key=repr)),
+            max_uses=None if self.max_uses is None else integer("max_uses", self.max_uses, 1, 2**62),
+            max_staleness=None if self.max_staleness is None else integer("max_staleness", self.max_staleness, 0),
+            seed=integer("seed", self.seed, 0) if seeded else self.seed,
+            observations=observations,
+            actions=actions,
+            groups=groups,
+        )
+        if self.limiter is not None:
+            require_compatible(self.limiter, capacity, self.max_uses)
+        if self.compress:
+            lz4()
+
+    @property
+    def needs_tree(self) -> bool:
+        return self.sampler is not None or self.max_uses is not None
+
+    @property
+    def step_bytes(self) -> int:
+        """Of the frames that a step in mid-episode adds."""
+        return sum(sum(group.frame_bytes(self.observations)) for group in self.groups)
+
+    def arguments(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.init}
+
+    def bare(self, capacity: int = 16) -> Config:
+        """For a plain store of the same rows. It holds no callback, so it can go to another process."""
+        return Config(capacity, **{name: getattr(self, name) for name in _ROW_OPTIONS})
+
+
+def require_unsaved(directory: Any, on_evict: Any) -> None:
+    """Check the options that no checkpoint holds."""
+    if directory is not None and not isinstance(directory, (str, os.PathLike)):
+        raise TypeError(f"directory must be a path or None, got {directory!r}")
+    if on_evict is not None and not callable(on_evict):
+        raise TypeError(f"on_evict must be a function that takes a Batch, or None, got {on_evict!r}")
+
+
+def _layout(name: str, space: Any) -> Layout:
+    if not isinstance(space, spaces.Space):
+        raise TypeError(f"{name} must be one env's gymnasium.Space, such as envs.single_{name}, got {space!r}")
+    return Layout(space)

@@ -1,0 +1,262 @@
+"""A buffer's state, and the lock that guards it. Users get a `Buffer`; our own modules are handed its core.
+
+Nothing here refers back to the buffer or its core, so dropping one frees its memory without the garbage collector.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import numpy as np
+
+from vecenv.buffers.batch import Batch
+from vecenv.buffers.config import Config
+from vecenv.buffers.limits import Gate
+from vecenv.buffers.memory import assign_together
+from vecenv.buffers.ring import reading
+from vecenv.buffers.ring.episodes import Episodes
+from vecenv.buffers.ring.steps import Steps, StepValidator
+from vecenv.buffers.ring.store import Leaving, Store
+from vecenv.buffers.samplers import Sampler, TreeSampler, checked_priorities
+from vecenv.buffers.stats import Draws
+from vecenv.errors import NotEnoughData, RateLimited
+
+
+class Core:
+    """A store, with what every write goes through: the lock, the limiter's gate and `on_evict`."""
+
+    def __init__(self, config: Config, *, grows: bool = False) -> None:
+        self.config, self._grows = config, grows
+        self.validator = StepValidator(config.observations, config.actions, config.info_keys)
+        self.store = self.new_store()
+        self.streams = self.store.new_streams()  # those of `add` and `extend`
+        self.rng = np.random.Generator(np.random.PCG64(config.seed))
+        self.lock = threading.RLock()
+        self.gate = None if config.limiter is None else Gate(config.limiter, self.lock)
+        self.closed = False
+
+    def __len__(self) -> int:
+        with self.lock:
+            return len(self.store.rows)
+
+    @property
+    def nbytes(self) -> int:
+        return self.store.nbytes
+
+    def new_store(self) -> Store:
+        config = self.config
+        shape = config.capacity, config.observations, config.actions, config.groups
+        return Store(*shape, compress=config.compress, folder=config.directory, grows=self._grows)
+
+    def add(self, steps: Steps, priority: Any = None, *, repeats: bool = False) -> np.ndarray:
+        """Store whole transitions. With `repeats`, envs may recur."""
+        priorities = None if priority is None else self.priorities("priority", priority, steps.count)
+        write = Store.extend if repeats else Store.add
+        return self.write(steps.count, lambda leaving: write(self.store, self.streams, steps, leaving), priorities)
+
+    def write(
+        self, count: int, write: Callable[[Leaving], np.ndarray], priorities: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Wait until `count` rows are admitted, have `write` put them in the store, and report those that left."""
+        evicted: list[Batch] = []
+        leaving: Leaving = None
+        if self.config.on_evict is not None:
+            leaving = lambda ids: evicted.append(reading.transitions(self.store, ids))  # noqa: E731
+        try:
+            with self.lock:
+                if self.gate is not None:
+                    self.gate.wait_to_add(count, self)
+                self.require_open()
+                rows = self.store.rows
+                start = rows.end
+                try:
+                    ids = write(leaving)
+                finally:  # a full disk may stop a long `extend` after its first pieces
+                    if priorities is not None and rows.end > start:
+                        self._prioritize(np.arange(start, rows.end), priorities[: rows.end - start])
+                    if self.gate is not None:
+                        self.gate.added(rows.end - start)
+        except OSError:
+            self._report(evicted)
+            raise
+        if evicted:
+            self._report(evicted)
+        return ids
+
+    def priorities(self, name: str, given: Any, count: int) -> np.ndarray:
+        return checked_priorities(name, given, count, self.config.sampler, self.config.capacity)
+
+    def require_open(self) -> None:
+        if self.closed:
+            # A thread that close() catches between two waits sees the same error as one caught waiting.
+            raise (RuntimeError if self.gate is None else RateLimited)("the buffer is closed")
+
+    def require_stored(self, ids: np.ndarray) -> None:
+        require_held(ids, range(self.store.rows.oldest, self.store.rows.end), "the buffer")
+
+    def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def _report(self, evicted: list[Batch]) -> None:
+        """Called after the write and outside the lock, so the callback may use any buffer, this one included."""
+        if evicted and self.config.on_evict is not None:
+            self.config.on_evict(evicted[0] if len(evicted) == 1 else Batch.concatenate(evicted))
+
+
+class ReplayCore(Core):
+    """A core that is drawn from. Its callers hold the lock, except for `clear` and `whole_episodes`."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.sampler = self.new_sampler(self.store, self.rng)
+        self.draws = Draws()
+        self._episodes: Episodes | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return self.store.nbytes + self.sampler.nbytes + (0 if self._episodes is None else self._episodes.nbytes)
+
+    @property
+    def tree(self) -> TreeSampler:
+        """The sampler of a buffer that has priorities."""
+        return cast(TreeSampler, self.sampler)
+
+    @property
+    def episodes(self) -> Episodes:
+        if self._episodes is None:
+            self._episodes = Episodes(self.store.rows)
+        return self._episodes
+
+    def new_sampler(self, store: Store, rng: np.random.Generator) -> Sampler:
+        config = self.config
+        if config.needs_tree:
+            return TreeSampler(store.rows, rng, config.max_staleness, config.max_uses, config.sampler)
+        return Sampler(store.rows, rng, config.max_staleness)
+
+    def adopt(self, store: Store, sampler: Sampler, draws: Draws, limiter_counts: dict[str, int]) -> None:
+        """Take a checkpoint's contents in place of the present ones, and cut every stream."""
+        old = self.store
+        for streams in old.sources:
+            streams.cut()
+            store.sources.add(streams)
+        assign_together(self, store=store, sampler=sampler, rng=sampler.rng, draws=draws, _episodes=None)
+        store.resume(self.streams)
+        old.close()
+        if self.gate is not None:
+            self.gate.reset(**limiter_counts)
+
+    def draw(
+        self, count: int, steps: int, within: slice | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+        """The ids, slots, records and weights of `count` rows, which the limiter counts as `steps`."""
+        if self.gate is not None:
+            self.gate.wait_to_sample(lambda: steps, self)
+        self.require_open()
+        try:
+            ids, slots, weight = self.sampler.draw(count, within)
+        except NotEnoughData:
+            if within is None or not self.sampler.can_draw(count):  # an empty range is the caller's own choice
+                self._starve()
+            raise
+        return ids, slots, self._note(steps, slots), weight
+
+    def draw_episodes(self, count: int) -> list[np.ndarray]:
+        if self.gate is not None:
+            self.gate.wait_to_sample(lambda: self._steps_in_next_episodes(count), self)
+        self.require_open()
+        episodes = self._choose_episodes(count)
+        slots = np.concatenate(episodes) % self.config.capacity
+        self.sampler.use(slots)
+        self._note(len(slots), slots)
+        return episodes
+
+    def can_draw(self, count: int) -> bool:
+        if self.closed or (self.gate is not None and self.gate.sample_delay(count, len(self)) > 0):
+            return False
+        if not (possible := self.sampler.can_draw(count)):
+            self._starve()
+        return possible
+
+    def whole_episodes(self) -> Iterator[Batch]:
+        """Every whole episode, oldest first, whatever the limits; not a draw. One that leaves meanwhile is skipped."""
+        with self.lock:
+            index, rows = self.episodes, self.store.rows
+            bounds = index.whole(rows.oldest).T.tolist()
+        for first, last in bounds:
+            with self.lock:
+                if first < rows.oldest or rows is not self.store.rows:
+                    continue
+                episode = reading.transitions(self.store, index.ids(first, last))
+            yield episode
+
+    def clear(self) -> None:
+        piece = max(1, (16 << 20) // (2 * self.config.observations.nbytes + 256))
+        with self.lock:
+            store, rows, end = self.store, self.store.rows, self.store.rows.end
+            if self.gate is not None:
+                self.gate.reset()
+            if self.config.on_evict is None:
+                store.clear()
+                return
+        while True:  # `on_evict` runs outside the lock, so rows may arrive meanwhile. They stay.
+            with self.lock:
+                if rows.oldest >= end or store is not self.store:
+                    store.discard_unused()
+                    return
+                batch = reading.transitions(store, np.arange(rows.oldest, min(rows.oldest + piece, end)))
+                rows.evict(rows.oldest + len(batch))
+                if self.gate is not None:
+                    self.gate.wake()  # below `min_size`, a waiting add is admitted
+            self._report([batch])
+
+    def close(self) -> None:
+        self.closed = True
+        self.store.close()
+        if self.gate is not None:
+            self.gate.close()
+
+    def _note(self, steps: int, slots: np.ndarray) -> np.ndarray:
+        """Count a draw, and return its rows' records."""
+        rows = self.store.rows
+        records = rows.record.take(slots)
+        priorities = None if self.config.sampler is None else self.tree.priorities.take(slots)
+        self.draws.note(steps, records, rows.version, priorities)
+        if self.gate is not None:
+            self.gate.sampled(steps)
+        return records
+
+    def _choose_episodes(self, count: int) -> list[np.ndarray]:
+        self.sampler.catch_up()
+        try:
+            return self.episodes.choose(count, self.rng, self.sampler.fresh_from(), self.config.max_uses)
+        except NotEnoughData:
+            self._starve()
+            raise
+
+    def _steps_in_next_episodes(self, count: int) -> int:
+        """What `draw_episodes` would draw now. The random state is put back, so it then draws just that."""
+        if self.config.limiter is not None and len(self) < self.config.limiter.min_size:
+            return 1
+        state = self.rng.bit_generator.state
+        try:
+            return sum(map(len, self._choose_episodes(count)))
+        finally:
+            self.rng.bit_generator.state = state
+
+    def _starve(self) -> None:
+        if self.gate is not None:
+            self.gate.starve()
+
+    def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        self.tree.update(ids[-self.config.capacity :], priorities[-self.config.capacity :])
+
+
+def require_held(ids: np.ndarray, held: range, holder: str) -> None:
+    """Raise an IndexError for the first id that is beyond either end of `held`."""
+    if len(ids) and (ids.min() < held.start or ids.max() >= held.stop):
+        bad = ids[(ids < held.start) | (ids >= held.stop)][0]
+        fate = "was evicted" if 0 <= bad < held.start else "was never given to a row"
+        rows = f"ids {held[0]} to {held[-1]}" if held else "no rows"
+        raise IndexError(f"id {bad} {fate}; {holder} holds {rows}")

@@ -1,0 +1,112 @@
+"""Turning stored rows into batches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from vecenv.buffers.batch import Batch, nested
+from vecenv.buffers.flat import nest, with_keys_of
+from vecenv.buffers.ring.store import Store
+from vecenv.buffers.values import blank, detached
+
+GAMMA = 0.99
+
+
+def transitions(store: Store, ids: np.ndarray, n_step: int = 1, gamma: float = GAMMA) -> Batch:
+    slots = ids % store.rows.capacity
+    return windows(store, ids, slots, store.rows.record.take(slots), None, n_step, gamma)
+
+
+def windows(
+    store: Store,
+    ids: np.ndarray,
+    slots: np.ndarray,
+    records: np.ndarray,
+    weight: np.ndarray | None,
+    n_step: int,
+    gamma: float,
+) -> Batch:
+    """The n-step transitions that start at `ids`, whose slots and records the caller has at hand.
+
+    With m <= n_step steps taken, reward = r[0] + gamma * r[1] + ... + gamma ** (m - 1) * r[m - 1].
+    """
+    rows, count = store.rows, len(ids)
+    if weight is None:
+        weight = np.empty(count, np.float32)
+        weight.fill(1)
+    if n_step == 1:
+        steps = np.empty(count, np.int64)
+        steps.fill(1)
+        batch = _gather(store, slots, records, slots, records, None)
+        batch.discount = np.array((gamma, 0), np.float32).take(batch.terminated.view(np.uint8))
+    else:
+        path = rows.walk(ids, n_step - 1)
+        taken, path_slots = path >= 0, path % rows.capacity
+        steps = taken.sum(axis=0, dtype=np.int64)
+        last = path_slots[steps - 1, np.arange(count)]
+        batch = _gather(store, slots, records, last, rows.record.take(last), None)
+        powers = gamma ** np.arange(len(path) + 1.0)
+        rewards = np.where(taken, rows.field["reward"][path_slots], 0) * powers[:-1, None]
+        batch.reward = rewards.sum(axis=0).astype(np.float32)
+        batch.discount = np.where(batch.terminated, 0, powers[steps]).astype(np.float32)
+    batch.id, batch.steps, batch.weight = ids, steps, weight
+    return batch
+
+
+def sequences(
+    store: Store, ids: np.ndarray, weight: np.ndarray | None, length: int, burn_in: int, cross: bool, gamma: float
+) -> Batch:
+    """The sequences whose first learned steps are `ids`."""
+    rows = store.rows
+    step_id = np.full((len(ids), burn_in + length), -1)
+    ahead, behind = rows.walk(ids, length - 1, cross=cross), rows.walk(ids, burn_in, backward=True, cross=cross)
+    step_id[:, burn_in : burn_in + len(ahead)] = ahead.T
+    step_id[:, burn_in + 1 - len(behind) : burn_in + 1] = behind[::-1].T
+    mask = step_id >= 0
+    slots = np.where(mask, step_id, ids[:, None]) % rows.capacity  # padding reads the anchor, and is then blanked
+    records = rows.record.take(slots)
+    batch = _gather(store, slots, records, slots, records, mask)
+    batch.discount = np.where(mask & ~batch.terminated, gamma, 0).astype(np.float32)
+    batch.id, batch.steps = ids, mask.astype(np.int64)
+    batch.weight = np.ones(len(ids), np.float32) if weight is None else weight
+    batch.step_id, batch.mask, batch.first = step_id, mask, records["first"] & mask
+    batch.learn_mask = mask & (np.arange(burn_in + length) >= burn_in)
+    return batch
+
+
+def _gather(
+    store: Store, slots: np.ndarray, records: np.ndarray, last: np.ndarray, ends: np.ndarray, valid: np.ndarray | None
+) -> Batch:
+    """What comes straight from the first row of each window (`slots`, `records`) and its last (`last`, `ends`)."""
+    rows = store.rows
+    obs: list[Any] = [None] * len(store.observations.leaves)
+    next_obs = obs.copy()
+    for pool in store.pools:
+        before, after = records[pool.obs_field], ends[pool.next_field]
+        for place, storage in pool.members:
+            obs[place], next_obs[place] = storage.take_pair(before, after)
+    actions = [detached(column.take(slots, 0)) for column in rows.actions]
+    reward, env_id = records["reward"].copy(), records["env_id"].copy()
+    terminated, truncated = ends["terminated"].copy(), ends["truncated"].copy()
+    if valid is not None and not valid.all():
+        for column in (*obs, *next_obs, *actions, reward, env_id, terminated, truncated):
+            blank(column, ~valid)
+    batch = Batch(
+        nested(store.observations, obs),
+        nested(store.actions, actions),
+        reward,
+        nested(store.observations, next_obs),
+        terminated,
+        truncated,
+    )
+    batch.env_id = env_id
+    infos, next_infos, extras = rows.sparse
+    if infos.columns or next_infos.columns:
+        info, next_info = infos.read(slots, valid), next_infos.read(last, valid)
+        batch.info = nest(with_keys_of(info, next_info, slots.shape))
+        batch.next_info = nest(with_keys_of(next_info, info, slots.shape))
+    if extras.columns:
+        batch.extras = nest(extras.read(slots, valid))
+    return batch

@@ -1,0 +1,73 @@
+"""Stored infos and extras: columns that appear when their key first does."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from vecenv.buffers.flat import Flat, Key, sliced, unified
+from vecenv.buffers.memory import zeros
+from vecenv.buffers.values import blank, detached
+from vecenv.layout import path_name
+
+
+class SparseColumns:
+    """A table of `size` rows. What lies under a false mask is left over from older rows, and is blanked on reading."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.columns: Flat = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(values.nbytes + mask.nbytes for values, mask in self.columns.values())
+
+    def require_shapes(self, name: str, flat: Flat) -> None:
+        for key, (values, _) in flat.items():
+            held = self.columns.get(key, (values,))[0]
+            if held.shape[1:] != values.shape[1:] and not (held.dtype.hasobject or values.dtype.hasobject):
+                raise ValueError(
+                    f"{name}[{path_name(key[0])!r}] has shape {values.shape[1:]} in each row, but earlier rows have "
+                    f"{held.shape[1:]}; keep the shape, or use another key"
+                )
+
+    def admit(self, flat: Flat) -> Flat:
+        """Add or widen columns to hold `flat`, and return it in the form that `write` takes."""
+        fitted = flat
+        for key, (values, mask) in flat.items():
+            if key not in self.columns:
+                self.columns[key] = zeros(self.size, values.shape[1:], values.dtype), zeros(self.size, (), bool)
+            held, present = self.columns[key]
+            if held.dtype != values.dtype or held.shape[1:] != values.shape[1:]:
+                held, values = unified([(held, present), (values, mask)])
+                self.columns[key] = held, present
+                fitted = {**fitted, key: (values, mask)}
+        return fitted
+
+    def write(self, where: slice | np.ndarray, flat: Flat) -> None:
+        for key, (values, mask) in self.columns.items():
+            if key in flat:
+                values[where], mask[where] = flat[key]
+            else:
+                mask[where] = False
+
+    def view(self, where: slice | np.ndarray) -> Flat:
+        """Rows to pass on to another table, as they lie."""
+        return sliced(self.columns, where)
+
+    def read(self, slots: np.ndarray, valid: np.ndarray | None = None) -> Flat:
+        return {key: self.read_column(key, slots, valid) for key in self.columns}
+
+    def read_column(
+        self, key: Key, slots: np.ndarray, valid: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values, mask = (array.take(slots, 0) for array in self.columns[key])
+        if valid is not None:
+            mask &= valid
+        if not mask.all():
+            blank(values, ~mask)
+        return detached(values), mask
+
+    def moved(self, size: int, old: np.ndarray, new: np.ndarray) -> SparseColumns:
+        table = SparseColumns(size)
+        table.write(new, table.admit(self.view(old)))
+        return table

@@ -1,0 +1,234 @@
+"""The store under every buffer: a ring of rows, the pools of frames they point to, and the ways to write to them.
+
+It has no lock and checks no arguments: the buffer's core does both.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from vecenv.buffers.flat import Flat, sliced
+from vecenv.buffers.ring.fast_append import FastAppend
+from vecenv.buffers.ring.frames import FramePool, LeafGroup, StackedFramePool, pieces
+from vecenv.buffers.ring.rows import MID_EPISODE, Rows, opaque
+from vecenv.buffers.ring.steps import Envs, Steps
+from vecenv.buffers.ring.streams import Streams
+from vecenv.buffers.values import equal_rows
+from vecenv.layout import Layout
+
+Leaving = Callable[[np.ndarray], object] | None  # is told the ids of rows that are about to be evicted
+
+
+class Store:
+    def __init__(
+        self,
+        capacity: int,
+        observations: Layout,
+        actions: Layout,
+        groups: Sequence[LeafGroup],
+        *,
+        compress: bool = False,
+        folder: str | None = None,
+        grows: bool = False,
+    ) -> None:
+        self.observations, self.actions = observations, actions
+        self._grows = grows
+        self.rows = Rows(capacity, [group.stack for group in groups], self.actions)
+        self.sources: weakref.WeakSet[Streams] = weakref.WeakSet()  # weak: a dropped writer pins no frames
+        self.pools = [
+            (StackedFramePool if group.stack else FramePool)(
+                i, group, self.observations, self.rows, self.sources, compress, folder
+            )
+            for i, group in enumerate(groups)
+        ]
+        plain = all(layout.fixed and not layout.nested for layout in (self.observations, self.actions))
+        self.fast_append = FastAppend(self.rows, self.pools[0]) if plain and not groups[0].stack and not grows else None
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes + sum(pool.nbytes for pool in self.pools)
+
+    def new_streams(self) -> Streams:
+        streams = Streams(self.rows.record.dtype)
+        self.sources.add(streams)
+        return streams
+
+    def start(
+        self, streams: Streams, envs: Envs, obs: list[np.ndarray], info: Flat, mid_episode: np.ndarray | None
+    ) -> None:
+        env_ids, listed = envs
+        streams.steady = None
+        streams.enrol(listed)
+        places = streams.places(env_ids, listed)
+        frames = {pool.obs_field: pool.put(obs, len(listed)) for pool in self.pools}
+        if not streams.open.isdisjoint(listed):
+            streams.cut(list(streams.open.intersection(listed)))
+        streams.starting = True
+        for name, value in (*frames.items(), ("first", True), ("env_id", env_ids)):
+            streams.field[name][places] = value
+        if mid_episode is not None:
+            streams.field["previous"][places] = np.where(mid_episode, MID_EPISODE, streams.field["previous"][places])
+        if info or streams.info.columns:
+            streams.info.write(places, streams.info.admit(info))
+        streams.open.update(listed)
+
+    def resume(self, streams: Streams) -> None:
+        """After a load, let `add` recognise the rest of an unfinished episode, so as not to take it for a whole one."""
+        rows = self.rows
+        newest: dict[int, int] = {}  # env id -> the slot of its last row
+        for _, slots in rows.chunks(rows.oldest, rows.end):
+            env_ids, places = np.unique(rows.field["env_id"][slots[::-1]], return_index=True)
+            newest.update(zip(env_ids.tolist(), slots[::-1][places].tolist(), strict=True))
+        records = rows.record.take(np.array(list(newest.values()), np.int64))
+        records = records[~(records["terminated"] | records["truncated"])]
+        if listed := records["env_id"].tolist():
+            streams.enrol(listed)
+            held = streams.places(records["env_id"], listed)
+            for pool in self.pools:
+                streams.field[pool.obs_field][held] = records[pool.next_field]
+            streams.field["previous"][held] = MID_EPISODE
+            streams.open.update(listed)
+
+    def append(self, streams: Streams, steps: Steps, leaving: Leaving) -> np.ndarray:
+        """Store one step of each of some open streams."""
+        rows, values, drafted = self.rows, steps.values, streams.field
+        if steps.extras:
+            rows.sparse[2].require_shapes("extras", steps.extras)
+        if streams.version != rows.version:
+            streams.stamp(rows.version)
+        places = streams.places(steps.env_ids, steps.listed)
+        drafts = streams.raw[places]
+        for pool in self.pools:
+            values[pool.next_field] = pool.put(steps.next_obs, steps.count, drafts)
+        has_info = steps.next_info or streams.info.columns
+        ids = np.arange(rows.end, rows.end + steps.count)
+        try:
+            info = streams.info.view(places) if has_info else {}
+            self.commit(drafts, values, (info, steps.next_info, steps.extras), leaving)
+            for pool in self.pools:
+                drafted[pool.obs_field][places] = values[pool.next_field]
+            if has_info:
+                streams.info.write(places, streams.info.admit(steps.next_info))
+            streams.advance(places, ids, None if steps.done is None else steps.env_ids[steps.done])
+        except BaseException:
+            streams.cut(steps.listed)  # they may no longer match the rows, and must not be continued
+            raise
+        return ids
+
+    def extend(self, streams: Streams, steps: Steps, leaving: Leaving) -> np.ndarray:
+        """`add` for any number of steps of each env.
+
+        A write stores its frames before it evicts, so what does not fit goes in pieces: a pool never shrinks.
+        """
+        room = steps.count if self._grows else self.rows.capacity - len(self.rows)
+        piece = max(min(pool.spare for pool in self.pools) // 2, 8)
+        cuts = [0, *range(max(room, piece), steps.count, piece), steps.count]
+        start = self.rows.end
+        for part in itertools.starmap(slice, itertools.pairwise(cuts)):
+            self.add(streams, steps[part], leaving, True)
+        return np.arange(start, self.rows.end)
+
+    def add(self, streams: Streams, steps: Steps, leaving: Leaving, repeats: bool = False) -> np.ndarray:
+        """Store whole transitions, finding out which continue their env's last. With `repeats`, envs may recur."""
+        rows, ids = self.rows, np.arange(self.rows.end, self.rows.end + steps.count)
+        rows.sparse[2].require_shapes("extras", steps.extras)
+        streams.enrol(steps.listed)
+        places = np.asarray(streams.places(steps.env_ids, list(steps.listed)))
+        done = np.zeros(steps.count, bool) if steps.done is None else steps.done
+        earlier, newest = _order(steps.env_ids) if repeats else (None, slice(None))
+        source, previous = self._sources(streams, places, steps, done, earlier)
+        values, records = steps.values, np.zeros(steps.count, rows.record.dtype)
+        records["version"] = rows.version
+        values.update(previous=previous, first=(source == -2) | (previous == MID_EPISODE), env_id=steps.env_ids)
+        for pool in self.pools:
+            held = streams.field[pool.obs_field][places]
+            values[pool.obs_field], values[pool.next_field] = pool.pairs(steps.obs, steps.next_obs, held, source)
+        try:
+            self.commit(opaque(records), values, (steps.info or {}, steps.next_info, steps.extras), leaving)
+            places, env_ids = places[newest], steps.env_ids[newest]
+            for pool in self.pools:
+                streams.field[pool.obs_field][places] = values[pool.next_field][newest]
+            streams.field["previous"][places] = ids[newest]
+            streams.open.update(env_ids.tolist())
+            streams.open.difference_update(env_ids[done[newest]].tolist())
+        except BaseException:
+            streams.cut(list(set(steps.listed)))
+            raise
+        return ids
+
+    def _sources(
+        self, streams: Streams, places: np.ndarray, steps: Steps, done: np.ndarray, earlier: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each row, where its `obs` is already held (see `FramePool.pairs`), and the id that it links back to."""
+        expected = np.fromiter(map(streams.open.__contains__, steps.listed), bool, steps.count)
+        source, previous = np.full(steps.count, -2), streams.field["previous"][places]
+        waiting = (expected if earlier is None else expected & (earlier < 0)).nonzero()[0]
+        same = np.ones(len(waiting), bool)
+        for pool in self.pools:
+            some = None if len(waiting) == steps.count else waiting
+            same &= pool.holds(streams.field[pool.obs_field][places[waiting]], steps.obs, some)
+        source[waiting[same]] = -1
+        if earlier is not None:
+            later = (earlier >= 0).nonzero()[0]
+            previous[later], expected[later] = self.rows.end + earlier[later], ~done[earlier[later]]
+            later = later[expected[later]]
+            for before, after in zip(steps.next_obs, steps.obs, strict=True):
+                parts = [later[part] for part in pieces(len(later), after)]
+                later = np.concatenate([later[:0], *(p[equal_rows(before[earlier[p]], after[p])] for p in parts)])
+            source[later] = earlier[later]
+        previous[expected & (source == -2)] = -1  # a break in mid-episode is a cut
+        return source, previous
+
+    def commit(
+        self, records: np.ndarray, values: dict[str, np.ndarray], flats: Sequence[Flat], leaving: Leaving
+    ) -> None:
+        """Add rows whose frames are in the pools. `flats` are their infos, next infos and extras."""
+        rows, count = self.rows, len(records)
+        if self._grows and len(rows) + count > rows.capacity:
+            rows.grow(max(2 * rows.capacity, len(rows) + count))
+            for pool in self.pools:
+                pool.reserve(rows.capacity)
+        infos, next_infos, extras = rows.sparse
+        if any(flats) or infos.columns or next_infos.columns or extras.columns:
+            flats = infos.admit(flats[0]), next_infos.admit(flats[1]), extras.admit(flats[2])
+        else:
+            flats = ()
+        if leaving is None and rows.end % rows.capacity + count <= rows.capacity:
+            rows.write(records, values, flats)
+            return
+        low = 0
+        while low < count:
+            size = min(count - low, rows.capacity - rows.end % rows.capacity)
+            if leaving is not None and len(rows) + size > rows.capacity:
+                leaving(np.arange(rows.oldest, rows.end + size - rows.capacity))
+            part = slice(low, low + size)
+            some = {name: column[part] for name, column in values.items()}
+            rows.write(records[part], some, [sliced(flat, part) for flat in flats])
+            low += size
+
+    def clear(self) -> None:
+        """Drop every row. Open streams go on from where they are."""
+        self.rows.evict(self.rows.end)
+        self.discard_unused()
+
+    def discard_unused(self) -> None:
+        for pool in self.pools:
+            pool.discard_unused()
+
+    def close(self) -> None:
+        for pool in self.pools:
+            for storage in pool.storages:
+                storage.close()
+
+
+def _order(env_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:
+    """For each row, the row before it of the same env, or -1; and the last row of each env."""
+    order = np.argsort(env_ids, kind="stable")
+    same = env_ids[order[1:]] == env_ids[order[:-1]]
+    earlier = np.full(len(env_ids), -1)
+    earlier[order[1:][same]] = order[:-1][same]
+    return earlier, order[np.append(~same, True)]

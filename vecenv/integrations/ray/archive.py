@@ -1,0 +1,79 @@
+"""A sharded buffer's checkpoint: one file, with a header and each shard's own checkpoint as an array of bytes.
+
+The bytes pass through the caller a piece at a time, so nodes need no shared file system and nobody holds a whole shard
+twice. docs/sharded-replay.md specifies the format. A change to what is written needs a new `VERSION`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from vecenv.arguments import integer
+from vecenv.buffers.checkpoint import containers
+from vecenv.buffers.checkpoint import state as checkpoint
+from vecenv.buffers.config import Config
+from vecenv.integrations.ray.fleet import Fleet
+
+FORMAT, VERSION = "vecenv.ShardedReplay", 1
+_PIECE_BYTES = 8 << 20
+
+
+def write(path: str, fleet: Fleet, config: Config, state: dict[str, Any]) -> None:
+    save = secrets.token_hex(8)  # so that no piece is read from another save's snapshot
+    try:
+        snapshots = fleet.ask_all("snapshot", save, patient=True)
+        header = checkpoint.new_header(FORMAT, VERSION, checkpoint.options_of(config)) | {
+            "sizes": [snapshots[index][0] if index in snapshots else None for index in range(len(fleet.actors))],
+            "state": state | {"senders": max(senders for _, senders in snapshots.values())},
+        }
+        arrays = [
+            containers.Array(f"shards/{index}", (size,), np.dtype(np.uint8), _pieces(fleet, index, save, size))
+            for index, (size, _) in snapshots.items()
+        ]
+        containers.write_file(path, header, arrays)
+    finally:
+        for index in range(len(fleet.actors)):
+            fleet.call(index, "discard", save)
+
+
+def _pieces(fleet: Fleet, index: int, save: str, size: int) -> Iterator[np.ndarray]:
+    for start in range(0, size, _PIECE_BYTES):
+        yield fleet.result(index, fleet.call(index, "read", save, start, _PIECE_BYTES))
+
+
+class Archive:
+    """An open checkpoint. What is wrong with its content is a ValueError that names it."""
+
+    def __init__(self, path: str, files: contextlib.ExitStack, allow_pickle: bool) -> None:
+        self.explaining = functools.partial(checkpoint.explaining, repr(path))
+        self._allow_pickle = allow_pickle
+        file = files.enter_context(open(path, "rb"))  # noqa: SIM115
+        with self.explaining():
+            self._source = files.enter_context(containers.open_file(file))
+            header = self._source.header
+            try:
+                options = checkpoint.header_options(header, FORMAT, VERSION, allow_pickle)
+            except containers.Foreign:
+                raise checkpoint.Refused("was not saved by a ShardedReplay; try ReplayBuffer.load") from None
+            self.options, self.state = checkpoint.arguments(options), dict(header["state"])
+            self.sizes: list[int | None] = list(header["sizes"])
+            self.senders = integer("senders", self.state["senders"], 0)
+            for index, size in enumerate(self.sizes):
+                if size is not None:
+                    self._source.require(f"shards/{index}", (integer("a shard's size", size),), np.uint8)
+
+    def restore(self, fleet: Fleet, index: int, config: Config) -> Any:
+        """Send a shard its bytes, and return the call that loads them."""
+        pieces = self._source.read(f"shards/{index}", (self.sizes[index] or 0,), np.uint8)
+        while True:
+            with self.explaining():
+                piece = next(pieces, None)
+            if piece is None:
+                return fleet.call(index, "restore", config, self.senders, self._allow_pickle)
+            fleet.result(index, fleet.call(index, "write", piece[1], config.directory))

@@ -1,0 +1,304 @@
+"""The handle: what users call, in whichever process holds a copy of it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import operator
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv.arguments import integer, number
+from vecenv.buffers import Batch, Prioritized, ReplayBuffer
+from vecenv.buffers.config import Config, OnEvict, Path
+from vecenv.buffers.ring.reading import GAMMA
+from vecenv.buffers.samplers import Annealing, checked_priorities
+from vecenv.buffers.stats import ShardedStats, summed
+from vecenv.buffers.values import id_array
+from vecenv.errors import ShardLost
+from vecenv.integrations.ray import archive, draws
+from vecenv.integrations.ray.fleet import Fleet
+from vecenv.integrations.ray.limits import SharedGate
+from vecenv.integrations.ray.senders import Sender, ShardWriter
+from vecenv.integrations.ray.shard import Survey
+
+_CHUNK_BYTES, _CHUNK_STEPS = 2 << 20, 1024  # a default chunk is full at whichever comes first
+
+ActorOptions = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+
+class ShardedReplay:
+    """A `ReplayBuffer` in each of `num_shards` Ray actors, used as one. Pass this handle to any task or actor.
+
+    `capacity` is that of all the shards together, and `options` are `ReplayBuffer`'s. Row `id` is in shard
+    `id % num_shards`. The shards last until `close()`, or until the process that made them ends.
+
+    - `actor_options`: Ray's, for every shard or as a list. By default shards reserve no CPU and spread over the nodes.
+    - `chunk_size`: about how many steps a sender gathers for each shard before it sends them.
+    - `timeout`: seconds to wait for a shard to start or answer, or None for no limit.
+    """
+
+    def __init__(
+        self,
+        num_shards: int,
+        capacity: int,
+        observation_space: spaces.Space[Any],
+        action_space: spaces.Space[Any],
+        *,
+        actor_options: ActorOptions = None,
+        chunk_size: int | None = None,
+        timeout: float | None = 60,
+        **options: Any,
+    ) -> None:
+        options |= {"capacity": capacity, "observation_space": observation_space, "action_space": action_space}
+        each = self._configure(num_shards, options, chunk_size)
+        with self._starting(actor_options, timeout, {}) as fleet:
+            for index, call in enumerate([fleet.call(index, "create", own, 0) for index, own in enumerate(each)]):
+                fleet.result(index, call)
+
+    def _configure(self, num_shards: int, options: dict[str, Any], chunk_size: int | None) -> list[Config]:
+        """Check everything before an actor is started, and return each shard's options."""
+        self._num_shards = count = integer("num_shards", num_shards)
+        capacity, config = integer("capacity", options["capacity"], count), Config(**options)
+        self._config = dataclasses.replace(config, on_evict=None)  # it travels with every copy of the handle
+        default = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(config.step_bytes, 1)))
+        self._chunk_size = default if chunk_size is None else integer("chunk_size", chunk_size)
+        self._annealing = None if config.sampler is None else Annealing(config.sampler)
+        self._begin()
+        return [
+            dataclasses.replace(config, capacity=len(range(index, capacity, count)), seed=seed, limiter=None)
+            for index, seed in enumerate(np.random.default_rng(config.seed).integers(2**63, size=count).tolist())
+        ]
+
+    def _begin(self) -> None:
+        """What each copy of the handle has of its own."""
+        self._sender: Sender | None = None
+        self._lock = threading.Lock()
+        self._lost_updates = 0
+
+    @contextlib.contextmanager
+    def _starting(self, actor_options: ActorOptions, timeout: float | None, counts: dict[str, int]) -> Iterator[Fleet]:
+        timeout = None if timeout is None else number("timeout", timeout, 0, threading.TIMEOUT_MAX, above=True)
+        self._gate: SharedGate | None = None
+        self._fleet = Fleet.start(self._num_shards, actor_options, timeout)
+        try:
+            self._gate = None if self._config.limiter is None else SharedGate(self._config.limiter, counts)
+            yield self._fleet
+        except BaseException:
+            self.close()
+            raise
+
+    num_shards = property(lambda self: self._num_shards)
+    capacity = property(lambda self: self._config.capacity)
+    observation_space = property(lambda self: self._config.observation_space)
+    action_space = property(lambda self: self._config.action_space)
+    info_keys = property(lambda self: self._config.info_keys)
+    limiter = property(lambda self: self._config.limiter)
+    nbytes = property(lambda self: self.stats().nbytes)
+
+    @property
+    def sampler(self) -> Prioritized | None:
+        """Its `beta`, and the annealing of it, belong to this copy of the handle."""
+        return self._config.sampler
+
+    @property
+    def version(self) -> int:
+        """The learner's version, which it sets. Rows are stamped with it as they reach their shard."""
+        return int(max(self._fleet.ask_all("run", operator.attrgetter("version"), (), {}).values()))
+
+    @version.setter
+    def version(self, value: int) -> None:
+        self._fleet.change_all(setattr, "version", integer("version", value, 0, 2**62))
+
+    def __len__(self) -> int:
+        return sum(self._fleet.ask_all("run", len, (), {}).values())
+
+    def __repr__(self) -> str:
+        return f"<ShardedReplay of {self._num_shards} shards, capacity {self._config.capacity}>"
+
+    def writer(self) -> ShardWriter:
+        """A new sender, with streams and env ids of its own. This is what a `Collector` uses."""
+        self._fleet.require_open()
+        return ShardWriter(self._new_sender())
+
+    def extend(self, batch: Batch, priority: Any = None) -> np.ndarray:
+        """Store one-step transitions in time order, and return their ids: -1 for a row whose shard was lost meanwhile.
+
+        Each copy of the handle is one sender, whose episodes go on from one call to the next.
+        """
+        with self._lock:
+            if self._sender is None:
+                self._sender = self._new_sender()
+        return self._sender.deliver(batch, priority)
+
+    def sample(self, batch_size: int, *, n_step: int = 1, gamma: float = GAMMA) -> Batch:
+        """Draw n-step transitions, with the chances and weights that one buffer of all the rows would give.
+
+        The rows come grouped by shard.
+        """
+        batch_size = integer("batch_size", batch_size)
+        options = {"n_step": integer("n_step", n_step), "gamma": number("gamma", gamma, 0, 1)}
+        return self._draw("sample", batch_size, batch_size, options)
+
+    def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0, gamma: float = GAMMA) -> Batch:
+        """Draw sequences as a `ReplayBuffer` does. They cannot cross episodes, as the next is in another shard."""
+        batch_size, length = integer("batch_size", batch_size), integer("length", length)
+        options = {"length": length, "burn_in": integer("burn_in", burn_in, 0), "gamma": number("gamma", gamma, 0, 1)}
+        return self._draw("sample_sequences", batch_size, batch_size * length, options)
+
+    def can_sample(self, batch_size: int = 1) -> bool:
+        """Whether `sample(batch_size)` would return now, without waiting or raising."""
+        batch_size = integer("batch_size", batch_size)
+        if self._fleet.closed or (self._gate is not None and not self._gate.ask("can_sample", batch_size)):
+            return False
+        if not (enough := self._enough(self._surveys(batch_size), batch_size)) and self._gate is not None:
+            self._gate.ask("starve", 0)
+        return enough
+
+    def update_priorities(self, ids: Any, priorities: Any) -> None:
+        """Set rows' priorities. Ids that have left, or whose shard is lost, are skipped and counted."""
+        ids = id_array(ids)
+        values = checked_priorities("priorities", priorities, len(ids), self.sampler, self.capacity)
+        if len(ids) and ids.min() < 0:
+            raise IndexError(f"id {ids.min()} was never given to a row; leave out those for which extend returned -1")
+        shards = ids % self._num_shards
+        largest = self._fleet.ask("update", {i: (ids[shards == i], values[shards == i]) for i in self._fleet.live()})
+        draws.level(self._fleet, largest)
+        if len(largest) < self._num_shards:
+            self._lost_updates += int(np.count_nonzero(~np.isin(shards, list(largest))))
+
+    def ids(self) -> np.ndarray:
+        """The ids of all stored rows, ascending. Within a shard, that is oldest first."""
+        return np.sort(np.concatenate(list(self._fleet.ask_all("ids").values())))
+
+    def get(self, ids: Any, *, n_step: int = 1, gamma: float = GAMMA) -> Batch:
+        """The transitions that start at these rows, in this order. A row of a lost shard raises `ShardLost`."""
+        ids, n_step, gamma = id_array(ids), integer("n_step", n_step), number("gamma", gamma, 0, 1)
+        shards, fleet = ids % self._num_shards, self._fleet
+        live = fleet.live()
+        wanted = np.unique(shards).tolist() or live[:1]
+        calls = [(index, fleet.call(index, "get", ids[shards == index], n_step, gamma)) for index in wanted]
+        batch = Batch.concatenate(fleet.result(index, call) for index, call in calls)
+        return draws.reordered(batch, shards.argsort(kind="stable").argsort())
+
+    def stats(self) -> ShardedStats:
+        """`ReplayBuffer`'s figures over the shards that are left, with `shards`, `lost` and `lost_updates`."""
+        shards = self._fleet.ask_all("run", ReplayBuffer.stats, (), {})
+        beta = None if self._annealing is None else self._annealing.beta()
+        return summed(shards, beta=beta, lost=dict(self._fleet.lost), lost_updates=self._lost_updates)
+
+    def map_shards(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[int, Any]:
+        """Run `function(buffer, *args, **kwargs)` on each shard's `ReplayBuffer`, where it is, with no time limit.
+
+        The results, by shard, are the caller's own. A lost shard has none. The function sees the shard's own ids.
+        """
+        if not callable(function):
+            raise TypeError(f"function must take a shard's ReplayBuffer, such as len, got {function!r}")
+        return copy.deepcopy(self._fleet.ask_all("run", function, args, kwargs, patient=True))
+
+    def clear(self) -> None:
+        """Evict every row. Ids go on counting, open episodes go on, and a limiter starts afresh."""
+        self._fleet.change_all(ReplayBuffer.clear, patient=True)
+        if self._gate is not None:
+            self._gate.ask("reset", {})
+
+    def save(self, path: Path) -> None:
+        """Write one file on this machine, atomically. Senders may go on meanwhile; a lost shard is left out."""
+        state = {
+            "version": self.version,
+            "annealing": None if self._annealing is None else self._annealing.state(),
+            "limiter": {} if self._gate is None else self._gate.ask("counts"),
+        }
+        archive.write(os.fsdecode(path), self._fleet, self._config, state)
+
+    @classmethod
+    def load(
+        cls,
+        path: Path,
+        *,
+        directory: Path | None = None,
+        on_evict: OnEvict = None,
+        allow_pickle: bool = False,
+        actor_options: ActorOptions = None,
+        chunk_size: int | None = None,
+        timeout: float | None = 60,
+    ) -> ShardedReplay:
+        """The buffer that was saved, in new actors, with every segment cut. It draws the same batches."""
+        self = cls.__new__(cls)
+        with contextlib.ExitStack() as files:
+            saved = archive.Archive(os.fsdecode(path), files, allow_pickle)
+            options = saved.options | {"directory": directory, "on_evict": on_evict}
+            each = self._configure(len(saved.sizes), options, chunk_size)
+            with saved.explaining():
+                state = saved.state
+                if self._annealing is not None:
+                    self._annealing.restore(**state["annealing"])
+                counts = {name: integer(name, count, 0) for name, count in state["limiter"].items()}
+                version = integer("version", state["version"], 0, 2**62)
+            with self._starting(actor_options, timeout, counts) as fleet:
+                calls = []
+                for index, own in enumerate(each):
+                    if saved.sizes[index] is None:
+                        warnings.warn(ShardLost(f"shard {index} was lost before the save, and starts empty"), None, 2)
+                        calls.append((index, fleet.call(index, "create", own, saved.senders)))
+                        calls.append((index, fleet.call(index, "run", setattr, ("version", version), {})))
+                    else:
+                        calls.append((index, saved.restore(fleet, index, own)))
+                for index, call in calls:
+                    fleet.result(index, call, patient=True)
+        return self
+
+    def close(self) -> None:
+        """End the shards, for every copy of the handle, and drop their rows. Ray is left running."""
+        if self._gate is not None and not self._fleet.closed:
+            self._gate.close()
+        self._fleet.close()
+
+    def __enter__(self) -> ShardedReplay:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_sender", "_lock")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._begin()
+
+    def _new_sender(self) -> Sender:
+        return Sender(self._fleet, self._gate, self._config, self._chunk_size)
+
+    def _draw(self, method: str, count: int, steps: int, options: dict[str, Any]) -> Batch:
+        self._fleet.require_open()
+        if self._gate is None:
+            return self._draw_now(method, count, options)
+        with self._gate.sampling(steps) as worth_waiting:
+            while True:
+                surveys = self._surveys(count)
+                if self._enough(surveys, count) or not worth_waiting(sum(each.received for each in surveys)):
+                    return self._draw_now(method, count, options)
+                time.sleep(0.005)
+
+    def _draw_now(self, method: str, count: int, options: dict[str, Any]) -> Batch:
+        batch, masses, lowest = draws.draw(self._fleet, self.sampler is not None, method, count, options)
+        if self._annealing is not None:
+            batch.weight = self._annealing.weigh(masses, lowest)
+        return batch
+
+    def _surveys(self, count: int) -> list[Survey]:
+        return list(self._fleet.ask_all("survey", count).values())
+
+    def _enough(self, surveys: list[Survey], count: int) -> bool:
+        # The limiter has seen `min_size` steps go by, but one shard alone may have got them, and evicted some.
+        needed = 1 if self.limiter is None else min(self.limiter.min_size, self.capacity // self._num_shards)
+        return sum(each.room for each in surveys) >= count and sum(each.stored for each in surveys) >= needed

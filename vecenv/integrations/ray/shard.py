@@ -1,0 +1,192 @@
+"""The actor that holds one shard. It runs one call at a time, each caller's in order, so it needs no lock.
+
+A row's id in the whole is `its id in the shard * num_shards + the shard's index`. Ids cross this class in that form.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import IO, Any, cast
+
+import numpy as np
+
+from vecenv import system
+from vecenv.buffers import Batch, ReplayBuffer
+from vecenv.buffers.base import core_of
+from vecenv.buffers.chunks import Chunk, ChunkReceiver
+from vecenv.buffers.config import Config, OnEvict
+from vecenv.buffers.core import ReplayCore, require_held
+from vecenv.buffers.samplers import masses_of
+
+ENV_BITS = 32  # a stored env id is `sender << ENV_BITS | env id`
+
+
+@dataclass
+class Survey:
+    """What a handle needs to know of a shard to share out a draw."""
+
+    stored: int
+    received: int  # steps that have reached this actor, refused ones included
+    eligible: int
+    total: float  # the eligible rows' mass
+    lowest: float  # the smallest of their masses
+    largest: float  # the priority that new rows get
+    room: int  # how many of the draws asked about it could make
+
+
+class Shard:
+    buffer: ReplayBuffer  # from `create` or `restore`, whose errors, unlike a constructor's, reach the caller
+
+    def __init__(self, index: int, count: int) -> None:
+        self._index, self._count = index, count
+        self._senders = 0  # above `sender // count` of every sender that was enrolled or heard here
+        self._received = 0
+        self._receivers: dict[int, ChunkReceiver] = {}  # by sender
+        self._file: IO[bytes] | None = None  # a checkpoint on its way out or in
+        self._save: str | None = None  # the token of the save that it is for
+
+    def host(self) -> str:
+        return socket.gethostname()
+
+    def create(self, config: Config, senders: int) -> None:
+        self.buffer = ReplayBuffer(**replace(config, on_evict=self._evictor(config.on_evict)).arguments())
+        self._senders = senders
+
+    def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return function(self.buffer, *args, **kwargs)
+
+    # Adding
+
+    def enrol(self) -> int:
+        """A number for a new sender, which no other shard can give."""
+        self._senders += 1
+        return (self._senders - 1) * self._count + self._index
+
+    def store(self, sender: int, chunk: Chunk, priorities: np.ndarray | None) -> np.ndarray:
+        self._senders = max(self._senders, sender // self._count + 1)
+        self._received += len(chunk)
+        if sender not in self._receivers:
+            self._receivers[sender] = ChunkReceiver(self._core, sender << ENV_BITS)
+        return self._outer(self._receivers[sender].add(chunk, priorities))
+
+    def forget(self, sender: int) -> None:
+        self._receivers.pop(sender, None)
+
+    # Reading
+
+    def survey(self, count: int) -> Survey:
+        buffer, sampler, room = self.buffer, self._core.sampler, count
+        if not buffer.can_sample(count):
+            room = bisect.bisect_left(range(1, count), True, key=lambda some: not buffer.can_sample(some))
+        return Survey(len(buffer), self._received, sampler.eligible(), *sampler.mass(), room)
+
+    def offer(self, count: int) -> tuple[Survey, int]:
+        """A survey, and a seed to share out the draw with. Copies of a handle would repeat a generator of its own."""
+        return self.survey(count), int(self._core.rng.integers(2**63))
+
+    def draw(self, method: str, count: int, options: dict[str, Any]) -> tuple[Batch, np.ndarray, float] | None:
+        """Up to `count` rows, their masses, and the shard's lowest mass. Others may have drawn since the survey."""
+        survey, settings = self.survey(count), self.buffer.sampler
+        if not survey.room:
+            return None
+        batch = getattr(self.buffer, method)(survey.room, **options)
+        masses = np.ones(survey.room)
+        if settings is not None:
+            masses = masses_of(self._core.tree.priorities[batch.id % self.buffer.capacity], settings)
+        return _renumbered(batch, self._index, self._count), masses, survey.lowest
+
+    def ids(self) -> np.ndarray:
+        return self._outer(self.buffer.ids())
+
+    def get(self, ids: np.ndarray, n_step: int, gamma: float) -> Batch:
+        require_held(ids, self._stored(), "the shard")
+        return _renumbered(self.buffer.get(ids // self._count, n_step=n_step, gamma=gamma), self._index, self._count)
+
+    def update(self, ids: np.ndarray, priorities: np.ndarray) -> float:
+        stored = self._stored()
+        require_held(ids[ids >= stored.start], stored, "the shard")  # the buffer counts those that have left
+        self.buffer.update_priorities(ids // self._count, priorities)
+        return self._core.tree.largest
+
+    def lift(self, largest: float) -> None:
+        """Give rows from now on another shard's largest priority."""
+        tree = self._core.tree
+        tree.catch_up()
+        tree.largest = max(tree.largest, largest)
+
+    @property
+    def _core(self) -> ReplayCore:
+        return core_of(self.buffer)
+
+    def _outer(self, ids: np.ndarray) -> np.ndarray:
+        return ids * self._count + self._index
+
+    def _stored(self) -> range:
+        rows = self._core.store.rows
+        return range(rows.oldest * self._count + self._index, rows.end * self._count + self._index, self._count)
+
+    def _evictor(self, on_evict: OnEvict) -> OnEvict:
+        return None if on_evict is None else functools.partial(_report, on_evict, self._index, self._count)
+
+    # Checkpoints pass through a temporary file on this node, a piece at a time.
+
+    def snapshot(self, save: str) -> tuple[int, int]:
+        """Make a checkpoint for `read`, and return its size and the count of senders."""
+        self.discard(self._save)
+        with tempfile.TemporaryDirectory(dir=self._core.config.directory) as folder:
+            self.buffer.save(path := os.path.join(folder, "shard"))
+            self._file, self._save = open(path, "rb"), save  # noqa: SIM115  (`discard` closes it)
+            return os.path.getsize(path), self._senders
+
+    def read(self, save: str, start: int, size: int) -> np.ndarray:
+        if self._file is None or save != self._save:
+            raise RuntimeError("another handle's save took this one's place; save from one handle at a time")
+        return np.frombuffer(system.read_at(self._file.fileno(), size, start), np.uint8)
+
+    def write(self, piece: np.ndarray, directory: str | None) -> None:
+        if self._file is None:
+            if directory is not None:
+                os.makedirs(directory, exist_ok=True)
+            self._file = tempfile.NamedTemporaryFile(dir=directory)  # noqa: SIM115  (`discard` closes it)
+        self._file.write(piece.data)
+        self._file.flush()
+
+    def restore(self, config: Config, senders: int, allow_pickle: bool) -> None:
+        try:
+            self.buffer = ReplayBuffer.load(
+                cast(IO[bytes], self._file).name,
+                directory=config.directory,
+                on_evict=self._evictor(config.on_evict),
+                allow_pickle=allow_pickle,
+            )
+        finally:
+            self.discard()
+        self._senders = senders
+        self._core.streams.cut()  # no sender outlives a load
+
+    def discard(self, save: str | None = None) -> None:
+        if self._file is not None and save == self._save:
+            self._file.close()
+            self._file = None
+
+    def close(self) -> None:
+        self.discard(self._save)
+        if hasattr(self, "buffer"):
+            self.buffer.close()
+
+
+def _renumbered(batch: Batch, index: int, count: int) -> Batch:
+    batch.id = batch.id * count + index
+    if batch.step_id is not None:
+        batch.step_id = np.where(batch.mask, batch.step_id * count + index, -1)
+    return batch
+
+
+def _report(on_evict: Callable[[Batch], object], index: int, count: int, batch: Batch) -> None:
+    on_evict(_renumbered(batch, index, count))
