@@ -9,12 +9,14 @@ from pathlib import Path
 
 import psutil
 
+from vecenv import system
+
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(system.allowed_cores()) or os.cpu_count() or 1
     for group in _groups("cpu"):
         quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
         if quota and quota[0].isdigit():

@@ -1,4 +1,4 @@
-"""Release 0.1's names for modules that now lie elsewhere. Its pickles, and programs that import them, still work."""
+"""Release 0.1's names for modules that lie elsewhere. Its pickles name them, and its programs may import them."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import sys
 import types
 
 from vecenv.collection import collector, policies, stats
-from vecenv.runner import backends, lifecycle
-
-_MOVED = {"backends": backends, "collector": collector, "policies": policies, "tally": stats, "lifecycle": lifecycle}
+from vecenv.runner import backends
+from vecenv.runner.stepper import EpisodeOver
 
 
 def register() -> None:
-    package = sys.modules["vecenv"]
-    module: types.ModuleType
-    for name, module in _MOVED.items():
+    lifecycle = types.ModuleType("vecenv.lifecycle")
+    vars(lifecycle).update(_EpisodeOver=EpisodeOver)
+    moved = {"backends": backends, "collector": collector, "policies": policies, "tally": stats, "lifecycle": lifecycle}
+    for name, module in moved.items():
         sys.modules[f"vecenv.{name}"] = module
-        setattr(package, name, module)
+        setattr(sys.modules["vecenv"], name, module)

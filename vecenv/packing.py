@@ -1,7 +1,7 @@
-"""Users' objects on their way between an env and the caller, sealed so that neither side can change the other's.
+"""Users' objects on their way between an env and the caller, packed so that neither side can change the other's.
 
-A parcel is `bytes` when it crosses a process border and a 1-tuple holding a copy when it does not. Sealing values one
-by one lets a failure name the value, and keeps the message around them down to plain types.
+A packed value is `bytes` when it crosses a process border and a 1-tuple holding a copy when it does not. Packing values
+one by one lets a failure name the value, and keeps the message around them down to plain types.
 """
 
 from __future__ import annotations
@@ -50,10 +50,25 @@ def pack_data(value: Any) -> Packed:
     return (copy_data(value),)
 
 
-def unpack(parcel: Packed) -> Any:
-    if isinstance(parcel, tuple):
-        return parcel[0]
-    return _KeepClasses(io.BytesIO(parcel)).load() if b"_class_setstate" in parcel else pickle.loads(parcel)
+def pack_of_env(pack: Packer, value: Any, env_id: int, what: str, advice: str = "") -> Packed:
+    """`pack`, with a failure that names the env and the value."""
+    try:
+        return pack(value)
+    except Exception as error:
+        raise Unsendable(env_id, what, error, advice) from error
+
+
+def unpack_of_env(packed: Packed, env_id: int, what: str, advice: str = "") -> Any:
+    try:
+        return unpack(packed)
+    except Exception as error:
+        raise Unsendable(env_id, what, error, advice) from error
+
+
+def unpack(packed: Packed) -> Any:
+    if isinstance(packed, tuple):
+        return packed[0]
+    return _KeepClasses(io.BytesIO(packed)).load() if b"_class_setstate" in packed else pickle.loads(packed)
 
 
 class _KeepClasses(pickle.Unpickler):

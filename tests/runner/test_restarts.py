@@ -160,7 +160,7 @@ def test_the_usual_step_after_a_fatal_call_is_not_given_the_rebuilds_reply(build
     with pytest.warns(RuntimeWarning, match="restarting"), pytest.raises(vecenv.WorkerDied):
         envs.call_at([3], "poke")
     # As after any quick call, so that the new worker answers through its mailbox.
-    waiter = envs._pool.crew._waiter
+    waiter = envs._dispatcher.backend._processes._waiter
     waiter._watch(True)
     assert eventually(waiter._unread)
     obs, _, _, truncated, info = envs.step(actions)

@@ -13,8 +13,8 @@ import pytest
 import vecenv
 from tests.envs import Parent, counters, one_faulty
 from tests.ray_cluster import add_node, private_home
+from tests.runner.test_faults import FAULTS
 from tests.support import alive, eventually, printed, run_script
-from tests.test_faults import FAULTS
 
 pytestmark = [pytest.mark.xdist_group("ray"), pytest.mark.usefixtures("cluster")]
 

@@ -16,8 +16,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments, infos
 from vecenv.buffers import RolloutBuffer
-from vecenv.collection import autoreset as borders
-from vecenv.collection import probing
+from vecenv.collection import autoreset, probing
 from vecenv.collection.policies import Context, Decision, RandomActions, checked, take_rows
 from vecenv.collection.recorder import Recorder
 from vecenv.collection.stats import CollectStats, Tally
@@ -246,8 +245,8 @@ class Collector:
         mixed: dict[str, Any] = {}
         if self._recorder.stores_info or self._pass_context:  # else nobody will read it
             new = {row: infos.row(info, n) for n, row in enumerate(rows.tolist())}
-            mixed = borders.patched_info(ready.info, len(ready.ids), new)
-        return borders.patched(layout, obs, rows, fresh), mixed
+            mixed = autoreset.patched_info(ready.info, len(ready.ids), new)
+        return autoreset.patched(layout, obs, rows, fresh), mixed
 
     def _start_segments(self, ids: np.ndarray, obs: Any, info: dict[str, Any]) -> None:
         """Give the writer the observations that it does not have, before the policy can modify them."""
@@ -306,12 +305,12 @@ class Collector:
         """Under SAME_STEP: the batch and info that end the steps, a function for last infos, and the resets' info."""
         if "final_obs" not in info:
             raise ValueError(f"{self.envs} says that it resets in the same step, but its info has no 'final_obs'")
-        rest, last_info = borders.split_info(info)
+        rest, last_info = autoreset.split_info(info)
         next_info: dict[str, Any] = {}
         if self._recorder.writer is not None:
-            obs = borders.with_final_obs(self._observations, obs, info["final_obs"], finished)
+            obs = autoreset.with_final_obs(self._observations, obs, info["final_obs"], finished)
         if self._recorder.stores_info:
-            next_info = borders.patched_info(rest, count, {row: last_info(row) for row in finished.tolist()})
+            next_info = autoreset.patched_info(rest, count, {row: last_info(row) for row in finished.tolist()})
         return obs, next_info, last_info, rest
 
     def _note_restarts(self, ids: np.ndarray, info: dict[str, Any]) -> np.ndarray | None:

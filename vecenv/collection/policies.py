@@ -12,6 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from vecenv import infos
 from vecenv.layout import Layout, Misfit, object_array
+from vecenv.tensors import to_numpy
 
 
 @dataclass
@@ -36,7 +37,7 @@ def checked(answer: Any, actions: Layout, ids: np.ndarray) -> Decision:
     action, extras = (answer.action, answer.extras) if isinstance(answer, Decision) else (answer, None)
     try:
         parts = zip(actions.leaves, actions.flatten(action), strict=True)
-        columns = [_as_array(part) if leaf.fixed else object_array(part) for leaf, part in parts]
+        columns = [np.asarray(to_numpy(part)) if leaf.fixed else object_array(part) for leaf, part in parts]
         for leaf, column in zip(actions.leaves, columns, strict=True):
             if column.shape != (shape := (len(ids), *leaf.shape)):
                 raise Misfit(leaf.path, f"shape {shape}, one row for each row of obs", f"shape {column.shape}")
@@ -51,10 +52,6 @@ def take_rows(decision: Decision, actions: Layout, rows: np.ndarray) -> Decision
     """Some rows of a decision, as copies."""
     extras = None if decision.extras is None else infos.take(decision.extras, rows)
     return Decision(actions.take(decision.action, rows), extras)
-
-
-def _as_array(part: Any) -> np.ndarray:
-    return np.asarray(part.detach().cpu() if hasattr(part, "detach") else part)
 
 
 def _check_extras(extras: Any, rows: int, name: str = "extras") -> None:

@@ -1,5 +1,6 @@
 """Infos: Gymnasium's vector form, and how they travel from the envs to it."""
 
-from vecenv.infos.wire import as_pack, from_rows, merge, pack, row, split, take
+from vecenv.infos.vector import from_rows, merge, row, split, take
+from vecenv.infos.wire import pack, reporters
 
-__all__ = ["as_pack", "from_rows", "merge", "pack", "row", "split", "take"]
+__all__ = ["from_rows", "merge", "pack", "reporters", "row", "split", "take"]

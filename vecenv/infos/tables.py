@@ -1,7 +1,7 @@
 """The short way for infos that repeat: every env reports the same keys, each with a number of the same type.
 
 Atari's and MuJoCo's do, on every step. A group then sends a `Table`, which is one row of bytes for each env under a
-header that both sides have cached. Any other infos, and tables that do not agree, take the long way in `infos.py`.
+header that both sides have cached. Any other infos, and tables that do not agree, take the long way in `wire.py`.
 """
 
 from __future__ import annotations
@@ -78,6 +78,11 @@ def columns(table: Table) -> tuple[list[int], dict[str, tuple[type, np.ndarray]]
     ids, keys, kinds, dtype = _read(table[0])
     records = np.frombuffer(table[1], dtype)
     return list(ids), {key: (kind, records[key]) for key, kind in zip(keys, kinds, strict=True)}
+
+
+def reporters(table: Table, key: str) -> list[int]:
+    ids, keys, _, _ = _read(table[0])
+    return list(ids) if key in keys else []
 
 
 @functools.lru_cache(1024)

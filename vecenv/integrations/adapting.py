@@ -21,9 +21,7 @@ def start(
         raise TypeError(
             f"autoreset_mode={options['autoreset_mode']!r} cannot be set: the adapter needs {mode.name}. Leave it out"
         )
-    runner = runner_class(backend)(env_fns, autoreset_mode=mode, **options)
-    runner._pool.merge_infos = infos.split
-    return runner
+    return runner_class(backend)(env_fns, autoreset_mode=mode, info_format=infos.split, **options)
 
 
 def own_infos(info: dict[str, Any], rows: int) -> list[dict[Any, Any]]:

@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv import arguments, buffers
 from vecenv.integrations import adapting
 from vecenv.layout import Layout
+from vecenv.runner.vector_env import calls_of
 
 arguments.require("stable_baselines3", "sb3", "vecenv.integrations.sb3")
 
@@ -53,6 +54,7 @@ class VecEnv(vec_env.VecEnv):
         if (keys := arguments.info_key_set(options.get("info_keys", "all"))) is not None:
             options["info_keys"] = keys | {"episode", "is_success"}  # what SB3's logs are made of
         self._runner = runner = adapting.start(env_fns, backend, AutoresetMode.SAME_STEP, options)
+        self._calls = calls_of(runner)
         try:
             super().__init__(runner.num_envs, runner.single_observation_space, runner.single_action_space)
         except BaseException:
@@ -107,18 +109,18 @@ class VecEnv(vec_env.VecEnv):
         return self._runner.has_attr(attr_name)
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
-        return list(self._runner._apply(self._ids(indices), attr_name, adapting.get_attr, attr_name))
+        return list(self._calls.apply(self._ids(indices), attr_name, adapting.get_attr, attr_name))
 
     def set_attr(self, attr_name: str, value: Any, indices: Indices = None) -> None:
         """As in SB3, this sets the outermost wrapper's attribute, which an inner env does not see."""
-        self._runner._assign(adapting.set_outermost, attr_name, value, self._ids(indices), broadcast=True)
+        self._calls.assign(self._ids(indices), attr_name, adapting.set_outermost, value, broadcast=True)
 
     def env_method(self, method_name: str, *args: Any, indices: Indices = None, **kwargs: Any) -> list[Any]:
         ids = self._ids(indices)
-        return list(self._runner._apply(ids, method_name, adapting.call_method, method_name, args, kwargs))
+        return list(self._calls.apply(ids, method_name, adapting.call_method, method_name, args, kwargs))
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
-        return list(self._runner._apply(self._ids(indices), "env_is_wrapped", adapting.is_wrapped, wrapper_class))
+        return list(self._calls.apply(self._ids(indices), "env_is_wrapped", adapting.is_wrapped, wrapper_class))
 
     def _ids(self, indices: Indices) -> list[int] | None:
         """SB3 indexes a list, so -1 is the last env."""

@@ -13,8 +13,8 @@ from gymnasium.vector import AutoresetMode
 from vecenv import arguments
 from vecenv.integrations import adapting
 from vecenv.layout import Layout, Misfit, object_array
-from vecenv.runner.lifecycle import check_factories
-from vecenv.runner.resets import seeds_by_env
+from vecenv.runner.inputs import check_factories, seeds_by_env
+from vecenv.runner.vector_env import calls_of
 from vecenv.tensors import to_numpy
 
 arguments.require("tianshou", "tianshou", "vecenv.integrations.tianshou")
@@ -55,6 +55,7 @@ class VectorEnv(venvs.BaseVectorEnv):
         if self.is_async:
             options.setdefault("num_workers", count)
         self._runner = runner = adapting.start(env_fns, backend, AutoresetMode.DISABLED, options)
+        self._calls = calls_of(runner)
         if isinstance(runner.single_observation_space, gym.spaces.Tuple):
             runner.close()
             raise TypeError(
@@ -81,17 +82,17 @@ class VectorEnv(venvs.BaseVectorEnv):
         return self._runner.closed
 
     def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
-        return list(self._runner._apply(self._ids(id), key, adapting.get_attr, key))
+        return list(self._calls.apply(self._ids(id), key, adapting.get_attr, key))
 
     def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
-        self._runner._assign(adapting.set_unwrapped, key, value, self._ids(id), broadcast=True)
+        self._calls.assign(self._ids(id), key, adapting.set_unwrapped, value, broadcast=True)
 
     def seed(self, seed: int | list[int] | None = None) -> list[Any]:
         """Seed env i and its action space with `seed + i`. An env with no `seed` method is reset to do so."""
         results, by_reset = [], {}
         for i, one in seeds_by_env(seed, self._all).items():
             self.action_space[i].seed(one)
-            ((has_method, result),) = self._runner._apply([i], "seed", adapting.seed_by_method, one)
+            ((has_method, result),) = self._calls.apply([i], "seed", adapting.seed_by_method, one)
             results.append(result if has_method else [one])
             if not has_method:
                 by_reset[i] = one

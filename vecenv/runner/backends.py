@@ -1,4 +1,4 @@
-"""The four runners and `make`. Each runner only chooses a kind of worker."""
+"""The four runners and `make`. Each runner only chooses a backend."""
 
 from __future__ import annotations
 
@@ -12,12 +12,10 @@ from gymnasium.envs.registration import EnvSpec
 
 from vecenv import arguments
 from vecenv.runner.vector_env import VectorEnv
-from vecenv.workers.base import Crew
-from vecenv.workers.local import DummyCrew
+from vecenv.workers.base import Backend
+from vecenv.workers.local import LocalBackend
 from vecenv.workers.options import Options
-from vecenv.workers.process.backend import SubprocCrew
-from vecenv.workers.process.mixed import MixedCrew
-from vecenv.workers.process.shmem import ShmemCrew
+from vecenv.workers.process.backend import ProcessBackend
 
 # Packages that register their ids only when they are imported.
 _REGISTERED_BY = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
@@ -26,20 +24,21 @@ _REGISTERED_BY = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigri
 class DummyVectorEnv(VectorEnv):
     """All envs in this process, one after another: for debugging, and for envs too cheap to send anywhere."""
 
-    def _crew(self, options: Options) -> Crew:
-        return DummyCrew(self.env_fns, options)
+    def _make_backend(self, options: Options) -> Backend:
+        self._backend = LocalBackend(self.env_fns, options)
+        return self._backend
 
     @property
     def envs(self) -> list[gym.Env[Any, Any]]:
         """The envs themselves, as in `SyncVectorEnv`."""
-        return list(self._pool.crew.workers[0].group.envs)
+        return list(self._backend.envs)
 
 
 class SubprocVectorEnv(VectorEnv):
     """Envs in worker processes, with actions and results sent over sockets."""
 
-    def _crew(self, options: Options) -> Crew:
-        return SubprocCrew(self.env_fns, options)
+    def _make_backend(self, options: Options) -> Backend:
+        return ProcessBackend(self.env_fns, options, shared=False)
 
 
 class ShmemVectorEnv(VectorEnv):
@@ -57,8 +56,8 @@ class ShmemVectorEnv(VectorEnv):
         self._caller_steps = caller_steps
         super().__init__(env_fns, **options)
 
-    def _crew(self, options: Options) -> Crew:
-        return (MixedCrew if self._caller_steps else ShmemCrew)(self.env_fns, options)
+    def _make_backend(self, options: Options) -> Backend:
+        return ProcessBackend(self.env_fns, options, shared=True, caller_steps=self._caller_steps)
 
 
 class RayVectorEnv(VectorEnv):
@@ -81,11 +80,11 @@ class RayVectorEnv(VectorEnv):
         self._placement_timeout = placement_timeout
         super().__init__(env_fns, **options)
 
-    def _crew(self, options: Options) -> Crew:
+    def _make_backend(self, options: Options) -> Backend:
         arguments.require("ray", "ray", "RayVectorEnv")
-        from vecenv.workers.ray.backend import RayCrew
+        from vecenv.workers.ray.backend import RayBackend
 
-        return RayCrew(self.env_fns, options, self._actor_options, self._placement_timeout)
+        return RayBackend(self.env_fns, options, self._actor_options, self._placement_timeout)
 
 
 BACKENDS: dict[str, type[VectorEnv]] = {

@@ -1,100 +1,101 @@
-"""The part of a runner that reaches the attributes and methods of its envs."""
+"""Reaching the attributes and methods of envs that live in workers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
+from vecenv import arguments
 from vecenv.packing import Packed
-from vecenv.runner.dispatcher import Job
-from vecenv.runner.lifecycle import EnvIds, Lifecycle
-from vecenv.workers.env_group import CALL, PHASES, RENDER
-from vecenv.workers.results import SPARE
+from vecenv.runner import inputs
+from vecenv.runner.dispatcher import Dispatcher, Job
+from vecenv.runner.inputs import EnvIds
+from vecenv.workers.protocol import Call, Phase, Request, Verb
 
 
-class Calls(Lifecycle):
-    @property  # type: ignore[misc]
-    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
-        return self.get_attr("np_random")
+class Calls:
+    """In every method, `env_ids` of None means all the envs, and `name` is what errors call the operation."""
 
-    @property
-    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
-        return self.get_attr("np_random_seed")
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """Each env's attribute `name`, found through its wrappers, and called with the arguments if it is callable."""
-        return self._apply(None, name, _call, name, args, kwargs)
+    def apply(self, env_ids: EnvIds, name: str, function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
+        """`function(env, *args)` for each env."""
+        return self.result(self._dispatcher.wait(self.start(env_ids, name, function, args)), name)
 
-    def call_at(self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        return self._apply(env_ids, name, _call, name, args, kwargs)
-
-    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._defer("call", self._start_apply(None, name, (_call, (name, args, kwargs), {}), {}))
-        self._pending_name = name
-
-    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return self._apply_result(self._wait("call", timeout), self._pending_name)
-
-    def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
-        """As `call` with no arguments, which is Gymnasium's meaning."""
-        return self.call_at(env_ids, name)
-
-    def has_attr(self, name: str) -> bool:
-        """Whether every env has the attribute."""
-        return all(self._apply(None, name, _has, name))
-
-    def set_attr(self, name: str, values: Any, env_ids: EnvIds = None, broadcast: bool = False) -> None:
-        """Set an attribute through the wrappers. A list or tuple has one value for each env, unless `broadcast`."""
-        self._assign(_set, name, values, env_ids, broadcast)
-
-    def _assign(self, assign: Callable[..., None], name: str, values: Any, env_ids: EnvIds, broadcast: bool) -> None:
+    def assign(self, env_ids: EnvIds, name: str, assign: Callable[..., None], values: Any, broadcast: bool) -> None:
         """`assign(env, value, name)` for each env, now and whenever it is rebuilt."""
-        ids = self._ids(env_ids)
-        sealed = {i: self._seal(name, value) for i, value in self._spread("values", values, ids, broadcast).items()}
-        job = self._start_apply(ids, name, (assign, (name,), {}), sealed)
-        self._pool.wait(job)
+        each = inputs.spread("values", values, self._listed(env_ids), broadcast)
+        packed = {i: self._pack(name, value) for i, value in each.items()}
+        job = self._dispatcher.wait(self.start(list(each), name, assign, (name,), packed))
         for i in (i for _, done in job.values for i in done):
-            attributes = self._pool.ledger.attributes[i]
-            attributes.pop(name, None)  # a rebuilt env gets them in the order in which they were last set
-            attributes[name] = (assign, sealed[i])
-        self._apply_result(job, name)
+            self._dispatcher.log.note_attribute(i, name, assign, packed[i])
+        self.result(job, name)
 
-    def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
-        return self.call_at(env_ids, "render")
+    def set_reset_options(self, env_ids: EnvIds, options: Any) -> None:
+        each = inputs.spread("options", options, self._listed(env_ids), broadcast=False)
+        for one in each.values():
+            if one is not None and (not isinstance(one, dict) or "reset_mask" in one):
+                raise TypeError(f"options must be None or a dict without 'reset_mask', got {one!r}")
+        packed = {i: None if one is None else self._pack("options", one) for i, one in each.items()}
+        dispatcher = self._dispatcher
+        dispatcher.require_idle("call", list(each))
+        dispatcher.log.note_reset_options(packed)
+        posts = [(one, Request(Verb.SET_RESET_OPTIONS, packed, own)) for one, own, _ in dispatcher.divide(list(each))]
+        dispatcher.wait(dispatcher.submit(Job(), posts))
 
-    def _apply(self, env_ids: EnvIds, name: str, function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
-        """`function(env, *args)` for each env. `name` is what errors call it."""
-        job = self._start_apply(self._ids(env_ids), name, (function, args, {}), {})
-        self._pool.wait(job)
-        return self._apply_result(job, name)
-
-    def _start_apply(self, ids: list[int] | None, name: str, call: tuple[Any, ...], own: dict[int, Packed]) -> Job:
+    def start(
+        self,
+        env_ids: EnvIds,
+        name: str,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        own: Mapping[int, Packed] | None = None,
+    ) -> Job:
+        ids, own = self._listed(env_ids), own or {}
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, got {name!r}")
-        common, phase = self._seal(f"the arguments of {name}", call), RENDER if name == "render" else CALL
-        self._require_idle("call", ids)
+        packed = self._pack(f"the arguments of {name}", (function, args))
+        self._dispatcher.require_idle("call", ids)
         posts = [
-            (worker, ("apply", 0, some, (phase, name, common, {i: own[i] for i in worker.ids if i in own})))
-            for worker, some, _ in self._pool.divide(ids)
+            (worker, Request(Verb.APPLY, Call(_phase(name), name, packed, _among(own, worker.ids)), some))
+            for worker, some, _ in self._dispatcher.divide(ids)
         ]
-        return self._pool.submit(Job(SPARE, ids), posts)
+        return self._dispatcher.submit(Job(ids), posts)
 
-    def _apply_result(self, job: Job, name: str) -> tuple[Any, ...]:
-        ids, phase = self._all if job.ids is None else job.ids, PHASES[RENDER if name == "render" else CALL]
-        return tuple(self._pool.values(job, ids, f"the value of {name!r}", phase))
+    @staticmethod
+    def result(job: Job, name: str) -> tuple[Any, ...]:
+        return tuple(job.unpacked(job.ids or (), f"the value of {name!r}", _phase(name).label))
+
+    def _listed(self, env_ids: EnvIds) -> list[int]:
+        count = self._dispatcher.num_envs
+        return list(range(count)) if env_ids is None else arguments.env_id_list(env_ids, count)
+
+    def _pack(self, what: str, value: Any) -> Packed:
+        return inputs.packed(self._dispatcher.backend.pack_argument, what, value)
 
 
-def _call(env: gym.Env[Any, Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _phase(name: str) -> Phase:
+    return Phase.RENDER if name == "render" else Phase.CALL
+
+
+def _among(values: Mapping[int, Packed], ids: Sequence[int]) -> dict[int, Packed]:
+    return {i: values[i] for i in ids if i in values}
+
+
+# Run in the workers
+
+
+def call(env: gym.Env[Any, Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     attribute = env.get_wrapper_attr(name)
     return attribute(*args, **kwargs) if callable(attribute) else attribute
 
 
-def _has(env: gym.Env[Any, Any], name: str) -> bool:
+def has_attr(env: gym.Env[Any, Any], name: str) -> bool:
     return env.has_wrapper_attr(name)
 
 
-def _set(env: gym.Env[Any, Any], value: Any, name: str) -> None:
+def set_attr(env: gym.Env[Any, Any], value: Any, name: str) -> None:
     env.set_wrapper_attr(name, value)

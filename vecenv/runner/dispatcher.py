@@ -1,31 +1,36 @@
-"""Requests out to a crew and replies back in, for any kind of worker: waiting, failures, restarts and interrupts."""
+"""Requests out to a backend and replies back in: what is in flight, and the failures and interrupts that meet it."""
 
 from __future__ import annotations
 
-import operator
+import multiprocessing
 import os
 import time
 import warnings
-from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn, TypeVar
 
-from vecenv import infos
+from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
+
+from vecenv import system
 from vecenv.errors import EnvError, EnvTimeout, VecEnvError, WorkerDied, name_envs
-from vecenv.layout import Layout
-from vecenv.packing import Unsendable, unpack
-from vecenv.runner.restarts import Ledger
-from vecenv.workers.base import Crew, Worker
-from vecenv.workers.env_group import WRITES_ROWS, Reply, Request, unsendable
+from vecenv.packing import Unsendable, unpack_of_env
+from vecenv.runner.restarts import RestartLog, announce_restart
+from vecenv.workers.base import Backend, Worker
 from vecenv.workers.failures import Failure
-from vecenv.workers.results import Plan, Slots
+from vecenv.workers.protocol import WRITES_ROWS, Reply, Request, Verb
+from vecenv.workers.results import SPARE, ResultBlock
 
 # Seconds between checks for a worker that is dead or stuck with its channel still open.
 _TICK = 0.05
 # Seconds that envs get to close, unless `close` is given a timeout.
 CLOSE_GRACE = 3.0
+_EMPTY = Reply()
+_T = TypeVar("_T")
 
-_FIRST = operator.itemgetter(0)
 Posts = Sequence[tuple[Worker, Request]]
+Values = list[tuple[int, Any]]  # (a worker's first env, its packed infos or its values by env id)
 
 
 class Job:
@@ -33,50 +38,119 @@ class Job:
 
     __slots__ = ("error", "finished", "ids", "slot", "values", "waiting")
 
-    def __init__(self, slot: int = 0, ids: list[int] | None = None) -> None:
-        self.slot, self.ids = slot, ids
+    def __init__(self, ids: list[int] | None = None, slot: int = SPARE) -> None:
+        self.ids, self.slot = ids, slot
         self.waiting = 0  # replies still to come
-        self.values: list[tuple[int, Any]] = []  # (the worker's first env, its packed infos or values by env id)
+        self.values: Values = []
         self.error: tuple[int, BaseException] | None = None  # of a call: the lowest env's
         self.finished = 0.0
 
+    def note_error(self, env_id: int, error: BaseException) -> None:
+        if self.error is None or env_id < self.error[0]:
+            self.error = (env_id, error)
 
-class Pool:
-    slots: Slots
-    ledger: Ledger
+    def unpacked(self, ids: Iterable[int], what: str, phase: str) -> list[Any]:
+        """The results of a finished BUILD or APPLY."""
+        if self.error:
+            error, self.error = self.error[1], None
+            try:
+                raise error
+            finally:
+                del error  # the traceback holds this frame
+        packed = {i: one for _, some in self.values for i, one in some.items()}
+        try:
+            return [unpack_of_env(packed[i], i, what) for i in ids]
+        except Unsendable as error:
+            raise Failure.unsendable(error, phase).exception() from error.__cause__
 
-    def __init__(self, crew: Crew) -> None:
-        self.crew = crew
-        self._owner = os.getpid()
+
+class Dispatcher:
+    def __init__(self, backend: Backend, owner: str) -> None:
+        """`owner` is what errors call the object that this serves."""
+        self.backend, self._owner, self._pid = backend, owner, os.getpid()
+        self.num_envs = len(backend.factories)
+        self.log = RestartLog(self.num_envs, backend.options)
+        self.closed = self._stopped = False
+        self._block: Any = None
         self._restarts = False  # not while the envs are first built
         self._next_check = 0.0
-        self.merge_infos = infos.merge  # `infos.split` under an adapter that wants each env's own dict
-        self.arrived: list[Job] = []  # the finished jobs of `send`
+        self._slow_waits = 0  # in a row, of those longer than the backend's `slow_from`
+        self._unanswered: dict[Worker, deque[tuple[Job, Request]]] = {}
+        self._deferred: tuple[str, Job] | None = None  # the *_async call that has not been waited for
+        self._timed_out = False  # whether a wait for it has run out
+        self._in_flight: set[int] = set()  # sent, and not yet received
+        self._arrived: list[Job] = []  # the finished jobs among those
         # True while requests and replies are being moved. Found true afterwards, it tells of an interrupt.
-        self.busy = False
-        self.stopped = False
-        self.slow_waits = 0  # in a row, of those longer than the crew's `slow_from`
-        self.failure: tuple[type[VecEnvError], str, list[int], str] | None = None  # as text: no frames kept alive
+        self._busy = False
+        self._failure: tuple[type[VecEnvError], str, list[int], str] | None = None  # as text: no frames kept alive
+        if not backend.in_process:
+            _with_workers.add(self)
+
+    # Starting
 
     def build(self) -> list[tuple[Any, ...]]:
         """Start the workers and construct the envs. Returns what each env reports of itself."""
-        self.crew.start()
-        self.workers: list[Worker] = self.crew.workers
+        self.backend.start()
+        self.workers: list[Worker] = self.backend.workers
         self.worker_of = [worker for worker in self.workers for _ in worker.ids]
-        job = self.submit(Job(), [(worker, ("build", 0, None, None)) for worker in self.workers])
+        self._unanswered = {worker: deque() for worker in self.workers}
+        job = self.submit(Job(), [(worker, Request(Verb.BUILD)) for worker in self.workers])
         self.wait(job)
-        reports = self.values(job, range(len(self.worker_of)), "its spaces or metadata", "construct")
+        reports = job.unpacked(range(self.num_envs), "its spaces or metadata", "construct")
         return [report or reports[worker.ids.start] for report, worker in zip(reports, self.worker_of, strict=True)]
 
-    def attach(self, observations: Layout, actions: Layout) -> None:
-        options = self.crew.options
-        # Beside the slots: the copy handed to the caller, the ledger's, and those of a transport.
-        copies = 1 + (options.max_restarts > 0) + 2 * (not self.crew.shares_memory)
-        self.slots = self.crew.allocate(Plan.fit(observations, actions, len(self.worker_of), copies))
-        self.ledger = Ledger(self.slots, options)
+    def attach(self, block: ResultBlock) -> None:
+        self._block = block
+        self.log.watch(block)
         for worker in self.workers:
-            self.crew.attach(worker, self.slots)
-        self._restarts = options.max_restarts > 0
+            self.backend.attach(worker, block)
+        self._restarts = self.backend.options.max_restarts > 0
+
+    # What may start
+
+    def require_idle(self, verb: str, ids: Sequence[int] | None) -> None:
+        """Raise unless `verb` can start in these envs now."""
+        if not (self.closed or self._failure or self._busy or self._deferred or self._in_flight):
+            return
+        self._require_usable()
+        if self._deferred and self._timed_out and self._deferred[0] == "call":
+            self.wait(self._deferred[1])  # the caller has given up on its values
+            self._deferred, self._timed_out = None, False
+        if self._deferred:
+            name = self._deferred[0]
+            raise AlreadyPendingCallError(
+                f"Calling `{verb}_async` while waiting for a pending call to `{name}` to complete. "
+                f"Call `{name}_wait` first.",
+                name,
+            )
+        if flying := (self._in_flight if ids is None else self._in_flight.intersection(ids)):
+            raise AlreadyPendingCallError(
+                f"cannot {verb} {name_envs(sorted(flying))}: in flight. Call `recv` first.", "step"
+            )
+
+    def _require_usable(self) -> None:
+        if self.closed:
+            forked = ", as it is in any forked child" if os.getpid() != self._pid else ""
+            raise ClosedEnvironmentError(f"Trying to operate on `{self._owner}`, which is closed{forked}.")
+        if self._failure:
+            kind, text, ids, phase = self._failure
+            raise kind(f"the runner failed earlier and can only be closed. The failure was: {text}", ids, phase)
+        if self._busy:
+            raise VecEnvError("an earlier call was interrupted, so the envs' state is unknown. Call reset() first")
+
+    def settle(self) -> None:
+        """Clear the way for a full reset, which must follow. An `*_async` call stands until it has been waited for."""
+        if self.closed or self._failure:
+            return
+        if self._busy:
+            self._recover()
+        elif self._deferred and not self._timed_out:
+            return
+        self._drain()
+        self._deferred, self._timed_out = None, False
+        self._in_flight.clear()
+
+    # Requests
 
     def divide(self, ids: Sequence[int] | None) -> list[tuple[Worker, list[int] | None, Any]]:
         """For each worker with a part in `ids`: itself, its ids (None for all), and their rows in `ids`."""
@@ -88,256 +162,257 @@ class Pool:
         return [(worker, [ids[row] for row in own], own) for worker, own in rows.items()]
 
     def submit(self, job: Job, posts: Posts) -> Job:
-        """Post the requests. The pool is then busy until a `wait` ends, or the caller has noted the job for later."""
-        self.busy = True
+        """Post the requests. `wait` or `defer` must follow."""
+        self._busy = True
         if len(posts) == len(self.workers):
             requests = dict(posts)
-            posts = [(worker, requests[worker]) for worker in self.crew.order()]
+            posts = [(worker, requests[worker]) for worker in self.backend.order()]
         for worker, request in posts:
             worker.post(request)
-            worker.unanswered.append((job, request))
+            self._unanswered[worker].append((job, request))
             job.waiting += 1
         return job
 
-    def step_all(self, request: Request) -> list[tuple[int, Any]]:
-        """`submit` and `wait` for one request to all the workers, with less to do. Returns the job's values."""
-        if self._restarts and any(worker.unanswered for worker in self.workers):
-            self.drain()  # a call that killed its worker has raised without waiting for the new one
-        self.busy, start = True, time.perf_counter()
-        if self.crew.broadcast(request, _TICK):
+    def before_step(self) -> None:
+        self.backend.before_step(self._slow_waits)
+
+    def step_all(self, request: Request) -> Values:
+        """`submit` and `wait` for one step of all the envs, with less to do. Returns the job's values."""
+        if self._restarts and any(self._unanswered.values()):
+            self._drain()  # a call that killed its worker has raised without waiting for the new one
+        self._busy, start = True, time.perf_counter()
+        if self.backend.broadcast(request, _TICK):
             if self._restarts:
-                self.ledger.note_results([*range(len(self.worker_of))], request[1], True, ())
+                self.log.note_results([*range(self.num_envs)], request.slot, True, ())
             values = []
         else:
-            job = Job(request[1])
+            job = Job(None, request.slot)
             job.waiting, values = len(self.workers), job.values
-            for worker in self.workers:
-                worker.unanswered.append((job, request))
+            for unanswered in self._unanswered.values():
+                unanswered.append((job, request))
             while job.waiting:
                 self._receive(_TICK)
-        self.busy = False
-        self.slow_waits = self.slow_waits + 1 if time.perf_counter() - start > self.crew.slow_from else 0
+        self._busy = False
+        self._slow_waits = self._slow_waits + 1 if time.perf_counter() - start > self.backend.slow_from else 0
         return values
 
-    def wait(self, job: Job, timeout: float | None = None) -> bool:
-        """Say whether the job finished in time."""
+    def wait(self, job: Job) -> Job:
+        self._busy, start = True, time.perf_counter()
+        while job.waiting:
+            self._receive(_TICK)
+        self._busy = False
+        self._slow_waits = self._slow_waits + 1 if time.perf_counter() - start > self.backend.slow_from else 0
+        return job
+
+    def defer(self, name: str, job: Job) -> None:
+        """Leave a job that has been submitted to `resume`."""
+        self._deferred, self._busy = (name, job), False
+
+    def resume(self, name: str, timeout: float | None) -> Job:
+        self._require_usable()
+        if not self._deferred or self._deferred[0] != name:
+            raise NoAsyncCallError(f"Calling `{name}_wait` without any prior call to `{name}_async`.", name)
+        job = self._deferred[1]
         if timeout is None:
-            self.busy, start = True, time.perf_counter()
-            while job.waiting:
-                self._receive(_TICK)
-            self.busy = False
-            self.slow_waits = self.slow_waits + 1 if time.perf_counter() - start > self.crew.slow_from else 0
-            return True
-        deadline = time.monotonic() + timeout
-        while job.waiting and self.poll(deadline):
+            self.wait(job)
+        else:
+            deadline = time.monotonic() + timeout
+            while job.waiting and self._poll(deadline):
+                pass
+        if job.waiting:
+            self._timed_out = True
+            raise multiprocessing.TimeoutError(f"The call to `{name}_wait` has timed out after {timeout} second(s).")
+        self._deferred, self._timed_out = None, False
+        return job
+
+    def send(self, posts: Posts) -> None:
+        """Post TIMED_STEP requests, each a job of its own, and leave them to `receive`."""
+        for worker, request in posts:
+            self.submit(Job(request.ids), ((worker, request),))
+            self._in_flight.update(request.ids or ())
+        self._busy = False
+
+    def receive(self, count: int | None, deadline: float | None, read: Callable[..., _T]) -> tuple[list[int], _T]:
+        """The `count` envs (None: all in flight) that finish first, or by the deadline, and `read(ids, values)`."""
+        self.require_idle("step", ())
+        flying = len(self._in_flight)
+        if not flying and deadline is None:
+            raise NoAsyncCallError("Calling `recv` with no env in flight. Call `send` first.", "step")
+        wanted = flying if count is None else min(count, flying)
+        if len(self._arrived) < flying and len(self.workers) > 1:
+            self._poll(0.0)  # an env that finished earlier may not have been heard yet
+        while len(self._arrived) < wanted and self._poll(float("inf") if deadline is None else deadline):
             pass
-        self.busy = False
-        return not job.waiting
-
-    def poll(self, deadline: float) -> bool:
-        """Take in replies, waiting for one until `deadline` at most. Says whether time is left."""
-        self.busy = True
-        self._receive(max(0.0, min(_TICK, deadline - time.monotonic())))
-        self.busy = False
-        return time.monotonic() < deadline
-
-    def drain(self) -> None:
-        """Wait out everything that is in flight, and forget it."""
-        while any(worker.unanswered for worker in self.workers):
-            self.poll(float("inf"))
-        self.arrived.clear()
-
-    def values(self, job: Job, ids: Iterable[int], what: str, phase: str) -> list[Any]:
-        """The results of a finished "build" or "apply"."""
-        if job.error:
-            error, job.error = job.error[1], None
-            try:
-                raise error
-            finally:
-                del error  # the traceback holds this frame
-        parcels = {i: parcel for _, some in job.values for i, parcel in some.items()}
-        values = []
-        for i in ids:
-            try:
-                values.append(unpack(parcels[i]))
-            except Exception as cause:
-                raise unsendable(Unsendable(i, what, cause), phase).exception() from cause
-        return values
-
-    def info(self, values: list[tuple[int, Any]], ids: list[int] | None, phase: str) -> dict[Any, Any]:
-        """The vector info of finished steps or resets."""
-        values.sort(key=_FIRST)
-        row_of = None if ids is None else {i: row for row, i in enumerate(ids)}
-        try:
-            return self.merge_infos([pack for _, pack in values], len(self.worker_of if ids is None else ids), row_of)
-        except Unsendable as error:
-            self._fail(unsendable(error, phase))
+        self._busy = True
+        self._arrived.sort(key=lambda job: job.finished)
+        jobs, self._arrived = self._arrived[:wanted], self._arrived[wanted:]
+        if wanted == flying:
+            jobs.sort(key=lambda job: job.ids or [])  # the order says nothing here, so make it repeatable
+        ids = [i for job in jobs for i in job.ids or ()]
+        self._in_flight.difference_update(ids)
+        result = read(ids, [value for job in jobs for value in job.values])
+        self._busy = False
+        return ids, result
 
     # Replies
 
+    def _poll(self, deadline: float) -> bool:
+        """Take in replies, waiting for one until `deadline` at most. Says whether time is left."""
+        self._busy = True
+        self._receive(max(0.0, min(_TICK, deadline - time.monotonic())))
+        self._busy = False
+        return time.monotonic() < deadline
+
+    def _drain(self) -> None:
+        """Wait out everything that is in flight, and forget it."""
+        while any(self._unanswered.values()):
+            self._poll(float("inf"))
+        self._arrived.clear()
+
     def _receive(self, timeout: float) -> None:
-        for worker in self.crew.wait(timeout):
+        for worker in self.backend.wait(timeout):
             try:
-                replies = worker.take()
+                answers = worker.take()
             except (WorkerDied, EnvTimeout) as error:
                 self._lose(worker, error)
                 continue
-            for reply, rows in replies:
-                job, request = worker.unanswered.popleft()
+            for reply, rows in answers:
+                job, request = self._unanswered[worker].popleft()
                 job.waiting -= 1
                 if reply is not None or rows is not None or self._restarts:
-                    self._digest(worker, job, request, reply, rows)
+                    self._digest(worker, job, request, reply or _EMPTY, rows)
         if time.monotonic() > self._next_check:
             self._next_check = time.monotonic() + _TICK
             for worker in self.workers:
                 try:
-                    if worker.unanswered:
+                    if self._unanswered[worker]:
                         worker.check()
                 except (WorkerDied, EnvTimeout) as error:
                     self._lose(worker, error)
 
     def _digest(self, worker: Worker, job: Job, request: Request, reply: Reply, rows: Any) -> None:
-        method, slot, ids, payload = request
-        values, loose, failures, job.finished = reply or (None, None, [], 0.0)
+        values, objects, failures, job.finished = reply
         if values:
             job.values.append((worker.ids.start, values))
-        if method not in WRITES_ROWS:
+        if request.verb not in WRITES_ROWS:
             for failure in failures:
-                if method == "build":
-                    self._fail(failure)
-                self._note_error(job, failure.env_ids[0], failure.exception())
+                if request.verb is Verb.BUILD:
+                    self.fail(failure)
+                job.note_error(failure.env_ids[0], failure.exception())
             return
         if rows is not None:
-            self.slots.absorb(slot, worker.rows if ids is None else ids, rows)
-        if loose:
-            self._unseal_observations(slot, ids or worker.ids, loose, "reset" if method == "reset" else "step")
+            self._block.absorb(request.slot, request.ids or worker.rows, rows)
+        if objects:
+            try:
+                self._block.absorb_objects(request.slot, request.ids or worker.ids, objects)
+            except Unsendable as error:
+                self.fail(Failure.unsendable(error, "reset" if request.verb is Verb.RESET else "step"))
         for failure in failures:
-            if failure.ours or not self._restarts or not self.ledger.charge(failure.env_ids, failure.phase):
-                self._fail(failure)
+            if failure.ours or not self._restarts or not self.log.charge(failure.env_ids, failure.phase):
+                self.fail(failure)
         if self._restarts:
             failed = [i for failure in failures for i in failure.env_ids]
-            good = [i for i in ids or worker.ids if i not in failed and (method != "reset" or i in payload[0])]
-            restarted = infos.as_pack(values or {}).get("restarted", ((),))
-            self.ledger.note_results(good, slot, method != "reset", restarted[0])
+            self.log.note_reply(request, [i for i in request.ids or worker.ids if i not in failed], values)
             if failed:
-                self._restart(worker, failed, [(job, (method, slot, failed, payload))], failed)
+                self._restart(worker, failed, [(job, request._replace(ids=failed))], failed)
             for failure in failures:
-                self._warn(f"{failure.where}: {failure.summary}", failure.env_ids)
-        if method == "step_timed" and not job.waiting:
-            self.arrived.append(job)
-
-    def _unseal_observations(self, slot: int, ids: Sequence[int], loose: dict[int, list[Any]], phase: str) -> None:
-        for index, parcels in loose.items():
-            column = self.slots.columns[slot][index]
-            for i, parcel in zip(ids, parcels, strict=True):
-                try:
-                    column[i] = unpack(parcel)
-                except Exception as error:
-                    self._fail(unsendable(Unsendable(i, "the observation", error), phase))
-
-    @staticmethod
-    def _note_error(job: Job, env_id: int, error: BaseException) -> None:
-        if job.error is None or env_id < job.error[0]:
-            job.error = (env_id, error)
+                announce_restart(failure.env_ids, str(failure))
+        if request.verb is Verb.TIMED_STEP and not job.waiting:
+            self._arrived.append(job)
 
     # Failures
 
-    def _fail(self, failure: Failure) -> NoReturn:
-        self.failure = (EnvError, f"{failure.where}: {failure.summary}", failure.env_ids, failure.phase)
+    def fail(self, failure: Failure) -> NoReturn:
+        """Raise it, and refuse all later calls."""
+        self._failure = (EnvError, str(failure), failure.env_ids, failure.phase)
         raise failure.exception() if failure.ours else self._counted(failure.exception())
 
     def _counted(self, error: BaseException) -> BaseException:
         if self._restarts and isinstance(error, Exception):
-            note = f"not restarted (max_restarts={self.crew.options.max_restarts} failures in a row)"
+            note = f"not restarted (max_restarts={self.backend.options.max_restarts} failures in a row)"
             error.__dict__["__notes__"] = [*getattr(error, "__notes__", ()), note]
         return error
 
     def _lose(self, worker: Worker, error: VecEnvError) -> None:
         """A worker is dead or stuck."""
-        culprits = error.env_ids if error.phase != "idle" else []
-        if not self._restarts or not self.ledger.charge(error.env_ids, error.phase):
-            self.failure = (type(error), str(error).partition("\n")[0], error.env_ids, error.phase)
-            self.crew.abandon(worker)
+        culprits, unanswered = error.env_ids if error.phase != "idle" else [], self._unanswered[worker]
+        if not self._restarts or not self.log.charge(error.env_ids, error.phase):
+            self._failure = (type(error), str(error).partition("\n")[0], error.env_ids, error.phase)
+            self.backend.abandon(worker)
             raise self._counted(error)
-        again = [(job, request) for job, request in worker.unanswered if request[0] != "revive"]
-        for job, _ in worker.unanswered:
+        again = [(job, request) for job, request in unanswered if request.verb is not Verb.REBUILD]
+        for job, _ in unanswered:
             job.waiting -= 1
-        worker.unanswered.clear()
+        unanswered.clear()
         if error.phase in ("call", "render"):  # it would only kill the next worker too
-            fatal = next(entry for entry in again if entry[1][0] == "apply")
+            fatal = next(entry for entry in again if entry[1].verb is Verb.APPLY)
             again.remove(fatal)
-            self._note_error(fatal[0], culprits[0], error)
+            fatal[0].note_error(culprits[0], error)
         self._replace(worker)
         self._restart(worker, list(worker.ids), again, culprits)
-        self._warn(str(error), worker.ids)
+        announce_restart(worker.ids, str(error))
 
     def _replace(self, worker: Worker) -> None:
         try:
-            self.crew.replace(worker)
+            self.backend.replace(worker)
         except (VecEnvError, OSError) as error:
-            self.failure = (
-                VecEnvError,
-                f"{name_envs(worker.ids)} got no new worker: {error}",
-                [*worker.ids],
-                "construct",
-            )
+            text = f"{name_envs(worker.ids)} got no new worker: {error}"
+            self._failure = (VecEnvError, text, [*worker.ids], "construct")
             raise
-        self.crew.attach(worker, self.slots)
+        self.backend.attach(worker, self._block)
 
     def _restart(self, worker: Worker, ids: list[int], again: list[tuple[Job, Request]], culprits: list[int]) -> None:
         """Have these envs rebuilt, and ask again for what they still owe."""
-        self._revive(worker, ids, announce=True)
-        for job, (method, slot, subset, payload) in again:
-            if method == "reset":  # the seed that it was given may be what breaks it
-                payload = ({i: None if i in culprits else seed for i, seed in payload[0].items()}, payload[1])
-            elif method in WRITES_ROWS:
-                payload = None
-            self.submit(job, [(worker, (method, slot, subset, payload))])
+        self.submit(Job(), [(worker, self.log.rebuild_request(ids, self.backend.pack_actions, announce=True))])
+        for job, request in again:
+            self.submit(job, [(worker, self.log.repeated(request, culprits))])
 
-    def _revive(self, worker: Worker, ids: list[int], announce: bool) -> None:
-        revivals = {i: self.ledger.revival(i, self.crew.seal, announce) for i in ids}
-        self.submit(Job(), [(worker, ("revive", 0, ids, revivals))])
-
-    @staticmethod
-    def _warn(cause: str, ids: Iterable[int]) -> None:
-        # With a registry of its own, since Python's would hide every repeat of the same text.
-        warnings.warn_explicit(
-            f"restarting {name_envs(ids)}. Cause: {cause}", RuntimeWarning, "vecenv", 0, __name__, {}
-        )
-
-    def refuse(self) -> NoReturn:
-        """Raise the error for a pool that has failed, or was interrupted."""
-        if self.failure is None:
-            raise VecEnvError("an earlier call was interrupted, so the envs' state is unknown. Call reset() first")
-        kind, text, ids, phase = self.failure
-        raise kind(f"the runner failed earlier and can only be closed. The failure was: {text}", ids, phase)
-
-    def recover(self) -> None:
-        """After an interrupt, bring every worker back to having nothing in hand. A full reset must follow."""
-        stuck = self.crew.resync()
-        self.arrived.clear()
-        for worker in self.workers:
-            worker.unanswered.clear()
+    def _recover(self) -> None:
+        """After an interrupt, bring every worker back to having nothing in hand."""
+        stuck = self.backend.resync()
+        self._arrived.clear()
+        for unanswered in self._unanswered.values():
+            unanswered.clear()
         for worker in stuck:
             self._replace(worker)
-            self._revive(worker, list(worker.ids), announce=False)
-        self.busy = False
+            request = self.log.rebuild_request(list(worker.ids), self.backend.pack_actions, announce=False)
+            self.submit(Job(), [(worker, request)])
+        self._busy = False
         for worker in stuck:
-            self._warn("its worker did not answer after an interrupt", worker.ids)
+            announce_restart(worker.ids, "its worker did not answer after an interrupt")
 
-    def in_forked_child(self) -> bool:
-        return os.getpid() != self._owner
+    # Stopping
+
+    def close(self, grace: float) -> None:
+        """`stop` at the caller's wish. What an env's `close` raised is raised, unless something had failed before."""
+        sound = not (self._failure or self._busy)
+        self.stop(grace, raising=sound)
+        if sound and self._deferred and not self._timed_out:
+            name = self._deferred[0]
+            warnings.warn(f"Calling `close` while waiting for a pending call to `{name}` to complete.", stacklevel=4)
 
     def stop(self, grace: float = CLOSE_GRACE, raising: bool = False) -> None:
         """End the workers. What an env's `close` raised is raised here if `raising`, and else is a warning."""
-        if self.stopped:
+        if self._stopped:
             return
-        self.stopped = True
-        failures, complaints = self.crew.stop(grace)
-        self.__dict__.pop("slots", None)  # the mapping goes with the last result that the caller holds
-        self.__dict__.pop("ledger", None)
+        self.closed = self._stopped = True
+        failures, complaints = self.backend.stop(grace)
+        self._block = None  # the mapping goes with the last result that the caller holds
+        self.log.watch(None)
         first = failures.pop(0) if failures and raising else None
-        for text in complaints + [f"{failure.where}: {failure.summary}" for failure in failures]:
+        for text in [*complaints, *map(str, failures)]:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
         if first:
             raise first.exception()
+
+
+_with_workers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+def _close_in_forked_child() -> None:
+    """The workers stay the parent's. Envs in the process itself were copied with it, and go on working."""
+    for dispatcher in list(_with_workers):
+        dispatcher.closed = True
+
+
+system.at_fork(after_in_child=_close_in_forked_child)

@@ -1,29 +1,26 @@
-"""A batch of actions, checked and divided among workers. Each env gets its action with the caller's dtype.
-
-What a group receives for each leaf is one of:
-
-    dtype               the rows are in the slots, to be read as that dtype
-    (dtype, bytes)      the rows of an array, for a group that shares no memory
-    (None, parcel)      a list of items: Python values, or those of a leaf of no fixed size
-"""
+"""The arguments of a runner's calls, checked before anything is sent: factories, actions, seeds and masks."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from vecenv import arguments
 from vecenv.layout import Layout, Leaf, Misfit
-from vecenv.packing import Packer
+from vecenv.packing import Packed, Packer
+from vecenv.workers.protocol import ActionPart
 from vecenv.workers.results import ACTION_ITEMSIZE
 
-# dtype -> its name, for those that fit the slots
+EnvIds = Sequence[int] | np.ndarray | None
+
+# dtype -> its name, for those that fit the block
 SHAREABLE = {np.dtype(c): np.dtype(c).str for c in "?bhilqBHILQefd" if np.dtype(c).itemsize <= ACTION_ITEMSIZE}
 
 
 def check_actions(layout: Layout, actions: Any, ids: Sequence[int]) -> list[np.ndarray | list[Any]]:
-    """For each leaf, a numeric array or a list, with one row for each id."""
+    """For each leaf, a numeric array or a list, with one row for each id. The caller's dtypes are kept."""
     if layout.nested and not isinstance(actions, Iterable):
         raise TypeError(f"actions must be a batch with one row for each of {len(ids)} envs, got {actions!r}")
     try:
@@ -53,7 +50,7 @@ def _check(leaf: Leaf, part: Any, rows: int) -> np.ndarray | list[Any]:
     return list(part) if not rows else part  # type: ignore[no-any-return]
 
 
-def parts_for(columns: list[Any], rows: slice | list[int], shared: bool, seal: Packer) -> tuple[Any, ...]:
+def action_parts(columns: list[Any], rows: slice | list[int], shared: bool, pack: Packer) -> tuple[ActionPart, ...]:
     """What one group receives for these rows of the columns."""
     parts: list[Any] = []
     for column in columns:
@@ -62,7 +59,75 @@ def parts_for(columns: list[Any], rows: slice | list[int], shared: bool, seal: P
             parts.append(dtype if shared else (dtype, column[rows].tobytes()))
             continue
         try:
-            parts.append((None, seal(column[rows] if isinstance(rows, slice) else [column[row] for row in rows])))
+            parts.append((None, pack(column[rows] if isinstance(rows, slice) else [column[row] for row in rows])))
         except Exception as error:
             raise TypeError(f"the actions cannot be pickled for the workers ({error}); nothing was stepped") from error
     return tuple(parts)
+
+
+def seeds_by_env(seed: Any, ids: Sequence[int]) -> dict[int, int | None]:
+    if seed is None:
+        return dict.fromkeys(ids)
+    if isinstance(seed, np.random.SeedSequence):
+        # Env i gets the i-th child, as from spawn(), which would change the caller's object.
+        children = (
+            np.random.SeedSequence(seed.entropy, spawn_key=(*seed.spawn_key, i), pool_size=seed.pool_size) for i in ids
+        )
+        return {i: int(child.generate_state(1)[0]) for i, child in zip(ids, children, strict=True)}
+    if isinstance(seed, (str, bytes)) or not (isinstance(seed, Sequence) or getattr(seed, "ndim", 0) > 0):
+        base = arguments.integer("seed", seed, 0)
+        return {i: base + i for i in ids}
+    if len(seed) != len(ids):
+        # Programs match this message, so it is worded as Gymnasium's.
+        raise ValueError(
+            f"If seeds are passed as a list the length must match num_envs={len(ids)} but got length={len(seed)}."
+        )
+    return {i: None if one is None else arguments.integer("seed", one, 0) for i, one in zip(ids, seed, strict=True)}
+
+
+def split_reset_mask(options: Any, num_envs: int) -> tuple[np.ndarray | None, Any]:
+    """`options["reset_mask"]`, checked, and the other options. The caller's dict is left as it is."""
+    if not isinstance(options, dict) or "reset_mask" not in options:
+        return None, options
+    mask, name = options["reset_mask"], "`options['reset_mask']`"
+    # Programs match these messages, so they are worded as Gymnasium's.
+    if not isinstance(mask, np.ndarray):
+        raise TypeError(f"{name} must be a numpy array, got {type(mask)}")
+    if mask.shape != (num_envs,):
+        raise ValueError(f"{name} must have shape `({num_envs},)`, got {mask.shape}")
+    if mask.dtype != np.bool_:
+        raise TypeError(f"{name} must have `dtype=np.bool_`, got {mask.dtype}")
+    if not mask.any():
+        raise ValueError(f"{name} must contain a boolean array with at least one True value, got reset_mask={mask}")
+    return mask, {key: value for key, value in options.items() if key != "reset_mask"}
+
+
+def check_factories(env_fns: Any) -> list[Callable[[], Any]]:
+    if not isinstance(env_fns, Iterable) or isinstance(env_fns, str):
+        raise TypeError(f"env_fns must be a list of functions that each make an env, got {env_fns!r}; see vecenv.make")
+    factories = list(env_fns)
+    if not factories:
+        raise ValueError("env_fns is empty. Give at least one function that makes an env")
+    for i, factory in enumerate(factories):
+        if not callable(factory):
+            raise TypeError(f"env_fns[{i}] must be a function such as `lambda: gym.make(...)`, got {factory!r}")
+    return factories
+
+
+def spread(what: str, values: Any, ids: list[int], broadcast: bool) -> dict[int, Any]:
+    """Each env's value: its item of a list or tuple, or else the whole."""
+    if broadcast or not isinstance(values, (list, tuple)):
+        return dict.fromkeys(ids, values)
+    if len(values) != len(ids):
+        raise ValueError(
+            f"{what} is a list or tuple, so it needs one item for each of {len(ids)} envs, but it has "
+            f"{len(values)}.{' To give every env all of it, pass broadcast=True' * (what == 'values')}"
+        )
+    return dict(zip(ids, values, strict=True))
+
+
+def packed(pack: Packer, what: str, value: Any) -> Packed:
+    try:
+        return pack(value)
+    except Exception as error:
+        raise TypeError(f"{what} cannot be pickled for the workers ({type(error).__name__}: {error})") from error

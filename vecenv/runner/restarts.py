@@ -2,52 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from vecenv import infos
+from vecenv.errors import name_envs
 from vecenv.layout import object_array
 from vecenv.packing import Packed, Packer, snapshot
-from vecenv.workers.env_group import Revival
 from vecenv.workers.options import Options
-from vecenv.workers.results import Slots
+from vecenv.workers.protocol import WRITES_ROWS, RebuildSpec, Request, ResetArgs, Verb
+from vecenv.workers.results import ResultBlock
 
 
-class Ledger:
-    def __init__(self, slots: Slots, options: Options) -> None:
-        n = slots.plan.num_envs
-        self._slots, self._layout, self._limit = slots, slots.plan.observations, options.max_restarts
+class RestartLog:
+    def __init__(self, num_envs: int, options: Options) -> None:
+        n, self._limit = num_envs, options.max_restarts
         self._same_step = options.autoreset_mode is AutoresetMode.SAME_STEP
-        self.attributes: list[dict[str, tuple[Callable[..., None], Packed]]] = [{} for _ in range(n)]
-        self.reset_options: list[Packed | None] = [None] * n
+        self._attributes: list[dict[str, tuple[Callable[..., None], Packed]]] = [{} for _ in range(n)]
+        self._reset_options: dict[int, Packed | None] = {}
         self._seeds = [np.random.SeedSequence() for _ in range(n)]
-        # A copy of its own, since a failing worker may have half written the slot, or the caller may hold it.
-        self._last_obs = self._layout.empty(n if self._limit else 0)
-        self._observed, self._under_way, self._flags = np.zeros(n, bool), np.zeros(n, bool), np.zeros((n, 2), bool)
+        self._observed, self._mid_episode, self._flags = np.zeros(n, bool), np.zeros(n, bool), np.zeros((n, 2), bool)
         self._own_failures = np.zeros(n, int)
         self._idle_failures = np.zeros(n, int)  # deaths of its worker that were no env's doing
+
+    def watch(self, block: ResultBlock | None) -> None:
+        """Take the envs' results from this block. None lets it go."""
+        self._block: Any = block
+        # A copy of its own, since a failing worker may have half written the slot, or the caller may hold it.
+        self._last_obs = block.plan.observations.empty(block.plan.num_envs) if block and self._limit else []
 
     def note_seeds(self, seeds: Mapping[int, int | None]) -> None:
         for i, seed in seeds.items():
             if seed is not None:
                 self._seeds[i] = np.random.SeedSequence(seed, spawn_key=(i,))
 
+    def note_attribute(self, i: int, name: str, assign: Callable[..., None], value: Packed) -> None:
+        # A rebuilt env gets them in the order in which they were last set.
+        others = {other: entry for other, entry in self._attributes[i].items() if other != name}
+        self._attributes[i] = others | {name: (assign, value)}
+
+    def note_reset_options(self, options: Mapping[int, Packed | None]) -> None:
+        self._reset_options.update(options)
+
+    def note_reply(self, request: Request, good: list[int], packed_infos: Any) -> None:
+        """The envs `good` have answered a reset or a step."""
+        if request.verb is Verb.RESET:
+            self.note_results([i for i in good if i in request.payload.seeds], request.slot, False, ())
+        else:
+            self.note_results(good, request.slot, True, infos.reporters(packed_infos, "restarted"))
+
     def note_results(self, ids: list[int], slot: int, stepped: bool, restarted: Sequence[int]) -> None:
         """Record the envs' good results. Called only where restarts are on."""
-        slots = self._slots
-        for last, column in zip(self._last_obs, slots.columns[slot], strict=True):
+        block = self._block
+        for last, column in zip(self._last_obs, block.columns[slot], strict=True):
             last[ids] = object_array(snapshot(list(column[ids]))) if last.dtype == object else column[ids]
-        self._flags[ids, 0], self._flags[ids, 1], self._observed[ids] = (
-            slots.terminated[ids],
-            slots.truncated[ids],
-            True,
-        )
+        terminated, truncated = block.terminated[ids], block.truncated[ids]
+        self._flags[ids, 0], self._flags[ids, 1], self._observed[ids] = terminated, truncated, True
         if stepped:
             # Only a true step clears the count, or an env that can be built and reset but not stepped would never stop.
-            healthy = [i for i in ids if self._under_way[i] and i not in restarted]
+            healthy = [i for i in ids if self._mid_episode[i] and i not in restarted]
             self._own_failures[healthy] = self._idle_failures[healthy] = 0
-        self._under_way[ids] = self._same_step or ~(slots.terminated[ids] | slots.truncated[ids])
+        self._mid_episode[ids] = self._same_step or ~(terminated | truncated)
 
     def charge(self, ids: list[int], phase: str) -> bool:
         """Count a failure, and say whether a restart may answer it."""
@@ -57,12 +76,27 @@ class Ledger:
         counts[ids] += 1
         return bool(counts[ids].max() <= self._limit)
 
-    def revival(self, i: int, seal: Packer, announce: bool) -> Revival:
+    def rebuild_request(self, ids: list[int], pack: Packer, announce: bool) -> Request:
+        return Request(Verb.REBUILD, {i: self._spec(i, pack, announce) for i in ids}, ids)
+
+    def _spec(self, i: int, pack: Packer, announce: bool) -> RebuildSpec:
         seed = int(self._seeds[i].spawn(1)[0].generate_state(1)[0] >> 1)
-        last_obs = None
-        if self._observed[i]:
-            last_obs = seal(self._layout.unflatten([column[i] for column in self._last_obs]))
-        flags = (bool(self._flags[i, 0]), bool(self._flags[i, 1]))
-        return Revival(
-            seed, dict(self.attributes[i]), self.reset_options[i], last_obs, flags, bool(self._under_way[i]), announce
-        )
+        spec = RebuildSpec(seed, self._attributes[i], self._reset_options.get(i), announce)
+        if not self._observed[i]:
+            return spec
+        last_obs = pack(self._block.plan.observations.unflatten([column[i] for column in self._last_obs]))
+        terminated, truncated = self._flags[i].tolist()
+        return spec._replace(last_obs=last_obs, flags=(terminated, truncated), mid_episode=bool(self._mid_episode[i]))
+
+    @staticmethod
+    def repeated(request: Request, culprits: list[int]) -> Request:
+        """A request as it is made again of envs that have been rebuilt."""
+        if request.verb is Verb.RESET:  # the seed that an env was given may be what breaks it
+            seeds = {i: None if i in culprits else seed for i, seed in request.payload.seeds.items()}
+            return request._replace(payload=ResetArgs(seeds, request.payload.options))
+        return request._replace(payload=None) if request.verb in WRITES_ROWS else request
+
+
+def announce_restart(ids: Iterable[int], cause: str) -> None:
+    # With a registry of its own, since Python's would hide every repeat of the same text.
+    warnings.warn_explicit(f"restarting {name_envs(ids)}. Cause: {cause}", RuntimeWarning, "vecenv", 0, __name__, {})

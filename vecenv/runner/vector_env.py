@@ -1,38 +1,76 @@
-"""`VectorEnv`: the one API, over any kind of worker."""
+"""`VectorEnv`: the one API, over any backend."""
 
 from __future__ import annotations
 
-import math
+import functools
+import multiprocessing.util
 import time
 import warnings
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
+import gymnasium as gym
 import numpy as np
-from gymnasium.error import NoAsyncCallError
+from gymnasium.vector.utils import batch_space
 
 from vecenv import arguments
-from vecenv.runner.calls import Calls
-from vecenv.runner.dispatcher import Job
-from vecenv.runner.inputs import SHAREABLE, check_actions, parts_for
-from vecenv.runner.lifecycle import EnvIds
-from vecenv.runner.resets import seeds_by_env, split_reset_mask
-from vecenv.workers.process import openmp
-from vecenv.workers.results import SPARE
+from vecenv.layout import Layout
+from vecenv.runner import calls
+from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher
+from vecenv.runner.inputs import EnvIds, check_factories
+from vecenv.runner.spaces import agree
+from vecenv.runner.stepper import Step, Stepper
+from vecenv.workers.base import Backend
+from vecenv.workers.options import Options, check_options
 
-Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
+_Self = TypeVar("_Self")
 
 
-class VectorEnv(Calls):
+class VectorEnv(gym.vector.VectorEnv):
     """Many envs behind Gymnasium's vector API. Use `make` or one of the four backends to get one.
 
     Results are writable, and the caller's own for as long as it holds them. One thread drives a runner.
     """
 
+    def __init__(self, env_fns: Iterable[Callable[[], gym.Env[Any, Any]]], **options: Any) -> None:
+        self.env_fns = check_factories(env_fns)
+        checked = check_options(**options)
+        self.num_envs = len(self.env_fns)
+        self.autoreset_mode, self.observation_mode = checked.autoreset_mode, checked.observation_mode
+        self.max_restarts = checked.max_restarts
+        self._dispatcher = dispatcher = Dispatcher(self._make_backend(checked), type(self).__name__)
+        # Runs when the runner is dropped and at exit, ahead of multiprocessing's own joins; never in a forked child.
+        self._finalizer = multiprocessing.util.Finalize(self, dispatcher.stop, exitpriority=10)
+        try:
+            self._connect()
+        except BaseException:
+            self._finalizer.cancel()
+            dispatcher.stop(1.0)
+            raise
+
+    def _make_backend(self, options: Options) -> Backend:
+        raise TypeError("VectorEnv is the base of the backends. Use vecenv.make or vecenv.ShmemVectorEnv")
+
     def _connect(self) -> None:
-        super()._connect()
-        leaves = self._action_layout.leaves
-        simple = self._pool.crew.shares_memory and not self._action_layout.nested and leaves[0].fixed
-        self._plain_shape = (self.num_envs, *leaves[0].shape) if simple else None
+        agreed = agree(type(self).__name__, self._dispatcher.build(), self.observation_mode)
+        self.single_observation_space = agreed.single_observation_space
+        self.single_action_space = agreed.single_action_space
+        self.metadata = {**agreed.metadata, "autoreset_mode": self.autoreset_mode}
+        self.render_mode = agreed.render_mode
+        layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
+        self._stepper, self._calls = Stepper(self._dispatcher, *layouts), calls.Calls(self._dispatcher)
+        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        if agreed.observation_space is not None:
+            self.observation_space = agreed.observation_space
+        self.num_workers = len(self._dispatcher.workers)
+
+    @functools.cached_property
+    def observation_space(self) -> gym.Space[Any]:  # type: ignore[override]
+        # Made on first use: the bounds of a batched Box take several times the memory of a batch.
+        return batch_space(self.single_observation_space, self.num_envs)
+
+    def _ids(self, env_ids: EnvIds) -> list[int] | None:
+        return None if env_ids is None else arguments.env_id_list(env_ids, self.num_envs)
 
     # Resetting
 
@@ -42,59 +80,18 @@ class VectorEnv(Calls):
         An int seeds env i with `seed + i`, a list gives each its own, and a `SeedSequence` spawns them. A full reset
         first waits out envs in flight, and makes the runner usable after Ctrl-C.
         """
-        job = self._start_reset(seed, options, env_ids)
-        self._pool.wait(job)
-        return self._reset_result(job)
+        job = self._stepper.start_reset(seed, options, self._ids(env_ids))
+        return self._stepper.reset_result(self._dispatcher.wait(job))
 
     def reset_async(self, seed: Any = None, options: Any = None) -> None:
-        self._defer("reset", self._start_reset(seed, options, None))
+        self._dispatcher.defer("reset", self._stepper.start_reset(seed, options, None))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        return self._reset_result(self._wait("reset", timeout))
-
-    def _start_reset(self, seed: Any, options: Any, env_ids: EnvIds) -> Job:
-        pool, ids = self._pool, self._ids(env_ids)
-        mask, options = split_reset_mask(options, self.num_envs)
-        if mask is not None and ids is not None:
-            raise ValueError(f"give either env_ids={ids} or options['reset_mask'], not both")
-        seeds = seeds_by_env(seed, self._all if ids is None else ids)
-        sealed = self._seal("options", options)
-        if mask is not None:
-            seeds = {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
-        if ids is None and len(seeds) == self.num_envs and not (self.closed or pool.stopped or pool.failure):
-            self._settle()
-        self._require_idle("reset", ids)
-        pool.ledger.note_seeds(seeds)
-        slot = pool.slots.free_slot() if ids is None else SPARE
-        posts = [(worker, ("reset", slot, own, (seeds, sealed))) for worker, own, _ in pool.divide(ids)]
-        return pool.submit(Job(slot, ids), posts)
-
-    def _settle(self) -> None:
-        """Clear the way for a full reset. An `*_async` call stands until it has been waited for."""
-        if self._pool.busy:
-            self._pool.recover()
-        elif self._pending and not self._timed_out:
-            return
-        self._pool.drain()
-        self._pending, self._timed_out = None, False
-        self._in_flight.clear()
-
-    def _reset_result(self, job: Job) -> tuple[Any, dict[str, Any]]:
-        rows = None if job.ids is None else np.array(job.ids, np.intp)
-        return self._pool.slots.observations(job.slot, rows), self._pool.info(job.values, job.ids, "reset")
+        return self._stepper.reset_result(self._dispatcher.resume("reset", _seconds(timeout)))
 
     def set_reset_options(self, options: Any, env_ids: EnvIds = None) -> None:
         """Have every later autoreset of these envs pass `options`: one dict or None for all, or a list, one each."""
-        pool, ids = self._pool, self._ids(env_ids)
-        each = self._spread("options", options, ids, broadcast=False)
-        for one in each.values():
-            if one is not None and (not isinstance(one, dict) or "reset_mask" in one):
-                raise TypeError(f"options must be None or a dict without 'reset_mask', got {one!r}")
-        sealed = {i: None if one is None else self._seal("options", one) for i, one in each.items()}
-        self._require_idle("call", ids)
-        for i, parcel in sealed.items():
-            pool.ledger.reset_options[i] = parcel
-        pool.wait(pool.submit(Job(), [(w, ("set_reset_options", 0, own, sealed)) for w, own, _ in pool.divide(ids)]))
+        self._calls.set_reset_options(env_ids, options)
 
     # Stepping
 
@@ -105,107 +102,110 @@ class VectorEnv(Calls):
         observation, and the next ignores its action and returns the reset one with reward 0. SAME_STEP: it returns
         the reset observation, and the final one is in `info["final_obs"]`. DISABLED: the env must be reset first.
         """
-        pool = self._pool
-        # The usual step has a way of its own: on a few cheap envs, each call that it saves is worth a percent or two.
-        if env_ids is None and type(actions) is np.ndarray and actions.shape == self._plain_shape:
-            unusable = self.closed or pool.stopped or pool.failure or pool.busy
-            if unusable or self._pending or self._in_flight or self._check_ended:
-                self._require_idle("step", None)
-            slots = pool.slots
-            slot = slots.free_slot() if slots.lends else SPARE
-            if known := slots.plain_steps.get((slot, actions.dtype)):
-                if pool.slow_waits > 3:
-                    openmp.release_threads()
-                known[0][...] = actions
-                values = pool.step_all(known[1])
-                obs = slots.observations(slot) if slots.whole is None else slots.whole.copy()
-                info = pool.info(values, None, "step") if values else {}
-                return obs, slots.reward.copy(), slots.terminated.copy(), slots.truncated.copy(), info
-        job = self._start_step(actions, env_ids)
-        pool.wait(job)
-        return self._step_result(job.slot, job.ids, job.values)
+        return self._stepper.step(actions, None if env_ids is None else self._ids(env_ids))
 
     def step_async(self, actions: Any) -> None:
-        self._defer("step", self._start_step(actions, None))
+        self._dispatcher.defer("step", self._stepper.start_step(actions))
 
     def step_wait(self, timeout: float | None = None) -> Step:
-        job = self._wait("step", timeout)
-        return self._step_result(job.slot, job.ids, job.values)
-
-    def _start_step(self, actions: Any, env_ids: EnvIds) -> Job:
-        pool, ids = self._pool, self._ids(env_ids)
-        self._require_idle("step", ids)
-        if pool.slow_waits > 3:
-            openmp.release_threads()
-        slot = pool.slots.free_slot() if ids is None else SPARE
-        plain = ids is None and type(actions) is np.ndarray and actions.shape == self._plain_shape
-        if plain and (known := pool.slots.plain_steps.get((slot, actions.dtype))):
-            known[0][...] = actions
-            return pool.submit(Job(slot), [(worker, known[1]) for worker in pool.workers])
-        posts = self._step_requests("step", slot, actions, ids, pool.divide(ids))
-        if plain and actions.dtype in SHAREABLE:
-            pool.slots.plain_steps[slot, actions.dtype] = (pool.slots.actions(0, SHAREABLE[actions.dtype]), posts[0][1])
-        return pool.submit(Job(slot, ids), posts)
-
-    def _step_requests(self, method: str, slot: int, actions: Any, ids: list[int] | None, shares: Any) -> list[Any]:
-        """Check the actions, put the arrays among them in the slots, and make a request for each share."""
-        pool, crew = self._pool, self._pool.crew
-        columns = check_actions(self._action_layout, actions, self._all if ids is None else ids)
-        posts = [
-            (worker, (method, slot, own, parts_for(columns, rows, crew.shares_memory, crew.seal)))
-            for worker, own, rows in shares
-        ]
-        for index, column in enumerate(columns if crew.shares_memory else ()):
-            if isinstance(column, np.ndarray):
-                pool.slots.actions(index, SHAREABLE[column.dtype])[... if ids is None else ids] = column
-        return posts
-
-    def _step_result(self, slot: int, ids: list[int] | None, values: list[Any]) -> Step:
-        slots = self._pool.slots
-        info = self._pool.info(values, ids, "step") if values else {}
-        if ids is None:
-            return slots.observations(slot), slots.reward.copy(), slots.terminated.copy(), slots.truncated.copy(), info
-        rows = np.array(ids, np.intp)
-        return slots.observations(slot, rows), slots.reward[rows], slots.terminated[rows], slots.truncated[rows], info
+        job = self._dispatcher.resume("step", _seconds(timeout))
+        return self._stepper.step_result(job.ids, job.values, job.slot)
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step in these envs and return at once. `recv` gives the results."""
-        pool, given = self._pool, self._ids(env_ids)
-        ids = list(self._all) if given is None else given
-        self._require_idle("step", ids)
-        # A request for each env, so that each is reported as it finishes.
-        shares = [(pool.worker_of[i], [i], [row]) for row, i in enumerate(ids)]
-        posts = self._step_requests("step_timed", SPARE, actions, ids, shares)
-        for post in posts:
-            pool.submit(Job(SPARE, post[1][2]), (post,))
-        self._in_flight.update(ids)
-        pool.busy = False
+        ids = self._ids(env_ids)
+        self._stepper.send(actions, list(range(self.num_envs)) if ids is None else ids)
 
     def recv(self, wait_num: int | None = None, timeout: float | None = None) -> Step:
         """The results of the `wait_num` envs that finished first (default: all in flight), named in `info["env_id"]`.
 
         After `timeout` seconds it returns what is ready, which may be no rows. The rest wait for the next `recv`.
         """
-        pool, flying = self._pool, len(self._in_flight)
-        self._require_idle("step", [])
-        if not flying and timeout is None:
-            raise NoAsyncCallError("Calling `recv` with no env in flight. Call `send` first.", "step")
-        wanted = flying if wait_num is None else min(arguments.integer("wait_num", wait_num, 1, self.num_envs), flying)
-        deadline = math.inf if timeout is None else time.monotonic() + arguments.number("timeout", timeout)
-        if len(pool.arrived) < flying and self.num_workers > 1:
-            pool.poll(0.0)  # an env that finished earlier may not have been heard yet
-        while len(pool.arrived) < wanted and pool.poll(deadline):
-            pass
-        pool.busy = True
-        pool.arrived.sort(key=lambda job: job.finished)
-        jobs, pool.arrived = pool.arrived[:wanted], pool.arrived[wanted:]
-        if wanted == flying:
-            jobs.sort(key=lambda job: job.ids or [])  # the order says nothing here, so make it repeatable
-        ids = [i for job in jobs for i in job.ids or ()]
-        self._in_flight.difference_update(ids)
-        result = self._step_result(SPARE, ids, [value for job in jobs for value in job.values])
-        pool.busy = False
+        count = None if wait_num is None else arguments.integer("wait_num", wait_num, 1, self.num_envs)
+        deadline = None if timeout is None else time.monotonic() + arguments.number("timeout", timeout)
+        ids, result = self._dispatcher.receive(count, deadline, self._stepper.step_result)
         if "env_id" in result[4]:
             warnings.warn("recv() replaces the info['env_id'] that the envs report; rename that key", stacklevel=2)
         result[4].update(env_id=np.array(ids, np.int64), _env_id=np.ones(len(ids), bool))
         return result
+
+    # Attributes and methods of the envs
+
+    @property  # type: ignore[misc]
+    def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
+        return self.get_attr("np_random")
+
+    @property
+    def np_random_seed(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.get_attr("np_random_seed")
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's attribute `name`, found through its wrappers, and called with the arguments if it is callable."""
+        return self.call_at(None, name, *args, **kwargs)
+
+    def call_at(self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        return self._calls.apply(env_ids, name, calls.call, name, args, kwargs)
+
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        self._dispatcher.defer("call", self._calls.start(None, name, calls.call, (name, args, kwargs)))
+        self._called = name
+
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        return self._calls.result(self._dispatcher.resume("call", _seconds(timeout)), self._called)
+
+    def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        """As `call` with no arguments, which is Gymnasium's meaning."""
+        return self.call_at(env_ids, name)
+
+    def has_attr(self, name: str) -> bool:
+        """Whether every env has the attribute."""
+        return all(self._calls.apply(None, name, calls.has_attr, name))
+
+    def set_attr(self, name: str, values: Any, env_ids: EnvIds = None, broadcast: bool = False) -> None:
+        """Set an attribute through the wrappers. A list or tuple has one value for each env, unless `broadcast`."""
+        self._calls.assign(env_ids, name, calls.set_attr, values, broadcast)
+
+    def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        return self.call_at(env_ids, "render")
+
+    # Closing
+
+    @property  # type: ignore[override]
+    def closed(self) -> bool:
+        return not hasattr(self, "_stepper") or self._dispatcher.closed
+
+    @closed.setter
+    def closed(self, value: bool) -> None:  # Gymnasium's wrappers set it
+        self._dispatcher.closed |= value
+
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
+        """Give the envs `timeout` seconds (3 by default) to close, none if `terminate`, then end their processes."""
+        self.close_extras(timeout=timeout, terminate=terminate)
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
+        grace = CLOSE_GRACE if timeout is None else arguments.number("timeout", timeout)
+        if not self.closed:
+            self._finalizer.cancel()
+            self._stepper.release()
+            self._dispatcher.close(0.0 if terminate else grace)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        """Replaces that of Gymnasium before 1.3: the finalizer does its work."""
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"a {type(self).__name__} cannot be pickled or copied. Make one in the process that uses it")
+
+
+def calls_of(runner: VectorEnv) -> calls.Calls:
+    """For adapters, whose libraries reach attributes by rules of their own."""
+    return runner._calls
+
+
+def _seconds(timeout: float | None) -> float | None:
+    return None if timeout is None else arguments.number("timeout", timeout)

@@ -1,64 +1,59 @@
-"""What a kind of worker must provide. Everything above this knows no kind from another."""
+"""What a backend must provide. Everything above this knows no kind of worker from another."""
 
 from __future__ import annotations
 
 import functools
-import math
 import time
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from vecenv.packing import Packer, pack_for_worker
-from vecenv.workers.env_group import Reply, Request, Rules
 from vecenv.workers.failures import Failure
 from vecenv.workers.options import Options
-from vecenv.workers.results import Plan, Slots, private_memory
+from vecenv.workers.protocol import Attachment, Reply, Request, Verb
+from vecenv.workers.results import BlockPlan, ResultBlock
 
 # Beyond `env_timeout`, rebuilding an env may take this many times the runner's first start-up, and these seconds.
 _REBUILD_FACTOR, _REBUILD_SECONDS = 10, 10.0
+# After an interrupt, a worker has this long to finish what it was doing before it is replaced.
+RESYNC_GRACE = 2.0
+
+Answer = tuple[Reply | None, Any]  # with the rows that a worker which shares no memory exported, or None
+Report = tuple[list[Failure], list[str]]  # of closing: the envs' failures, and warnings
 
 
 class Worker(ABC):
-    """The parent's handle on one group. Requests are answered in order, one reply each."""
+    """The parent's handle on one env group."""
 
     def __init__(self, ids: range) -> None:
         self.ids = ids
         self.rows = slice(ids.start, ids.stop)
-        self.unanswered: deque[tuple[Any, Request]] = deque()  # the pool's (job, request) pairs
 
     @abstractmethod
     def post(self, request: Request) -> None:
         """Hand over a request. A dead worker is not reported here, but by `take` or `check`."""
 
     @abstractmethod
-    def take(self) -> Iterable[tuple[Reply, Any]]:
-        """The replies that have come, each with its exported rows or None. May raise as `check` does."""
+    def take(self) -> Iterable[Answer]:
+        """The replies that have come. May raise as `check` does."""
 
     def check(self) -> None:  # noqa: B027
         """Raise `WorkerDied` or `EnvTimeout` if the worker is lost. Called every tick while it has work."""
 
 
-class Crew(ABC):
+class Backend(ABC):
     """All the workers of one runner, and what they share."""
 
-    in_process: ClassVar[bool] = False
-    shares_memory: ClassVar[bool] = False  # whether groups write to the parent's slots themselves
-    slow_from = math.inf  # seconds a step takes, from which the caller's idle OpenMP threads are released before it
-    seal: Packer = staticmethod(pack_for_worker)  # for actions
-    seal_argument: Packer = staticmethod(pack_for_worker)  # for options, attributes and the arguments of calls
+    in_process = False  # whether every env lives in the caller's process
+    shares_memory = False  # whether groups write to the parent's block themselves
+    pack_actions: Packer = staticmethod(pack_for_worker)
+    pack_argument: Packer = staticmethod(pack_for_worker)  # options, attributes and the arguments of calls
 
     def __init__(self, factories: Sequence[Callable[[], Any]], options: Options) -> None:
         self.factories, self.options = factories, options
-        self.rules = Rules(options.autoreset_mode, options.info_keys, keep_going=options.max_restarts > 0)
         self.workers: list[Any] = []
         self._created = time.monotonic()
-
-    @functools.cached_property
-    def rebuild_grace(self) -> float:
-        """Fixed by the first `attach`, which ends the start-up."""
-        return _REBUILD_FACTOR * (time.monotonic() - self._created) + _REBUILD_SECONDS
 
     def split(self, default_workers: int) -> list[range]:
         """Contiguous slices of env ids, as even as can be."""
@@ -70,14 +65,24 @@ class Crew(ABC):
 
     @abstractmethod
     def start(self) -> None:
-        """Fill `workers`, ready for a "build" request. `stop` is called even if this fails."""
+        """Fill `workers`, ready for a BUILD request. `stop` is called even if this fails."""
 
-    def allocate(self, plan: Plan) -> Slots:
-        return Slots(plan, private_memory(plan.size))
+    def allocate(self, plan: BlockPlan) -> ResultBlock:
+        return ResultBlock(plan)
 
-    @abstractmethod
-    def attach(self, worker: Any, slots: Slots) -> None:
-        """Tell a group, in order with its requests, where its results go. There is no reply."""
+    def attach(self, worker: Any, block: ResultBlock) -> None:
+        """Tell a group, in order with its requests, where its results go."""
+        worker.post(Request(Verb.ATTACH, Attachment(pack_for_worker(block.plan), self._rebuild_grace)))
+
+    @functools.cached_property
+    def _rebuild_grace(self) -> float:
+        """Fixed by the first `attach`, which ends the start-up."""
+        return _REBUILD_FACTOR * (time.monotonic() - self._created) + _REBUILD_SECONDS
+
+    def before_step(self, slow_waits: int) -> None:  # noqa: B027
+        """Called before each lockstep step, with how many waits in a row were longer than `slow_from`."""
+
+    slow_from = float("inf")
 
     def order(self) -> Sequence[Any]:
         """The workers, in the best order for posting to all of them now."""
@@ -108,5 +113,5 @@ class Crew(ABC):
         """After an interrupt, drop every reply that is still to come. Returns the workers that must be replaced."""
 
     @abstractmethod
-    def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
-        """Give the envs `grace` seconds to close, then end everything. Returns their failures, and warnings."""
+    def stop(self, grace: float) -> Report:
+        """Give the envs `grace` seconds to close, then end everything."""

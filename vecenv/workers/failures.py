@@ -8,7 +8,7 @@ import traceback
 from typing import Any
 
 from vecenv.errors import EnvError, VecEnvError, name_envs
-from vecenv.packing import pack_for_parent, unpack
+from vecenv.packing import Unsendable, pack_for_parent, unpack
 
 
 class WorkerTraceback(Exception):
@@ -26,6 +26,20 @@ class Failure:
         self._error: BaseException | None = error
         self._traceback = ""
         self._forms: list[bytes] = []
+
+    @classmethod
+    def named(cls, problem: str, env_ids: list[int], phase: str, cause: BaseException | None = None) -> Failure:
+        """One of our own, as an `EnvError`."""
+        error = EnvError(f"{name_envs(env_ids)}, in {phase}: {problem}", env_ids, phase)
+        error.__cause__ = cause
+        return cls(error, env_ids, phase, ours=True)
+
+    @classmethod
+    def unsendable(cls, error: Unsendable, phase: str) -> Failure:
+        return cls.named(str(error), [error.env_id], phase, error.__cause__)
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.summary}"
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(self.__dict__)
@@ -55,7 +69,7 @@ class Failure:
         for form in self._forms:
             with contextlib.suppress(Exception):
                 return _restore(form)
-        return EnvError(f"{self.where}: {self.summary}", self.env_ids, self.phase)
+        return EnvError(str(self), self.env_ids, self.phase)
 
 
 def _forms(error: BaseException) -> list[bytes]:
@@ -66,10 +80,10 @@ def _forms(error: BaseException) -> list[bytes]:
     forms = []
     for form in (error, (type(error), args, state | stand_ins)):
         with contextlib.suppress(Exception):
-            sealed = pack_for_parent(form)
-            restored = _restore(sealed)
+            packed = pack_for_parent(form)
+            restored = _restore(packed)
             if type(restored) is type(error) and str(restored) == str(error):
-                forms.append(sealed)
+                forms.append(packed)
     return forms
 
 

@@ -1,4 +1,4 @@
-"""One group in the caller's own process. Its requests run when the caller waits for them."""
+"""One env group in the caller's own process. Its requests run when the caller waits for them."""
 
 from __future__ import annotations
 
@@ -6,61 +6,74 @@ from collections import deque
 from collections.abc import Iterable
 
 from vecenv.packing import pack_copy, pack_data
-from vecenv.workers.base import Crew, Worker
-from vecenv.workers.env_group import Group, Reply, Request
+from vecenv.workers.base import Answer, Backend, Report, Worker
+from vecenv.workers.env_group import EnvGroup
 from vecenv.workers.failures import Failure
-from vecenv.workers.results import Slots
+from vecenv.workers.protocol import Request
+from vecenv.workers.results import ResultBlock
 
 
-class DummyWorker(Worker):
+class LocalWorker(Worker):
     """Holds envs 0 to `count - 1`."""
 
-    def __init__(self, crew: Crew, count: int, refuser: str) -> None:
-        if crew.options.env_timeout is not None:
+    def __init__(self, backend: Backend, count: int, refuser: str) -> None:
+        if backend.options.env_timeout is not None:
             raise ValueError(
-                f"env_timeout={crew.options.env_timeout} cannot be kept {refuser}: an env in your own process cannot "
-                "be stopped. Use backend='shmem' at its defaults, or leave env_timeout out"
+                f"env_timeout={backend.options.env_timeout} cannot be kept {refuser}: an env in your own process "
+                "cannot be stopped. Use backend='shmem' at its defaults, or leave env_timeout out"
             )
         super().__init__(range(count))
-        self.group = Group(self.ids, crew.factories.__getitem__, crew.rules, [0], remote=False)
-        self.requests: deque[Request] = deque()
-        self.replies: list[tuple[Reply, None]] = []  # to requests that were run at once
+        self.group = EnvGroup(self.ids, backend.factories.__getitem__, backend.options.rules, [0], remote=False)
+        self._requests: deque[Request] = deque()
+        self._answers: list[Answer] = []  # to requests that were run at once
 
-    def attach(self, slots: Slots) -> None:
+    def attach(self, block: ResultBlock) -> None:
         # Views of its own, so that the group's columns of objects are not the ones handed out.
-        self.group.attach(Slots(slots.plan, slots.memory), self.rows)
+        self.group.attach(ResultBlock(block.plan, block.memory), self.rows)
 
     def run(self, request: Request) -> bool:
         """Answer a request now. True means that the reply was None; any other is left for `take`."""
         if (reply := self.group.handle(request)) is not None:
-            self.replies = [(reply, None)]
+            self._answers = [(reply, None)]
         return reply is None
 
+    def leave_empty_reply(self) -> None:
+        """Have `take` give the None that `run` kept back."""
+        self._answers = [(None, None)]
+
+    def has_news(self) -> bool:
+        return bool(self._requests or self._answers)
+
     def forget(self) -> None:
-        self.requests.clear()
-        self.replies = []
+        self._requests.clear()
+        self._answers = []
 
     def post(self, request: Request) -> None:
-        self.requests.append(request)
+        self._requests.append(request)
 
-    def take(self) -> Iterable[tuple[Reply, None]]:
-        if self.replies:
-            replies, self.replies = self.replies, []
-            return replies
-        return ((self.group.handle(self.requests.popleft()), None),) if self.requests else ()
+    def take(self) -> Iterable[Answer]:
+        if self._answers:
+            answers, self._answers = self._answers, []
+            return answers
+        return ((self.group.handle(self._requests.popleft()), None),) if self._requests else ()
+
+    def close(self) -> list[Failure]:
+        """The group is let go, since it has views of a block that may be shared."""
+        return vars(self).pop("group").close() if "group" in vars(self) else []
 
 
-class DummyCrew(Crew):
+class LocalBackend(Backend):
     in_process = True
     shares_memory = True
-    seal = staticmethod(pack_copy)
-    seal_argument = staticmethod(pack_data)
+    pack_actions = staticmethod(pack_copy)
+    pack_argument = staticmethod(pack_data)
 
     def start(self) -> None:
-        self.workers = [DummyWorker(self, len(self.factories), "by the dummy backend")]
+        self.workers = [LocalWorker(self, len(self.factories), "by the dummy backend")]
+        self.envs = self.workers[0].group.envs
 
-    def attach(self, worker: DummyWorker, slots: Slots) -> None:
-        worker.attach(slots)
+    def attach(self, worker: LocalWorker, block: ResultBlock) -> None:
+        worker.attach(block)
 
     def broadcast(self, request: Request, timeout: float) -> bool:
         return self.workers[0].run(request)  # type: ignore[no-any-return]
@@ -68,12 +81,12 @@ class DummyCrew(Crew):
     def wait(self, timeout: float) -> Iterable[Worker]:
         return self.workers
 
-    def replace(self, worker: DummyWorker) -> None:
+    def replace(self, worker: LocalWorker) -> None:
         worker.forget()
 
     def resync(self) -> list[Worker]:
         self.workers[0].forget()
         return []
 
-    def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
-        return [failure for worker in self.workers for failure in worker.group.close()], []
+    def stop(self, grace: float) -> Report:
+        return [failure for worker in self.workers for failure in worker.close()], []

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import multiprocessing
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from vecenv import arguments
+from vecenv import arguments, infos
+from vecenv.workers.protocol import Rules
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,11 @@ class Options:
     worker_threads: int | None
     info_keys: frozenset[Any] | None  # None keeps all
     context: str | None
+    info_format: Callable[..., dict[Any, Any]]  # `infos.merge`, or `infos.split` under an adapter
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.autoreset_mode, self.info_keys, keep_going=self.max_restarts > 0)
 
 
 def check_options(
@@ -39,11 +46,12 @@ def check_options(
     shared_memory: bool = True,
     worker: None = None,
     max_concurrency: int | None = None,
+    info_format: Callable[..., dict[Any, Any]] = infos.merge,
     **unknown: Any,
 ) -> Options:
     """`copy`, `daemon` and `shared_memory` are Gymnasium's. No value of them changes a result, so they do nothing."""
     if unknown:
-        known = ", ".join(check_options.__kwdefaults__ or ())
+        known = ", ".join(name for name in check_options.__kwdefaults__ or () if name != "info_format")
         raise TypeError(
             f"unknown option {', '.join(f'{k}={v!r}' for k, v in unknown.items())}. The options are {known}; "
             "backend='shmem' also takes caller_steps, and backend='ray' actor_options and placement_timeout. "
@@ -63,6 +71,7 @@ def check_options(
         worker_threads=None if worker_threads is None else arguments.integer("worker_threads", worker_threads),
         info_keys=arguments.info_key_set(info_keys),
         context=context,
+        info_format=info_format,
     )
 
 

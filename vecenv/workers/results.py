@@ -11,15 +11,16 @@ caller, who may write to it: it is neither read nor named in a request until the
 from __future__ import annotations
 
 import math
-import os
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from vecenv import system
 from vecenv.layout import Layout
 from vecenv.machine import available_memory, describe_bytes
+from vecenv.packing import Packed, unpack_of_env
 
 SPARE = 0
 # A loop holds the last result while it asks for the next, and often the one before it too.
@@ -30,10 +31,10 @@ _LEND_FROM = 32 * 1024
 ACTION_ITEMSIZE = 8
 _ALIGN = 64
 
-_shared: weakref.WeakSet[Slots] = weakref.WeakSet()
+_shared: weakref.WeakSet[ResultBlock] = weakref.WeakSet()
 
 
-class Plan:
+class BlockPlan:
     """Where each array lies in the block."""
 
     def __init__(self, observations: Layout, actions: Layout, num_envs: int, count: int) -> None:
@@ -50,8 +51,12 @@ class Plan:
             end += -(-size * self.num_envs // _ALIGN) * _ALIGN
         return offsets, end
 
+    def for_own_rows(self, num_envs: int) -> BlockPlan:
+        """The plan of a worker that shares no memory."""
+        return BlockPlan(self.observations, self.actions, num_envs, 1)
+
     @classmethod
-    def fit(cls, observations: Layout, actions: Layout, num_envs: int, copies: int) -> Plan:
+    def fit(cls, observations: Layout, actions: Layout, num_envs: int, copies: int) -> BlockPlan:
         """The fastest plan that fits in memory beside `copies` batches of observations held elsewhere."""
         least = cls(observations, actions, num_envs, 1)
         needed, available = least.size + copies * least.slot_size, available_memory()
@@ -65,29 +70,27 @@ class Plan:
         return cls(observations, actions, num_envs, 1 + _LENDABLE) if roomy and least.slot_size >= _LEND_FROM else least
 
 
-def private_memory(size: int) -> memoryview:
+def _private_memory(size: int) -> memoryview:
     memory = np.zeros(size + _ALIGN, np.uint8)
     start = -memory.ctypes.data % _ALIGN
     return memory[start : start + size].data
 
 
-class Slots:
+class ResultBlock:
     """One process's views of the block. Leaves of no fixed size have columns of objects, private to the process."""
 
-    def __init__(self, plan: Plan, memory: Any, shared: bool = False) -> None:
-        self.plan, self.memory = plan, memory
+    def __init__(self, plan: BlockPlan, memory: Any = None, shared: bool = False) -> None:
+        """With no `memory`, it has its own. `shared` says that other processes write to it."""
+        self.plan, self.memory = plan, _private_memory(plan.size) if memory is None else memory
         n = plan.num_envs
-        self.reward = np.ndarray(n, np.float64, memory, plan.head_offsets[0])
-        self.terminated = np.ndarray(n, bool, memory, plan.head_offsets[1])
-        self.truncated = np.ndarray(n, bool, memory, plan.head_offsets[2])
+        self.reward = np.ndarray(n, np.float64, self.memory, plan.head_offsets[0])
+        self.terminated = np.ndarray(n, bool, self.memory, plan.head_offsets[1])
+        self.truncated = np.ndarray(n, bool, self.memory, plan.head_offsets[2])
         self.columns = [self._columns(self._root(slot)) for slot in range(plan.count)]
         self._actions: dict[tuple[int, str], np.ndarray] = {}
         self._leases: dict[int, Any] = dict.fromkeys(range(1, plan.count), _no_lease)
-        self.lends = plan.count > 1
-        plain = not self.lends and plan.observations.fixed and not plan.observations.nested
-        self.whole = self.columns[SPARE][0] if plain else None  # the one array that holds every batch, if one does
-        # For the runner: (slot, action dtype) -> where a plain step's actions go, and its request.
-        self.plain_steps: dict[tuple[int, Any], tuple[np.ndarray, Any]] = {}
+        plain = plan.count == 1 and plan.observations.fixed and not plan.observations.nested
+        self._whole = self.columns[SPARE][0] if plain else None  # the one array that holds every batch, if one does
         if shared:
             _shared.add(self)
 
@@ -123,6 +126,8 @@ class Slots:
 
     def observations(self, slot: int, rows: np.ndarray | None = None) -> Any:
         """A batch that is the caller's own: a copy of the spare slot, or a lease on another."""
+        if rows is None and self._whole is not None:
+            return self._whole.copy()
         layout, columns = self.plan.observations, self.columns[slot]
         if rows is not None:
             return layout.batch([column[rows] for column in columns])
@@ -132,6 +137,10 @@ class Slots:
         self._leases[slot] = weakref.ref(root)
         views = zip(layout.leaves, self._columns(root), columns, strict=True)
         return layout.batch([view if leaf.fixed else own for leaf, view, own in views])
+
+    def retire_lent_slots(self) -> None:
+        """A forked child may hold a lent slot for ever, and the parent cannot see when it lets go."""
+        self._leases = {slot: lease for slot, lease in self._leases.items() if lease() is None}
 
     def _fixed(self, slot: int) -> list[np.ndarray]:
         leaves = zip(self.plan.observations.leaves, self.columns[slot], strict=True)
@@ -150,16 +159,20 @@ class Slots:
             array[rows] = part
             offset += part.nbytes
 
+    def absorb_objects(self, slot: int, ids: Sequence[int], objects: dict[int, list[Packed]]) -> None:
+        """Unpack a reply's observations of no fixed size."""
+        for index, items in objects.items():
+            for i, item in zip(ids, items, strict=True):
+                self.columns[slot][index][i] = unpack_of_env(item, i, "the observation")
+
 
 def _no_lease() -> None:
     """Stands in for a dead weak reference."""
 
 
-def _retire_lent_slots() -> None:
-    """A forked child may hold a lent slot for ever, and the parent cannot see when it lets go."""
-    for slots in list(_shared):
-        slots._leases = {slot: lease for slot, lease in slots._leases.items() if lease() is None}
+def _before_fork() -> None:
+    for block in list(_shared):
+        block.retire_lent_slots()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_retire_lent_slots)
+system.at_fork(before=_before_fork)

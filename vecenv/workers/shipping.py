@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import io
+import os
 import pickle
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +21,10 @@ from vecenv.packing import pack_for_worker
 _NAME_FIELDS = ("id", "namespace", "name", "version")
 
 Registry = list[tuple[tuple[Any, ...], bytes | str]]
+
+
+def import_path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
 def ship(factories: Sequence[Callable[[], Any]], slices: list[range]) -> list[Shipment]:
@@ -81,7 +87,7 @@ class _LazySpec(EnvSpec):
     def __init__(self, names: tuple[Any, ...], data: bytes | str) -> None:
         self.__dict__.update(zip(_NAME_FIELDS, names, strict=True), _data=data)
 
-    def _load(self) -> None:
+    def load(self) -> None:
         data = self.__dict__["_data"]
         if isinstance(data, str):
             raise pickle.PicklingError(f"the registration of {self.id!r} cannot be pickled for a worker ({data})")
@@ -92,11 +98,11 @@ class _LazySpec(EnvSpec):
 
 def _lazy_field(name: str) -> property:
     def get(spec: _LazySpec) -> Any:
-        spec._load()
+        spec.load()
         return getattr(spec, name)
 
     def put(spec: _LazySpec, value: Any) -> None:
-        spec._load()
+        spec.load()
         setattr(spec, name, value)
 
     return property(get, put)

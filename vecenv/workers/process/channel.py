@@ -20,8 +20,6 @@ the receiver sees the frame, or the sender sees that it must wake the receiver t
 from __future__ import annotations
 
 import contextlib
-import os
-import select
 import socket
 import struct
 import threading
@@ -29,6 +27,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+
+from vecenv import system
 
 _HEADER = struct.Struct("<QQ")
 _CHUNK = 1 << 16
@@ -55,28 +55,28 @@ class Channel:
         sock.setblocking(False)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         self.socket, self.fd = sock, sock.fileno()
-        self._out, self._out_bytes = outbox.cast("q"), outbox[_BYTES_AT:]
+        self.outbox, self._out_bytes = outbox.cast("q"), outbox[_BYTES_AT:]
         self.inbox, self._in_bytes = inbox.cast("q"), inbox[_BYTES_AT:]
-        self._fence = threading.Lock()
+        self.fence = threading.Lock()
         self.torn = False  # a frame was left half sent, so nothing more can be
-        self._boxed: bytes | None = None  # what the outbox holds
+        self.boxed: bytes | None = None  # what the outbox holds
         self._unboxed: tuple[int, Sequence[Frame]] = (0, ())  # an edition of the inbox, and its frame
         self._rest = b""
         self._large: tuple[memoryview, int, int] | None = None  # a frame being read: buffer, body size, bytes so far
 
     def send(self, data: bytes, blocked: Callable[[], None], tail: Sequence[Any] = ()) -> None:
         """Send a frame, calling `blocked` whenever the socket is full. That should wait a little, or raise."""
-        out = self._out
+        out = self.outbox
         number = out[LATEST] + 1
         if out[WATCHING] and out[READ] + 1 == number and len(data) <= _CAPACITY and not tail:
-            if data is not self._boxed:
-                self._boxed = None  # an interrupt may come before the last of these lines
+            if data is not self.boxed:
+                self.boxed = None  # an interrupt may come before the last of these lines
                 self._out_bytes[: len(data)] = data
                 out[_LENGTH] = len(data)
                 out[_EDITION] += 1
-                self._boxed = data
+                self.boxed = data
             out[_BOXED] = out[LATEST] = number
-            with self._fence:
+            with self.fence:
                 watching = out[WATCHING]
             if not watching:
                 self.write(_WAKE_UP, blocked)
@@ -88,7 +88,7 @@ class Channel:
         """Put bytes in the socket."""
         if len(data) <= 2048 and not tail:  # goes whole or not at all
             try:
-                if not (data := data[os.write(self.fd, data) :]):
+                if not (data := data[self.socket.send(data) :]):
                     return
             except BlockingIOError:
                 pass
@@ -97,7 +97,7 @@ class Channel:
             view = memoryview(part)
             while view:
                 try:
-                    view = view[os.write(self.fd, view) :]
+                    view = view[self.socket.send(view) :]
                 except BlockingIOError:
                     blocked()
         self.torn = False
@@ -126,13 +126,13 @@ class Channel:
 
     def all_read(self) -> bool:
         """Whether the peer has read all that was sent to it."""
-        return self._out[READ] >= self._out[LATEST]
+        return self.outbox[READ] >= self.outbox[LATEST]
 
     def _read(self) -> Sequence[Frame]:
         try:
             if self._large:
                 return self._continue_large(*self._large)
-            data = os.read(self.fd, _CHUNK)
+            data = self.socket.recv(_CHUNK)
         except BlockingIOError:
             return ()
         except ConnectionError:
@@ -177,13 +177,13 @@ class Channel:
 
         This needs neither the framing nor the counts, which an interrupt may have broken, and it mends both.
         """
-        self._large, self._fence = None, threading.Lock()
+        self._large, self.fence = None, threading.Lock()
         try:
-            while data := os.read(self.fd, _CHUNK):
+            while data := self.socket.recv(_CHUNK):
                 self._rest = (self._rest + data)[-len(token) :]
                 if self._rest == token:
                     self._rest = b""
-                    self.inbox[READ], self._out[LATEST] = self.inbox[LATEST], self._out[READ]
+                    self.inbox[READ], self.outbox[LATEST] = self.inbox[LATEST], self.outbox[READ]
                     return True
         except BlockingIOError:
             return False
@@ -191,34 +191,32 @@ class Channel:
             pass
         raise EOFError
 
-    def wait(self, events: int, seconds: float | None) -> None:
-        poller = select.poll()
-        poller.register(self.fd, events)
-        poller.poll(None if seconds is None else seconds * 1000)
+    def wait(self, seconds: float | None, *, read: bool = False, write: bool = False) -> None:
+        system.wait_for_socket(self.fd, seconds, read=read, write=write)
 
     def close(self) -> None:
         self.socket.close()
         self.fd = -1  # the number may now be given to another file
 
     def unmap(self) -> None:
-        for view in (self._out, self._out_bytes, self.inbox, self._in_bytes):
+        for view in (self.outbox, self._out_bytes, self.inbox, self._in_bytes):
             view.release()
 
 
 def send_again(channels: Sequence[Channel], data: bytes) -> bool:
     """`send` to all, if each mailbox is watched and holds `data` already. Otherwise nothing is sent."""
     for channel in channels:
-        out = channel._out
-        if channel._boxed is not data or not out[WATCHING] or out[READ] != out[LATEST]:
+        out = channel.outbox
+        if channel.boxed is not data or not out[WATCHING] or out[READ] != out[LATEST]:
             return False
     for channel in channels:
-        out = channel._out
+        out = channel.outbox
         out[_BOXED] = out[LATEST] = out[LATEST] + 1
-    with channels[0]._fence:
+    with channels[0].fence:
         for channel in channels:
-            if not channel._out[WATCHING]:
+            if not channel.outbox[WATCHING]:
                 with contextlib.suppress(ConnectionError):  # a death, which the next read reports
-                    os.write(channel.fd, _WAKE_UP)
+                    channel.socket.send(_WAKE_UP)
     return True
 
 

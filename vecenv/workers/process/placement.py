@@ -7,26 +7,17 @@ would inherit a pin.
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import os
 from collections.abc import Callable
+
+from vecenv import system
 
 
 def home_cores(workers: int) -> list[int | None]:
     """A core for each worker, or None for each where the scheduler is better left alone."""
-    allowed = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    allowed = system.allowed_cores()
     return [*allowed] if len(allowed) == workers > 1 else [None] * workers
 
 
 def core_finder(homes: bool) -> Callable[[], int | None]:
     """A function that gives the calling thread's core, or None where workers have no cores of their own."""
-    return ctypes.PyDLL(None).sched_getcpu if homes else type(None)
-
-
-def go_home(core: int) -> None:
-    """Move this thread to the core, and leave it free to be moved again."""
-    if core in (allowed := os.sched_getaffinity(0)):
-        with contextlib.suppress(OSError):  # the core has just been taken away
-            os.sched_setaffinity(0, {core})
-            os.sched_setaffinity(0, allowed)
+    return system.core_finder() if homes else type(None)

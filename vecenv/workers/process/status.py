@@ -9,8 +9,8 @@ import mmap
 import os
 import pickle
 
+from vecenv import system
 from vecenv.workers.failures import Failure
-from vecenv.workers.process.block import anonymous_file
 from vecenv.workers.process.channel import MAILBOX_SIZE
 
 # Written by the worker: the env and phase that its group is in, the requests it has begun, and where its report starts.
@@ -29,7 +29,7 @@ class StatusFile:
 
     @classmethod
     def create(cls) -> StatusFile:
-        fd = anonymous_file()
+        fd = system.anonymous_file()
         try:
             os.write(fd, bytes(_MAPPED))  # which also moves the shared offset to where dumps go
             return cls(fd)
@@ -50,7 +50,7 @@ class StatusFile:
         return list(pickle.loads(self._read(self.words[_REPORT]))) if self.words[_REPORT] else None
 
     def _read(self, start: int, end: int = 0) -> bytes:
-        return os.pread(self.fd, (end or os.fstat(self.fd).st_size) - start, start)
+        return system.read_at(self.fd, (end or os.fstat(self.fd).st_size) - start, start)
 
     def close(self) -> None:
         for view in (self.words, self.to_worker, self.to_parent):

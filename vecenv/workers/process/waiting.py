@@ -9,17 +9,12 @@ more than one in four run out.
 from __future__ import annotations
 
 import math
-import os
-import platform
-import select
 import threading
 from time import perf_counter
 from typing import Any
 
+from vecenv.system import ORDERED_STORES, Poller, yield_core
 from vecenv.workers.process.channel import LATEST, READ, WATCHING, Channel
-
-# Mailboxes need memory barriers, which Python lacks. x86 keeps stores in order, and there a lock is a full fence.
-_ORDERED = platform.machine() in ("x86_64", "AMD64")
 
 # A spin that ends in a frame earns 1. Above `_RICH`, one that runs out is renewed: the peer was probably only delayed.
 _CHARGE, _FIRST_CREDIT, _RICH, _MOST_CREDIT = 3, 9, 30, 90
@@ -31,7 +26,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 2e-3, 0.1
 class Waiter:
     def __init__(self, spin: float) -> None:
         self.allow_spin(spin)
-        self._poller = select.poll()
+        self._poller = Poller()
         self._owners: dict[int, Any] = {}
         self.channels: list[Channel] = []
         self._credit, self._pause, self._watching = _FIRST_CREDIT, _FIRST_PAUSE, False
@@ -39,12 +34,12 @@ class Waiter:
     def add(self, channel: Channel, owner: Any) -> None:
         self._owners[channel.fd] = owner
         self.channels.append(channel)
-        self._poller.register(channel.fd, select.POLLIN)
+        self._poller.add(channel.fd)
 
     def remove(self, channel: Channel) -> None:
         self.channels = [other for other in self.channels if other is not channel]
         if self._owners.pop(channel.fd, None):
-            self._poller.unregister(channel.fd)
+            self._poller.remove(channel.fd)
 
     def allow_spin(self, seconds: float) -> None:
         self._spin, self._paused_until = seconds, 0.0 if seconds else math.inf
@@ -53,10 +48,10 @@ class Waiter:
         """The owners of the channels that have something to receive, as soon as there is one."""
         start = perf_counter()
         if start > self._paused_until and timeout != 0:
-            if not self._watching and _ORDERED:
+            if not self._watching and ORDERED_STORES:
                 self._watch(True)
-            while not (ready := self._unread() if _ORDERED else self._readable(0)):
-                os.sched_yield()
+            while not (ready := self._unread() if ORDERED_STORES else self._readable(0)):
+                yield_core()
                 if perf_counter() - start > self._spin:
                     self._charge()
                     break
@@ -66,7 +61,7 @@ class Waiter:
         if self._watching:
             self._watch(False)
         # A frame that was boxed while we watched does not show in the socket.
-        ready = self._unread() if _ORDERED else []
+        ready = self._unread() if ORDERED_STORES else []
         return ready or self._readable(None if timeout is None else timeout * 1000)
 
     def wait_for_all(self, timeout: float | None) -> None:
@@ -74,7 +69,7 @@ class Waiter:
 
         Where there are no mailboxes, it ends at the first.
         """
-        if not _ORDERED:
+        if not ORDERED_STORES:
             self.wait(timeout)
             return
         start = perf_counter()
@@ -85,7 +80,7 @@ class Waiter:
             for channel in self.channels:
                 inbox = channel.inbox
                 while inbox[LATEST] <= inbox[READ] and end:
-                    os.sched_yield()
+                    yield_core()
                     last, now = now, perf_counter()
                     if now > end:
                         # While our last frame is unread, the peer is waiting for others or waking up, and no policy
@@ -99,7 +94,7 @@ class Waiter:
             self._watch(False)
         for channel in self.channels:
             if channel.inbox[LATEST] <= channel.inbox[READ]:
-                channel.wait(select.POLLIN, None if timeout is None else max(0.0, start + timeout - perf_counter()))
+                channel.wait(None if timeout is None else max(0.0, start + timeout - perf_counter()), read=True)
 
     def _renew(self, spent: float, free: bool) -> bool:
         """Whether a spin that has run out may go on."""

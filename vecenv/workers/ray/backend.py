@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
@@ -13,16 +12,12 @@ from typing import Any
 import ray
 
 from vecenv.errors import EnvTimeout, VecEnvError, WorkerDied, name_envs
-from vecenv.workers.base import Crew, Worker
-from vecenv.workers.env_group import Reply, Request
-from vecenv.workers.failures import Failure
+from vecenv.workers.base import RESYNC_GRACE, Answer, Backend, Report, Worker
 from vecenv.workers.options import Options
-from vecenv.workers.process.backend import RESYNC_GRACE, attach_request
-from vecenv.workers.process.launch import import_path
+from vecenv.workers.protocol import CONTROL, Reply, Request
 from vecenv.workers.ray import placement
 from vecenv.workers.ray.relay import Relay
-from vecenv.workers.results import Slots
-from vecenv.workers.shipping import Shipment, ship
+from vecenv.workers.shipping import Shipment, import_path, ship
 
 _PLACEMENT_TIMEOUT = 30.0
 # Added to an actor's own deadline, for Ray's transport and the sweep of its processes.
@@ -41,6 +36,7 @@ class RayWorker(Worker):
         self.actor: Any = None
         self._connection = placement.connection()
         self.calls: deque[Any] = deque()  # of `exchange`, whose results are still to be read
+        self.owed = 0  # replies
 
     def connected(self) -> bool:
         return placement.connection() == self._connection
@@ -52,9 +48,10 @@ class RayWorker(Worker):
 
     def post(self, request: Request) -> None:
         self.require_ray()
-        self.calls.append(self.actor.exchange.remote(pickle.dumps(request, pickle.HIGHEST_PROTOCOL)))
+        self.calls.append(self.actor.exchange.remote(request.encode()))
+        self.owed += request.verb not in CONTROL
 
-    def take(self) -> Iterable[tuple[Reply, Any]]:
+    def take(self) -> Iterable[Answer]:
         try:
             frames = ray.get(self.calls.popleft())
         except ray.exceptions.RayError as error:
@@ -63,8 +60,8 @@ class RayWorker(Worker):
         if isinstance(frames, VecEnvError):
             raise frames
         # Stamped on arrival, since the clocks of two machines cannot be compared.
-        now = (time.monotonic(),)
-        return [(pickle.loads(body)[:3] + now if body else None, tail) for body, tail in frames]
+        now, self.owed = time.monotonic(), self.owed - len(frames)
+        return [(Reply.decode(body)._replace(finished=now) if body else None, tail) for body, tail in frames]
 
     def check(self) -> None:
         if self._timeout is None or not self.calls:
@@ -81,14 +78,18 @@ class RayWorker(Worker):
         cause = f"their Ray actor was lost, perhaps with its node ({type(error).__name__}).\n{error}"
         return WorkerDied(f"{name_envs(self.ids)}: {cause}", self.ids, phase)
 
+    def forget(self) -> None:
+        self.calls.clear()
+        self.owed = 0
+
     def kill(self) -> None:
         actor, self.actor = self.actor, None
-        self.calls.clear()
+        self.forget()
         if actor is not None:
             ray.kill(actor)
 
 
-class RayCrew(Crew):
+class RayBackend(Backend):
     def __init__(
         self,
         factories: Sequence[Callable[[], Any]],
@@ -155,20 +156,17 @@ class RayCrew(Crew):
             "construct",
         )
 
-    def attach(self, worker: RayWorker, slots: Slots) -> None:
-        worker.post(attach_request(slots, self.rebuild_grace))
-
     def wait(self, timeout: float) -> Iterable[Worker]:
         self.workers[0].require_ray()
         for worker in self.workers:
-            if worker.unanswered and not worker.calls:
+            if worker.owed and not worker.calls:
                 worker.calls.append(worker.actor.exchange.remote(None))
         oldest = {worker.calls[0]: worker for worker in self.workers if worker.calls}
         ready, _ = ray.wait(list(oldest), num_returns=len(oldest) if timeout == 0 else 1, timeout=timeout)
         return [oldest[call] for call in ready]
 
     def replace(self, worker: RayWorker) -> None:
-        worker.calls.clear()
+        worker.forget()
         if worker.actor is not None:
             with contextlib.suppress(ray.exceptions.RayError):
                 ray.get(worker.actor.replace.remote(), timeout=_PLACEMENT_TIMEOUT)
@@ -185,11 +183,11 @@ class RayCrew(Crew):
     def resync(self) -> list[Worker]:
         self.workers[0].require_ray()
         for worker in self.workers:
-            worker.calls.clear()
+            worker.forget()
         answers = self._ask_all("resync", (), RESYNC_GRACE)
         return [worker for worker in self.workers if not answers.get(worker)]
 
-    def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
+    def stop(self, grace: float) -> Report:
         atexit.unregister(self.stop)
         if not self.workers or not self.workers[0].connected():
             return [], []

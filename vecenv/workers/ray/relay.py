@@ -6,15 +6,15 @@ name it, with the signal and the stack, as a local parent does.
 
 from __future__ import annotations
 
-import pickle
 import sys
 import time
 from typing import Any
 
 from vecenv.errors import EnvTimeout, WorkerDied
-from vecenv.workers.failures import Failure
+from vecenv.workers.base import Report
 from vecenv.workers.options import Options
-from vecenv.workers.process.backend import SubprocCrew
+from vecenv.workers.process.processes import ProcessSet
+from vecenv.workers.protocol import CONTROL, Request
 from vecenv.workers.shipping import Shipment
 
 # An actor runs one call at a time, so none may wait for long: the next could be the one that closes it.
@@ -24,9 +24,9 @@ _PATIENCE = 0.1
 class Relay:
     def open(self, ids: range, shipment: Shipment, options: Options, import_path: list[str]) -> None:
         sys.path += [entry for entry in import_path if entry not in sys.path]
-        self._crew = SubprocCrew([], options)
-        self._crew.open([ids], [shipment], cores=0)  # none is known to be free, so nothing spins
-        self._worker = self._crew.workers[0]
+        self._processes = ProcessSet(options)
+        self._processes.start([ids], [shipment], cores=0)  # none is known to be free, so nothing spins
+        self._worker = self._processes.workers[0]
         self._owed, self._silent = 0, False
 
     def placed(self) -> None:
@@ -35,15 +35,15 @@ class Relay:
     def exchange(self, message: bytes | None) -> list[tuple[bytes, Any]] | WorkerDied | EnvTimeout:
         """Pass on a request, if there is one. Returns the frames that come back soon, or why the worker is lost."""
         if message is not None:
-            request = pickle.loads(message)
+            request = Request.decode(message)
             self._worker.post(request)
-            self._owed += not request[0].startswith("_")
+            self._owed += request.verb not in CONTROL
         # Requests queued behind a slow env do not each wait for it.
         deadline = time.monotonic() + (0 if self._silent and message else _PATIENCE)
         try:
             while self._owed:
                 left = deadline - time.monotonic()
-                if self._crew.wait(max(left, 0)) and (frames := self._worker.frames()):
+                if self._processes.wait(max(left, 0)) and (frames := self._worker.frames()):
                     self._owed, self._silent = self._owed - len(frames), False
                     return [(bytes(body), tail and bytes(tail)) for body, tail in frames]
                 if left <= 0:
@@ -51,18 +51,18 @@ class Relay:
                     self._worker.check()
                     break
         except (WorkerDied, EnvTimeout) as error:
-            self._crew.abandon(self._worker)
+            self._processes.abandon(self._worker)
             self._owed = 0
             return error
         return []
 
     def replace(self) -> None:
-        self._crew.replace(self._worker)
+        self._processes.replace(self._worker)
         self._owed = 0
 
     def resync(self) -> bool:
         self._owed = 0
-        return not self._crew.resync()
+        return not self._processes.resync()
 
-    def stop(self, grace: float) -> tuple[list[Failure], list[str]]:
-        return self._crew.stop(grace) if hasattr(self, "_crew") else ([], [])
+    def stop(self, grace: float) -> Report:
+        return self._processes.stop(grace) if hasattr(self, "_processes") else ([], [])

@@ -1,0 +1,238 @@
+"""A set of worker processes: posting to them, waiting for them, replacing and ending them."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import secrets
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from vecenv import system
+from vecenv.errors import name_envs
+from vecenv.workers.base import RESYNC_GRACE, Answer, Report, Worker
+from vecenv.workers.failures import Failure
+from vecenv.workers.options import Options
+from vecenv.workers.process.channel import ONE_EMPTY, Frame, frame, send_again, take_if_all_empty
+from vecenv.workers.process.launch import Child
+from vecenv.workers.process.placement import core_finder, home_cores
+from vecenv.workers.process.waiting import Waiter
+from vecenv.workers.protocol import Reply, Request, Setup, Verb
+from vecenv.workers.shipping import import_path
+
+# The longest that a worker or the parent spins before it sleeps.
+_SPIN = 1e-3
+_NOTHING_TO_SAY = ((None, None),)
+
+
+class Encoder:
+    """Requests as frames. The last is kept, since it often goes to every worker, and again in the next step."""
+
+    def __init__(self) -> None:
+        self.last: tuple[Any, bytes] = (None, b"")
+
+    def encode(self, request: Request) -> bytes:
+        if request is not self.last[0]:
+            self.last = (request, frame(request.encode()))
+        return self.last[1]
+
+
+class ProcessWorker(Worker):
+    def __init__(self, ids: range, factories: Any, backlog: set[ProcessWorker], encoder: Encoder) -> None:
+        super().__init__(ids)
+        self.factories = factories
+        self.child: Any = None
+        # Frames read while a send was blocked. The socket no longer shows them, so the set's backlog does.
+        self._early: list[Frame] = []
+        self._backlog = backlog
+        self._encode = encoder.encode
+        self._lost: Exception | None = None
+        self._rebuild_grace = math.inf  # the first construction has no limit
+
+    def adopt(self, child: Child | None) -> None:
+        self.child, self._lost = child, None
+        self.forget()
+
+    def forget(self) -> None:
+        self._early = []
+        self._backlog.discard(self)
+
+    def post(self, request: Request) -> None:
+        if request.verb is Verb.ATTACH:  # read here, since on Ray this object is the actor's
+            self._rebuild_grace = request.payload.rebuild_grace
+        try:
+            self.child.channel.send(self._encode(request), self._blocked)
+        except (ConnectionError, EOFError):
+            self._backlog.add(self)
+
+    def _blocked(self) -> None:
+        # The worker may itself be blocked on a large reply.
+        self.child.channel.wait(0.05, read=True, write=True)
+        self._early += self.child.channel.receive()
+        self._backlog.add(self)
+        try:
+            self.check()
+        except RuntimeError as error:
+            self._lost = error
+            raise EOFError from None
+
+    def take(self) -> Iterable[Answer]:
+        if (frames := self.frames()) is ONE_EMPTY:
+            return _NOTHING_TO_SAY
+        return [(Reply.decode(body) if body else None, tail) for body, tail in frames]
+
+    def frames(self) -> Sequence[Frame]:
+        if self._early:
+            frames, self._early = self._early, []
+            return frames
+        if self._lost:
+            raise self._lost
+        try:
+            return self.child.channel.receive()  # type: ignore[no-any-return]
+        except EOFError:
+            raise self.child.death() from None
+
+    def check(self) -> None:
+        if self._lost:
+            raise self._lost
+        if self.child.exit_code() is not None:
+            raise self.child.death()
+        self.child.check_progress(self._rebuild_grace)
+
+
+class ProcessSet:
+    """`replace`, `abandon`, `resync`, `order`, `wait` and `stop` are as in `Backend`."""
+
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.workers: list[ProcessWorker] = []
+        self._guard: Any = None
+        self._backlog: set[ProcessWorker] = set()
+        self._encoder = Encoder()
+
+    def start(self, slices: list[range], sources: list[Any], cores: int, block_fd: int = -1) -> None:
+        """Start a worker for each slice of ids, with its source of factories, on `cores` cores of their own."""
+        self._block_fd = block_fd
+        # With more workers than cores, a spin only takes time from one that has work.
+        self._spin = _SPIN if len(slices) <= cores else 0.0
+        self._waiter = Waiter(self._spin)
+        pairs = zip(slices, sources, strict=True)
+        self.workers = [ProcessWorker(*pair, self._backlog, self._encoder) for pair in pairs]
+        self._homes = dict(zip(self.workers, home_cores(len(slices)), strict=True))
+        self._core = core_finder(any(core is not None for core in self._homes.values()))
+        self._order: tuple[int | None, Sequence[Any]] = (None, self.workers)  # with the core that it is for
+        self._guard = system.Guard(import_path())
+        # All are launched before any is spoken to, so that they start side by side.
+        for worker in self.workers:
+            self._launch(worker)
+        for worker in self.workers:
+            self._set_up(worker)
+
+    def _launch(self, worker: ProcessWorker) -> None:
+        inherited = worker.factories if self._options.context == "fork" else None
+        worker.adopt(Child(worker.ids, self._options, self._block_fd, inherited))
+        self._guard.watch(worker.child.pid, worker.child.tag)
+        self._waiter.add(worker.child.channel, worker)
+
+    def _set_up(self, worker: ProcessWorker) -> None:
+        shipped = None if self._options.context == "fork" else worker.factories
+        setup = Setup(worker.ids, shipped, self._options.rules, sys.argv, self._spin, self._homes[worker])
+        worker.post(Request(Verb.SETUP, setup))
+
+    def order(self) -> Sequence[ProcessWorker]:
+        # The worker on this core comes last, since waking it may take the core before the others have been asked.
+        if (core := self._core()) != self._order[0]:
+            self._order = (core, sorted(self.workers, key=lambda worker: self._homes[worker] == core))
+        return self._order[1]
+
+    def post_to_all(self, request: Request) -> bool:
+        """False means that there is news already, which only `wait` will find."""
+        last, data = self._encoder.last
+        if request is last and send_again(self._waiter.channels, data):
+            return True
+        for worker in self.order():
+            worker.post(request)
+        return not self._backlog
+
+    def wait_for_all(self, timeout: float, take: bool = True) -> bool:
+        """Until each has answered. True means that every reply was None, and is taken; that needs `take`."""
+        self._waiter.wait_for_all(timeout)
+        return take and take_if_all_empty(self._waiter.channels)
+
+    def wait(self, timeout: float) -> Iterable[Worker]:
+        if self._backlog:
+            waiting = list(self._backlog)
+            self._backlog.clear()
+            return waiting
+        return self._waiter.wait(timeout)
+
+    def replace(self, worker: ProcessWorker) -> None:
+        if worker.child is not None:
+            # It stays the worker's child until it is gone, so that after an interrupt `stop` or a retry ends it.
+            worker.child.channel.torn = True
+            self._waiter.remove(worker.child.channel)
+            self.abandon(worker)
+            worker.child.release()
+        self._launch(worker)
+        self._set_up(worker)
+
+    def abandon(self, worker: ProcessWorker) -> None:
+        if worker.child:
+            self._guard.end([worker.child.pid])
+
+    def resync(self) -> list[Worker]:
+        token = secrets.token_bytes(16)
+        deadline = time.monotonic() + RESYNC_GRACE
+        waiting = [worker for worker in self.workers if worker.child and not worker.child.channel.torn]
+        synced = []
+
+        def give_up() -> None:
+            raise EOFError
+
+        for worker in waiting:
+            worker.forget()
+            with contextlib.suppress(ConnectionError, EOFError):
+                worker.child.channel.write(frame(Request(Verb.ECHO, token).encode()), give_up)
+        while waiting and time.monotonic() < deadline:
+            time.sleep(0.001)
+            for worker in list(waiting):
+                try:
+                    if worker.child.channel.skip_to(token):
+                        synced.append(worker)
+                        waiting.remove(worker)
+                except EOFError:
+                    waiting.remove(worker)
+        return [worker for worker in self.workers if worker not in synced]
+
+    def stop(self, grace: float) -> Report:
+        children = [worker.child for worker in self.workers if worker.child]
+        try:
+            return _close_envs([child for child in children if child.exit_code() is None], grace)
+        finally:
+            for worker in self.workers:
+                worker.adopt(None)
+            if self._guard:
+                self._guard.end([child.pid for child in children])
+                for child in children:
+                    child.release()
+                self._guard.stop()
+
+
+def _close_envs(children: list[Child], grace: float) -> Report:
+    failures: list[Failure] = []
+    complaints = []
+    for child in children:
+        child.hang_up()
+    deadline = time.monotonic() + grace
+    for child in children if grace else ():
+        exited, report = child.wait(deadline), child.status.report()
+        if report is not None:
+            failures += report
+        elif exited:
+            complaints.append(str(child.death()))
+        else:
+            ids, phase = child.doing()
+            complaints.append(f"{name_envs(ids)} was still in {phase} {grace:g} s after close(), and was killed")
+    return failures, complaints
