@@ -1,0 +1,60 @@
+"""Deferring Ctrl-C, and the harness that the other tests of interrupts rest on."""
+
+import contextlib
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.interrupts import each_interrupt
+from vecenv.interrupts import deferred
+
+
+def two_writes(cells):
+    cells.append(1)
+    cells.append(2)
+
+
+def states(operation):
+    seen = set()
+    for ctrl_c in each_interrupt(within=__file__):
+        cells = []
+        with ctrl_c:
+            operation(cells)
+        seen.add(tuple(cells))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    return seen
+
+
+def test_the_harness_reaches_every_state():
+    assert states(two_writes) == {(), (1,), (1, 2)}
+
+
+def test_the_harness_notices_a_swallowed_interrupt():
+    def careless(cells):
+        with contextlib.suppress(KeyboardInterrupt):
+            two_writes(cells)
+
+    with pytest.raises(AssertionError, match="was swallowed"):
+        states(careless)
+
+
+def test_a_deferred_block_is_whole_and_the_interrupt_still_comes():
+    def guarded(cells):
+        with deferred(), deferred():
+            two_writes(cells)
+
+    assert states(guarded) == {(), (1, 2)}
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(guarded, cells := []).result()
+    assert cells == [1, 2]
+
+
+def test_a_long_block_says_where_it_can_stop():
+    cells = []
+    with pytest.raises(KeyboardInterrupt), deferred() as deliver:
+        signal.raise_signal(signal.SIGINT)
+        two_writes(cells)
+        deliver()
+        two_writes(cells)
+    assert cells == [1, 2]
