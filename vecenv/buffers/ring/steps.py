@@ -163,7 +163,7 @@ class StepValidator:
                 return [batch]
         try:
             parts = zip(layout.leaves, layout.flatten(batch), strict=True)
-            return [leaf.column(to_numpy(part), len(listed)) for leaf, part in parts]
+            return [leaf.column(to_numpy(part) if leaf.fixed else part, len(listed)) for leaf, part in parts]
         except Misfit as misfit:
             raise misfit.named(name, dict.fromkeys(listed), "add") from None
 
