@@ -2,12 +2,18 @@
 
 import json
 
+import pytest
+
 from vecenv.bench import replay
+from vecenv.bench.measure import Plan
 
 
+@pytest.mark.slow
 def test_every_contender_is_measured():
-    result = json.loads(json.dumps(replay.run(0.001, 1, rows=3200, atari_rows=200)))
+    pytest.importorskip("stable_baselines3")
+    result = json.loads(json.dumps(replay.run(Plan(0.001, 1), rows=3200, atari_rows=200)))
     missing = {name for name in replay.PEERS if f"{name} (not installed)" in result["skipped"]}
+    assert "SB3" not in missing
     uniform = result["operations"]["uniform sample"]
     assert set(uniform["us"]) == {"vecenv", *replay.PEERS} - missing
     assert (

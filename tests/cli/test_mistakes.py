@@ -21,6 +21,14 @@ from vecenv.cli import main
         ("bench CartPol-v1", "CartPol"),
         ("bench CartPole-v1 --replay", "--replay"),
         ("bench --kwargs {}", "--kwargs"),
+        ("bench --replay --policy-ms 1", "--policy-ms"),
+        ("bench --sb3 --policy", "--policy"),
+        ("bench CartPole-v1 --conditions", "--conditions"),
+        ("bench --conditions busy --busy 2", "--busy"),
+        ("bench --policy --policy-ms 1", "--policy-ms"),
+        ("bench --threads 1", "--threads"),
+        ("bench --only shmme", "'vecenv shmem'"),
+        ("bench CartPole-v1 --only peers --seconds 0.001", "Add 'vecenv'"),
     ],
 )
 def test_a_mistake_gets_one_line(capsys, line, named):
@@ -34,6 +42,7 @@ NUMERIC = {
     "collect CartPole-v1 --steps 1": ["--num-envs", "--capacity"],
     "check CartPole-v1": ["--num-envs", "--steps", "--timeout"],
     "bench CartPole-v1": ["--num-envs", "--policy-ms", "--seconds", "--rounds"],
+    "bench --policy": ["--threads", "--busy", "--warm-up", "--timeout"],
 }
 
 

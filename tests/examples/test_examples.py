@@ -9,6 +9,8 @@ import pytest
 import vecenv
 from tests.support import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run(folder, example, *flags):
     command = [sys.executable, str(ROOT / "examples" / f"{example}.py"), "--out", "curve.png", *map(str, flags)]
@@ -18,10 +20,11 @@ def run(folder, example, *flags):
     return done.stdout
 
 
-@pytest.mark.parametrize(("example", "low", "high"), [("dqn_cartpole", 8, 500), ("ppo_pendulum", -2000, -500)])
-def test_a_learning_example_runs(example, low, high, tmp_path):
-    mean, steps = re.search(r"mean return (\S+) after (\d+) steps", run(tmp_path, example, "--steps", 2000)).groups()
-    assert low <= float(mean) <= high and 2000 <= int(steps) <= 3200
+# In these steps DQN reaches 230 to 310, by seed, and PPO about -700. Untrained, they score about 90 and -1150.
+@pytest.mark.parametrize(("example", "steps", "least"), [("dqn_cartpole", 8000, 150), ("ppo_pendulum", 41_600, -950)])
+def test_a_learning_example_learns(example, steps, least, tmp_path):
+    mean, taken = re.search(r"mean return (\S+) after (\d+) steps", run(tmp_path, example, "--steps", steps)).groups()
+    assert float(mean) >= least and int(taken) < steps + 2200
 
 
 def test_the_atari_recipe_resumes_and_reports_true_scores(tmp_path):

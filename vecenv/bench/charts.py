@@ -8,7 +8,9 @@ from typing import Any
 
 from vecenv import arguments
 from vecenv.bench import race
-from vecenv.bench.contenders import RACES, Task
+from vecenv.bench.contenders import RACES
+from vecenv.bench.measure import Plan
+from vecenv.bench.task import Task
 from vecenv.bench.workloads import busy, camera
 from vecenv.machine import usable_cores
 
@@ -26,13 +28,15 @@ _LINES: dict[str, dict[str, Any]] = {
 }
 
 
-def run(seconds: float, rounds: int, folder: Path) -> dict[str, Any]:
+def run(plan: Plan, folder: Path) -> dict[str, Any]:
     figure = arguments.require("matplotlib.figure", "plot", "--charts").Figure
     folder.mkdir(parents=True, exist_ok=True)
     entrants = [contender for contender in RACES["step"] if contender.name in _LINES]
 
     def measure(env: Any, *args: Any) -> dict[str, Any]:
-        return race.race(Task.of(functools.partial(env, *args), _ENVS), entrants, seconds, rounds)
+        return race.race(
+            f"{env.__name__} {args}", Task.of(lambda: functools.partial(env, *args), _ENVS), entrants, plan
+        )
 
     sizes = [measure(camera, *shape) for shape in _SHAPES]
     costs = [measure(busy, cost) | {"step_us": cost * 1e6} for cost in _COSTS]
@@ -65,4 +69,5 @@ def _draw(figure: Any, points: list[dict[str, Any]], key: str, label: str) -> An
 
 
 def render(result: dict[str, Any]) -> str:
-    return "\n".join(f"wrote {path}" for path in result["files"])
+    remarks = [line for point in result["observation_size"] + result["step_cost"] for line in race.remarks(point)]
+    return "\n".join([*dict.fromkeys(remarks), *(f"wrote {path}" for path in result["files"])])

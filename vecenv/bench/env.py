@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import psutil
 
 from vecenv.bench import contenders, race
-from vecenv.bench.contenders import Contender, Task, Turn
-from vecenv.bench.measure import aligned
+from vecenv.bench.measure import Plan, aligned
+from vecenv.bench.task import Task
 from vecenv.bench.workloads import Factory, action_table
-from vecenv.machine import process_memory, usable_cores
-from vecenv.targets import Target
+from vecenv.machine import usable_cores
+from vecenv.targets import Target, UsageError
 
 _PERCENTILES = (50, 90, 99, 100)
 # A simpler setting wins unless another beats it by more than the noise.
@@ -25,34 +23,19 @@ _MARGIN = 1.03
 _WAITING, _MOST_WORKERS = 0.25, 64
 
 
-def run(
-    seconds: float, rounds: int, target: Target, num_envs: int | None, think: Callable[[], object] | None
-) -> dict[str, Any]:
-    factory = target.factory()
+def run(plan: Plan, target: Target, num_envs: int | None) -> dict[str, Any]:
     with target.construction_errors():
-        task = Task.of(factory, num_envs or max(8, 2 * usable_cores()), think)
-    costs, computing = _costs(factory, 2 * seconds)
-    settings, memory = _settings(task.num_envs, usable_cores(), computing), {}
-
-    @contextlib.contextmanager
-    def weighed(contender: Contender, task: Task) -> Iterator[Turn]:
-        me = psutil.Process()
-        others, before = set(me.children(recursive=True)), me.memory_info().rss
-        with contender.start(task) as turn:
-            turn(0.0)
-            grown = max(0, me.memory_info().rss - before)
-            memory[contender.name] = grown + sum(map(process_memory, set(me.children(recursive=True)) - others))
-            yield turn
-
-    ours = [contenders.ours(**setting) for setting in settings]
-    entrants = [Contender(one.name, one.role, functools.partial(weighed, one)) for one in ours]
+        task = Task.of(target.factory, num_envs or max(8, 2 * usable_cores()))
+    costs, computing = _costs(target.factory(), 2 * plan.seconds)
+    settings = {contenders.ours(**one): one for one in _settings(task.num_envs, usable_cores(), computing)}
     # Every contender keeps its own envs alive, and a user's may be large, so of the peers only Gymnasium runs.
-    result = race.race(task, [*entrants, *contenders.GYMNASIUM, *contenders.REFERENCES], seconds, rounds)
-    rows = result["runners"][: len(settings)]
-    for row in rows:
-        row["memory_mb"] = memory[row["name"]] / 1e6
-    fastest = max(row["steps_per_second"] for row in rows)
-    best = next(s for s, row in zip(settings, rows, strict=True) if row["steps_per_second"] * _MARGIN >= fastest)
+    entrants = [*settings, *contenders.GYMNASIUM, *contenders.REFERENCES]
+    race.check_names(entrants, plan.only)
+    if not race.chosen(settings, plan.only):
+        raise UsageError(f"--only {' '.join(plan.only)} leaves none of our settings to choose from. Add 'vecenv'")
+    result = race.race(target.env, task, entrants, plan, weigh=True)
+    speeds = [(one, row["steps_per_second"]) for c, one in settings.items() if (row := race.row_of(result, c.name))]
+    best = next(one for one, speed in speeds if speed * _MARGIN >= max(speed for _, speed in speeds))
     return result | costs | {"env": target.env, "fastest": best, "make": _make_line(target, task.num_envs, best)}
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import importlib.util
 import itertools
+import statistics
 import time
 import tracemalloc
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +17,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.arguments import integer, number
-from vecenv.bench.measure import aligned, take_turns
+from vecenv.arguments import integer
+from vecenv.bench.measure import Plan, aligned, in_turns, led_in, progress
 from vecenv.buffers import Batch, Prioritized, ReplayBuffer
 from vecenv.machine import available_memory
 
@@ -38,9 +39,8 @@ class Contender:
     add: Call | None = None
 
 
-def run(seconds: float, rounds: int, *, rows: int = 1_000_000, atari_rows: int = 10_000) -> dict[str, Any]:
-    """Time each operation of each contender for `seconds` in each of `rounds`. Times are medians, in microseconds."""
-    seconds, rounds = number("seconds", seconds, above=True), integer("rounds", rounds)
+def run(plan: Plan, *, rows: int = 1_000_000, atari_rows: int = 10_000) -> dict[str, Any]:
+    """Time each operation of each contender in turns. Times are medians, in microseconds."""
     rows, atari_rows = integer("rows", rows, 100 * ENVS), integer("atari_rows", atari_rows, 100)
     peers = [name for name, module in PEERS.items() if importlib.util.find_spec(module)]
     skipped = [f"{name} (not installed)" for name in PEERS if name not in peers]
@@ -49,9 +49,9 @@ def run(seconds: float, rounds: int, *, rows: int = 1_000_000, atari_rows: int =
         result = {
             "rows": rows,
             "kernels": "numba" if importlib.util.find_spec("numba") else "NumPy",
-            "operations": _operations(rows, peers, seconds, rounds),
-            "atari": _atari(atari_rows, peers, seconds, rounds, skipped),
-            "scaling": _scaling(rows, seconds, rounds, skipped),
+            "operations": _operations(rows, peers, plan),
+            "atari": _atari(atari_rows, peers, plan, skipped),
+            "scaling": _scaling(rows, plan, skipped),
         }
     return result | {"skipped": skipped}
 
@@ -77,8 +77,18 @@ def render(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _race(calls: dict[Any, Call], seconds: float, rounds: int) -> dict[Any, float]:
-    return take_turns({name: functools.partial(_microseconds, call) for name, call in calls.items()}, seconds, rounds)
+def _race(title: str, calls: dict[Any, Call], plan: Plan) -> dict[Any, float]:
+    turns = {name: functools.partial(led_in, functools.partial(_microseconds, call)) for name, call in calls.items()}
+    return {name: statistics.median(each) for name, each in in_turns(title, turns, plan.seconds, plan.rounds).items()}
+
+
+def _filled(names: Sequence[Any], fill: Callable[[Any], Contender]) -> dict[Any, Contender]:
+    buffers = {}
+    with progress("filling buffers", len(names)) as bar:
+        for name in names:
+            buffers[name] = fill(name)
+            bar.update()
+    return buffers
 
 
 def _microseconds(call: Call, seconds: float) -> float:
@@ -90,39 +100,37 @@ def _microseconds(call: Call, seconds: float) -> float:
     return 1e6 * elapsed / count
 
 
-def _races(
-    uniform: dict[Any, Contender], prioritized: dict[Any, Contender], seconds: float, rounds: int
-) -> dict[str, dict[Any, float]]:
+def _races(uniform: dict[Any, Contender], prioritized: dict[Any, Contender], plan: Plan) -> dict[str, dict[Any, float]]:
     calls = {
         "uniform sample": {name: each.sample for name, each in uniform.items()},
         "prioritized sample + update": {name: each.sample for name, each in prioritized.items()},
         f"append, {ENVS} envs": {name: each.add for name, each in uniform.items() if each.add},
     }
-    return {name: _race(each, seconds, rounds) for name, each in calls.items()}
+    return {name: _race(name, each, plan) for name, each in calls.items()}
 
 
-def _operations(rows: int, peers: list[str], seconds: float, rounds: int) -> dict[str, Any]:
+def _operations(rows: int, peers: list[str], plan: Plan) -> dict[str, Any]:
     data = _vector_steps(rows)
-    uniform = {name: _BUILDERS[name](data, False) for name in ("vecenv", *peers)}
-    prioritized = {name: _BUILDERS[name](data, True) for name in uniform if name != "SB3"}
+    uniform = _filled(["vecenv", *peers], lambda name: _BUILDERS[name](data, False))
+    prioritized = _filled([name for name in uniform if name != "SB3"], lambda name: _BUILDERS[name](data, True))
     operations = {}
-    for name, times in _races(uniform, prioritized, seconds, rounds).items():
+    for name, times in _races(uniform, prioritized, plan).items():
         best = min((each for each in times if each != "vecenv"), key=times.__getitem__, default=None)
         operations[name] = {"us": times, "best_peer": best, "ratio": best and times[best] / times["vecenv"]}
     return operations
 
 
-def _scaling(rows: int, seconds: float, rounds: int, skipped: list[str]) -> list[dict[str, Any]]:
+def _scaling(rows: int, plan: Plan, skipped: list[str]) -> list[dict[str, Any]]:
     sizes = [size for size in (rows // 10, rows, rows * 10) if 1000 * size < available_memory()]
     if len(sizes) < 3:
         skipped.append(f"{rows * 10:,} rows (not enough memory)")
     data = _vector_steps(rows // 10)
-    uniform, prioritized = ({size: _vecenv(data, by_priority, size) for size in sizes} for by_priority in (False, True))
-    races = _races(uniform, prioritized, seconds, rounds)
+    uniform, prioritized = (_filled(sizes, functools.partial(_vecenv, data, kind)) for kind in (False, True))
+    races = _races(uniform, prioritized, plan)
     return [{"rows": size, "us": {name: times[size] for name, times in races.items()}} for size in sizes]
 
 
-def _atari(rows: int, peers: list[str], seconds: float, rounds: int, skipped: list[str]) -> dict[str, Any]:
+def _atari(rows: int, peers: list[str], plan: Plan, skipped: list[str]) -> dict[str, Any]:
     real = all(map(importlib.util.find_spec, ("ale_py", "cv2")))
     data = _atari_steps(rows, real)
     contenders = {"vecenv": _vecenv(data, False)}
@@ -130,11 +138,11 @@ def _atari(rows: int, peers: list[str], seconds: float, rounds: int, skipped: li
         contenders["vecenv, compressed"] = _vecenv(data, False, compress=True)
     else:
         skipped.append("compression (lz4 is not installed)")
-    contenders |= {name: _BUILDERS[name](data, False) for name in peers}
+    contenders |= _filled(peers, lambda name: _BUILDERS[name](data, False))
     return {
         "rows": rows,
         "frames": "Pong, at random" if real else "noise, as ale-py or OpenCV is not installed",
-        "us": _race({name: each.sample for name, each in contenders.items()}, seconds, rounds),
+        "us": _race("Atari sample", {name: each.sample for name, each in contenders.items()}, plan),
         "bytes_per_step": {name: each.nbytes / rows for name, each in contenders.items()},
     }
 

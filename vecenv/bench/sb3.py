@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing
 import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from vecenv import arguments
-from vecenv.bench.measure import take_turns
+from vecenv.bench import race
+from vecenv.bench.contenders import FORK
+from vecenv.bench.measure import Plan, aligned
+from vecenv.bench.task import Contender, Task, Turn
 from vecenv.machine import usable_cores
 from vecenv.runner.backends import env_factory
 
 _NUM_ENVS = 8
 _ATARI = "ALE/Pong-v5"
 _ROLLOUT = 128  # steps of each env between updates; an eighth of it on Atari, whose updates take long on a CPU
-_WORKLOADS = ("CartPole-v1", "HalfCheetah-v5", "Humanoid-v5", _ATARI)
+ENVS = ("CartPole-v1", "HalfCheetah-v5", "Humanoid-v5", _ATARI)
 _PEERS = ("SubprocVecEnv", "DummyVecEnv")
 _REPLAY_STEPS = 4096
 
 
-def run(seconds: float, rounds: int) -> dict[str, Any]:
-    """Each contender trains for at least `seconds` and one whole update, in turn, `rounds` times."""
-    seconds, rounds = arguments.number("seconds", seconds), arguments.integer("rounds", rounds)
+def run(plan: Plan, envs: Sequence[str] | None = None) -> dict[str, Any]:
+    """A turn is at least one whole rollout and its update. With `envs`, only the training on those is measured."""
+    race.check_names(_contenders(_ATARI), plan.only)
     sb3 = arguments.require("stable_baselines3", "sb3", "vecenv bench --sb3")
     for module in ("mujoco", "ale_py", "cv2"):
         arguments.require(module, "envs", "vecenv bench --sb3")
@@ -35,10 +38,10 @@ def run(seconds: float, rounds: int) -> dict[str, Any]:
     return {
         "stable_baselines3": sb3.__version__,
         "cores": usable_cores(),
-        "torch_threads": torch.get_num_threads(),
+        "torch_threads": plan.conditions[0].threads or torch.get_num_threads(),
         "num_envs": _NUM_ENVS,
-        "training": [_training(env, seconds, rounds) for env in _WORKLOADS],
-        "replay": _replay(),
+        "training": [_training(env, plan) for env in envs or ENVS],
+        "replay": None if envs else _replay(),
     }
 
 
@@ -46,13 +49,19 @@ def render(result: dict[str, Any]) -> str:
     lines = [
         "PPO with {num_envs} envs, in steps per second of training (SB3 {stable_baselines3}, {cores} cores, "
         "{torch_threads} torch threads)".format(**result),
-        f"{'env':<16}{'vecenv':>9}" + "".join(f"{peer:>15}{'ratio':>7}" for peer in _PEERS),
     ]
-    for row in result["training"]:
-        speeds = row["steps_per_second"]
-        peers = "".join(f"{speeds[peer]:>15,.0f}{row['ratios'][peer]:>6.2f}x" for peer in _PEERS)
-        lines.append(f"{row['env']:<16}{speeds['vecenv']:>9,.0f}{peers}")
-    replay = result["replay"]
+    table = [["env", "vecenv", *(title for peer in _PEERS for title in (peer, "ratio (quartiles)"))]]
+    for one in result["training"]:
+        ours, *peers = (race.row_of(one, name) for name in ("vecenv", *_PEERS))
+        table.append([one["env"], f"{ours['steps_per_second']:,.0f}" if ours else "-"])
+        for peer in peers:
+            table[-1] += [
+                f"{peer['steps_per_second']:,.0f}" if peer else "-",
+                race.ratio(ours, peer) if ours and peer else "-",
+            ]
+    lines += aligned(table) + [f"{one['env']}:{line[1:]}" for one in result["training"] for line in race.remarks(one)]
+    if not (replay := result["replay"]):
+        return "\n".join(lines)
     lines += [
         "",
         "Replay of {steps:,} steps of {env}, 4 stacked frames: bytes per step, and SB3's over that".format(**replay),
@@ -62,16 +71,19 @@ def render(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _make(env: str, vec_env_cls: Any, **options: Any) -> Any:
+def _factory(env: str) -> Any:
+    return env_factory(env, env_kwargs={"frameskip": 1} if env == _ATARI else None)
+
+
+def _make(env: str, num_envs: int, vec_env_cls: Any, **options: Any) -> Any:
     from stable_baselines3.common.atari_wrappers import AtariWrapper
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.vec_env import VecFrameStack, VecTransposeImage
 
     atari = env == _ATARI
-    factory = env_factory(env, env_kwargs={"frameskip": 1} if atari else None)
     envs = make_vec_env(
-        factory,
-        _NUM_ENVS,
+        _factory(env),
+        num_envs,
         seed=0,
         wrapper_class=AtariWrapper if atari else None,
         vec_env_cls=vec_env_cls,
@@ -80,26 +92,36 @@ def _make(env: str, vec_env_cls: Any, **options: Any) -> Any:
     return VecTransposeImage(VecFrameStack(envs, 4)) if atari else envs
 
 
-def _training(env: str, seconds: float, rounds: int) -> dict[str, Any]:
+def _training(env: str, plan: Plan) -> dict[str, Any]:
+    result = race.race(env, Task.of(functools.partial(_factory, env), _NUM_ENVS), _contenders(env), plan)
+    speeds = {row["name"]: row["steps_per_second"] for row in result["runners"]}
+    ratios = {peer: speeds["vecenv"] / speeds[peer] for peer in _PEERS if {peer, "vecenv"} <= set(speeds)}
+    return result | {"env": env, "steps_per_second": speeds, "ratios": ratios}
+
+
+def _contenders(env: str) -> list[Contender]:
+    rollout = _ROLLOUT // 8 if env == _ATARI else _ROLLOUT
+    roles = {"vecenv": "ours"} | dict.fromkeys(_PEERS, "peer")
+    return [
+        Contender(name, role, functools.partial(_ppo, name, env, rollout), "stable_baselines3")
+        for name, role in roles.items()
+    ]
+
+
+@contextlib.contextmanager
+def _ppo(name: str, env: str, rollout: int, task: Task) -> Iterator[Turn]:
     from stable_baselines3 import PPO
-    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
+    from stable_baselines3.common import vec_env
 
     from vecenv.integrations.sb3 import VecEnv
 
-    # Start-up is not timed. Forked, SB3's eight workers need not each import torch.
-    fork = {"start_method": "fork"} if "fork" in multiprocessing.get_all_start_methods() else {}
-    contenders = {"SubprocVecEnv": (SubprocVecEnv, fork), "DummyVecEnv": (DummyVecEnv, {}), "vecenv": (VecEnv, {})}
-    policy, rollout = ("CnnPolicy", _ROLLOUT // 8) if env == _ATARI else ("MlpPolicy", _ROLLOUT)
-    with contextlib.ExitStack() as stack:
-        models = {}
-        for name, (kind, options) in contenders.items():
-            envs = stack.enter_context(contextlib.closing(_make(env, kind, **options)))
-            # Four epochs of four minibatches, PPO's usual shape on parallel envs.
-            shape = {"n_steps": rollout, "batch_size": rollout * _NUM_ENVS // 4, "n_epochs": 4}
-            models[name] = PPO(policy, envs, **shape, seed=0, device="cpu")
-        speeds = take_turns({name: functools.partial(_train, model) for name, model in models.items()}, seconds, rounds)
-    ratios = {peer: speeds["vecenv"] / speeds[peer] for peer in _PEERS}
-    return {"env": env, "steps_per_second": speeds, "ratios": ratios}
+    options = {"start_method": FORK} if name == "SubprocVecEnv" else {}
+    kind = VecEnv if name == "vecenv" else getattr(vec_env, name)
+    with contextlib.closing(_make(env, task.num_envs, kind, **options)) as envs:
+        # Four epochs of four minibatches, PPO's usual shape on parallel envs.
+        shape = {"n_steps": rollout, "batch_size": rollout * task.num_envs // 4, "n_epochs": 4}
+        model = PPO("CnnPolicy" if env == _ATARI else "MlpPolicy", envs, **shape, seed=0, device="cpu")
+        yield functools.partial(_train, model)
 
 
 def _train(model: Any, seconds: float) -> float:
@@ -117,7 +139,7 @@ def _replay() -> dict[str, Any]:
 
     from vecenv.integrations import sb3
 
-    with contextlib.closing(_make(_ATARI, sb3.VecEnv)) as envs:
+    with contextlib.closing(_make(_ATARI, _NUM_ENVS, sb3.VecEnv)) as envs:
         shared = (_REPLAY_STEPS, envs.observation_space, envs.action_space, "cpu", _NUM_ENVS)
         ours = functools.partial(sb3.ReplayBuffer, *shared, seed=0)
         contenders = {

@@ -19,7 +19,8 @@ from typing import Any
 import gymnasium as gym
 import psutil
 
-from vecenv.bench.measure import aligned
+from vecenv.bench import hosts
+from vecenv.bench.measure import Plan, aligned, progress
 from vecenv.machine import process_tree_memory
 
 _RUNNERS = {
@@ -29,19 +30,39 @@ _RUNNERS = {
 }
 
 
-def run(seconds: float, rounds: int, num_envs: int = 64) -> dict[str, Any]:
+def run(plan: Plan, num_envs: int = 64) -> dict[str, Any]:
     """A runner that takes over ten seconds to start is measured once."""
     runs: dict[str, list[Any]] = {
         name: [] for name, path in _RUNNERS.items() if importlib.util.find_spec(path.split(":")[0].split(".")[0])
     }
-    for _ in range(rounds):
-        for name, done in runs.items():
-            if not done or done[0][0] < 10:
-                code = f"from {__name__} import measure; measure({_RUNNERS[name]!r}, {num_envs})"
-                done.append(json.loads(subprocess.check_output([sys.executable, "-c", code]).splitlines()[-1]))
+    skipped = {}
+    with progress("starting", plan.rounds * len(runs)) as bar:
+        for _ in range(plan.rounds):
+            for name, done in list(runs.items()):
+                bar.set_postfix_str(name)
+                try:
+                    if not done or done[0][0] < 10:
+                        done.append(_in_new_interpreter(_RUNNERS[name], num_envs, plan.timeout))
+                except subprocess.TimeoutExpired:
+                    skipped[name] = f"timed out in construction, after {plan.timeout:g} s (--timeout)"
+                    del runs[name]
+                bar.update()
     medians = {name: map(statistics.median, zip(*done, strict=True)) for name, done in runs.items()}
     runners = {name: dict(zip(("seconds", "memory_bytes"), both, strict=True)) for name, both in medians.items()}
-    return {"num_envs": num_envs, "runners": runners}
+    return {"num_envs": num_envs, "runners": runners, "skipped": skipped}
+
+
+def _in_new_interpreter(path: str, num_envs: int, timeout: float) -> Any:
+    command = [sys.executable, "-c", f"from {__name__} import measure; measure({path!r}, {num_envs})"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            out = process.communicate(timeout=timeout)[0]
+        except BaseException:
+            hosts.end(hosts.family(process.pid))
+            raise
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return json.loads(out.splitlines()[-1])
 
 
 def measure(path: str, num_envs: int) -> None:
@@ -58,4 +79,4 @@ def render(result: dict[str, Any]) -> str:
     table = [[f"{result['num_envs']} x CartPole-v1", "ready in, s", "memory, MB"]]
     for name, row in result["runners"].items():
         table.append([f"  {name}", f"{row['seconds']:.2f}", f"{row['memory_bytes'] / 1e6:,.0f}"])
-    return "\n".join(aligned(table))
+    return "\n".join(aligned(table) + [f"  skipped {name}: {why}" for name, why in result["skipped"].items()])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -87,6 +85,7 @@ WORKLOADS = {
     "collect-cartpole64": Workload("CartPole-v1", 64, "collect"),
     "collect-camera8": Workload(camera, 8, "collect"),
     "cartpole640": Workload("CartPole-v1", 640, "scale", standard=False),
+    "two-cartpole64": Workload("CartPole-v1", 64, "two", standard=False),
     "ray-cartpole64": Workload("CartPole-v1", 64, "ray", standard=False),
     "ray-pong16": Workload("ALE/Pong-v5", 16, "ray", standard=False),
 }
@@ -96,40 +95,3 @@ def action_table(space: gym.Space[Any], length: int = 257) -> list[Any]:
     """Actions drawn beforehand, so that no contender is timed on `Space.sample`."""
     space.seed(0)
     return [space.sample() for _ in range(length)]
-
-
-class BareLoop(gym.Wrapper[Any, Any, Any, Any]):
-    """Envs in a plain loop with no batching. An env itself, so that a runner can put one on each core.
-
-    With `copy`, each observation is also copied once, into the env's row of a batch.
-    """
-
-    def __init__(self, factory: Factory, count: int, copy: bool) -> None:
-        self._envs = [factory() for _ in range(count)]
-        super().__init__(self._envs[0])
-        for i, env in enumerate(self._envs):
-            env.reset(seed=i)
-        self._actions = itertools.cycle(action_table(self.action_space))
-        layout = Layout(self.observation_space)
-        self._write = layout.writer(layout.empty(count)) if copy else None
-
-    def free_run(self, seconds: float) -> float:
-        """Steps a second."""
-        steps, write, start = 0, self._write, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < seconds or not steps:
-            for row, (env, action) in enumerate(zip(self._envs, self._actions)):  # noqa: B905
-                obs, _, terminated, truncated, _ = env.step(action)
-                if write:
-                    write(row, obs)
-                if terminated or truncated:
-                    env.reset()
-            steps += len(self._envs)
-        return steps / elapsed
-
-    def close(self) -> None:
-        for env in self._envs:
-            env.close()
-
-
-def bare_loop(factory: Factory, count: int, copy: bool) -> Factory:
-    return functools.partial(BareLoop, factory, count, copy)
