@@ -6,7 +6,6 @@ import contextlib
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -104,16 +103,16 @@ def _collect(job: Job, envs: VectorEnv, policy: Callable[..., Any] | None, out: 
     buffer = _buffer(job, envs)
     collector = Collector(envs, policy, buffer, seed=job.seed)
     with _signals() as caught:
-        started = time.perf_counter()
+        stats = None
         try:
             caught.raising = True
-            collector.collect(steps=job.steps, episodes=job.episodes, progress=True)
+            stats = collector.collect(steps=job.steps, episodes=job.episodes, progress=True)
         except KeyboardInterrupt:
             pass
         finally:
             # Also when an env or the policy has failed: the steps so far are good.
             caught.raising = False
-            stats = collector._tally.stats(time.perf_counter() - started)
+            stats = stats or collector.poll()
             memory = process_tree_memory(psutil.Process())
             if out and len(buffer):  # an earlier file is worth more than an empty one
                 buffer.save(out)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vecenv.arguments import integer, number
+from vecenv.buffers.feeders import current_feeder, require_fed
 from vecenv.errors import RateLimited
 
 _CATCH_UP = 0.01  # seconds of a rate that a late caller may make up, so that oversleeping does not lower it
@@ -67,8 +68,9 @@ class Gate:
         self._closed = False
         self._starved = False  # the latest sample was admitted, but found nothing to draw
 
-    def wait_to_add(self, count: int, buffer: Sized) -> None:
-        limiter = self.limiter
+    def wait_to_add(self, count: int, buffer: Sized, timeout: float | None = None) -> None:
+        """`timeout` takes the place of the limiter's."""
+        limiter, feeder = self.limiter, current_feeder()
         if len(buffer) >= limiter.min_size:
             limiter._require_window(count, self.sample_batch)
             self._note("add_batch", count)
@@ -76,12 +78,14 @@ class Gate:
             self._note("add_batch", count)
 
         def delay() -> float:
+            if feeder is not None and feeder.stopping:
+                return 0.0
             held = len(buffer) >= limiter.min_size and not self._starved
             if held and self._excess(count, 0) > self._tolerance(self.sample_batch):
                 return math.inf
             return self._next_add - time.monotonic()
 
-        self._wait("add", delay, buffer)
+        self._wait("add", delay, buffer, timeout if feeder is None else math.inf)
 
     def wait_to_sample(self, count: Callable[[], int], buffer: Sized) -> None:
         """`count` is asked anew after each wait, since the steps in a draw of episodes depend on what is stored."""
@@ -90,7 +94,9 @@ class Gate:
             steps = count()
             self.limiter._require_window(self.add_batch, steps)
             self._note("sample_batch", steps)
-            return self.sample_delay(steps, len(buffer))
+            if (seconds := self.sample_delay(steps, len(buffer))) == math.inf:
+                require_fed(self)
+            return seconds
 
         self._wait("sample", delay, buffer)
 
@@ -119,6 +125,11 @@ class Gate:
 
     def wake(self) -> None:
         self._changed.notify_all()
+
+    def interrupt(self) -> None:
+        """`wake`, for a caller that does not hold the lock."""
+        with self._changed:
+            self.wake()
 
     def counts(self) -> dict[str, int]:
         return {name: getattr(self, name) for name in ("inserts", "samples", "add_batch", "sample_batch")}
@@ -149,8 +160,9 @@ class Gate:
         default = max(self.limiter.min_size * ratio / 10, self.add_batch * ratio + sample_batch)
         return (self.limiter.tolerance or default) + 1e-9  # 0.1 * 30 is a little more than 3
 
-    def _wait(self, side: str, delay: Callable[[], float], buffer: Sized) -> None:
-        timeout = math.inf if self.limiter.timeout is None else self.limiter.timeout
+    def _wait(self, side: str, delay: Callable[[], float], buffer: Sized, timeout: float | None = None) -> None:
+        if timeout is None:
+            timeout = math.inf if self.limiter.timeout is None else self.limiter.timeout
         deadline = time.monotonic() + timeout
         while True:
             if self._closed:

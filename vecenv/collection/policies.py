@@ -32,7 +32,7 @@ class Context:
     info: dict[str, Any] = field(default_factory=dict)
 
 
-def checked(answer: Any, actions: Layout, ids: np.ndarray) -> Decision:
+def checked(answer: Any, actions: Layout, ids: np.ndarray, first_env: int = 0) -> Decision:
     """What a policy returned for the envs `ids`, as a decision of NumPy arrays with one row for each."""
     action, extras = (answer.action, answer.extras) if isinstance(answer, Decision) else (answer, None)
     try:
@@ -42,7 +42,7 @@ def checked(answer: Any, actions: Layout, ids: np.ndarray) -> Decision:
             if column.shape != (shape := (len(ids), *leaf.shape)):
                 raise Misfit(leaf.path, f"shape {shape}, one row for each row of obs", f"shape {column.shape}")
     except Misfit as misfit:
-        raise misfit.named("policy's action", ids.tolist(), "step") from None
+        raise misfit.named("policy's action", ids + first_env, "step") from None
     if extras is not None:
         _check_extras(extras, len(ids))
     return Decision(actions.batch(columns), extras)
@@ -73,12 +73,13 @@ def _check_extras(extras: Any, rows: int, name: str = "extras") -> None:
 class RandomActions:
     """Draws from the action space. Each env has a stream of its own, so its actions do not depend on the others'."""
 
-    def __init__(self, layout: Layout, num_envs: int, seed: int | None) -> None:
+    def __init__(self, layout: Layout, num_envs: int, seed: int | None, first_env: int = 0) -> None:
         self._layout = layout
         # A call of Space.sample costs as much as several cheap steps, so each draws many actions ahead.
         self._ahead = max(1, min(512, 8192 // max(layout.nbytes, 1))) if layout.fixed else 1
         self._spaces = [batch_space(copy.deepcopy(layout.space), self._ahead) for _ in range(num_envs)]
-        for space, child in zip(self._spaces, np.random.SeedSequence(seed).spawn(num_envs), strict=True):
+        children = np.random.SeedSequence(seed, n_children_spawned=first_env).spawn(num_envs)
+        for space, child in zip(self._spaces, children, strict=True):
             space.seed(int(child.generate_state(1)[0]))
         self._drawn = layout.empty(num_envs * self._ahead)
         self._next = np.arange(num_envs) * self._ahead

@@ -3,10 +3,26 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode
+
+from vecenv.runner import VectorEnv
+
+
+class Traits(NamedTuple):
+    mode: AutoresetMode
+    bare: bool  # our own, with no vector wrapper: it changes and keeps no action, and takes `env_ids`
+    ours: bool  # its results are the caller's own
+    restarts: bool  # it marks rebuilt envs with info["restarted"]
+    first_env: int = 0  # what policies and errors call its env 0, where it is one actor's slice of the envs
+
+
+def traits_of(envs: gym.vector.VectorEnv) -> Traits:
+    base = envs.unwrapped
+    restarts = isinstance(base, VectorEnv) and base.max_restarts > 0
+    return Traits(autoreset_mode(envs), isinstance(envs, VectorEnv), isinstance(base, VectorEnv), restarts)
 
 
 def autoreset_mode(envs: gym.vector.VectorEnv) -> AutoresetMode:
@@ -19,7 +35,7 @@ def autoreset_mode(envs: gym.vector.VectorEnv) -> AutoresetMode:
         warnings.warn(
             f"{envs} has no metadata['autoreset_mode'], so it is taken to be Gymnasium's default, NEXT_STEP. "
             "If it is not, set that key, or wrong transitions will be stored at the ends of episodes",
-            stacklevel=3,
+            stacklevel=4,
         )
         return AutoresetMode.NEXT_STEP
     return AutoresetMode(mode)

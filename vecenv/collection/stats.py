@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+import dataclasses
+import math
+import operator
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+Episode = tuple[Any, Any, dict[str, Any]]  # its return, its length, and its last step's info
+_MOST_UNPOLLED = 1_000_000  # episodes: a background that is never polled must not fill the memory
 
 
 @dataclass
 class CollectStats:
-    """One call of `collect`. An episode is reported, whole, by the call in which it finishes."""
+    """One call of `collect` or `poll`. An episode is reported, whole, by the call in which it finishes."""
 
     steps: int
     seconds: float
@@ -23,28 +32,46 @@ class CollectStats:
     final_infos: list[dict[str, Any]]  # the info of each episode's last step
 
 
-class Tally:
-    def __init__(self, num_envs: int) -> None:
-        self._returns = np.zeros(num_envs)
-        self._lengths = np.zeros(num_envs, np.int64)
-        self._target: int | None = None
-        self._shares: np.ndarray | None = None  # episodes that each env still owes
+class Goal(NamedTuple):
+    """When to stop: after `steps`, after `episodes`, or at the first border between batches that finds it `halted`."""
+
+    steps: int | None = None
+    episodes: int | np.ndarray | None = None  # in all, or for each env
+    halted: Callable[[], bool] = bool
+
+    def shares(self, num_envs: int) -> np.ndarray:
+        """Each env's episodes. Fixed beforehand: taking the first episodes to finish would favour short ones."""
+        if isinstance(self.episodes, np.ndarray):
+            return self.episodes.copy()
+        each, extra = divmod(self.episodes or 0, num_envs)
+        return each + (np.arange(num_envs) < extra)
+
+
+class Totals:
+    """Counts that are still to be reported, and their progress bar. One thread may add while another takes."""
+
+    def __init__(self, bounded: bool = False) -> None:
+        self.steps = self.restarts = 0  # they only grow, so that taking needs no lock
+        self._clock: tuple[float, float | None] = (0.0, None)  # seconds timed so far, and since when it is running
+        self._taken = (0, 0, 0.0)
+        self._episodes: deque[Episode] = deque(maxlen=_MOST_UNPOLLED if bounded else None)
         self._bar: Any = None
-        self.carry_over = False  # the last call raised, and the next reports its episodes
-        self._steps = self._restarts = 0
-        self._episodes: list[tuple[float, int, dict[str, Any]]] = []
+        self._bar_counts_steps = False
 
     @contextlib.contextmanager
-    def counting(self, steps: int | None, episodes: int | None, progress: bool) -> Iterator[None]:
-        self._target, self._shares, self._steps = steps, None, 0
-        self._episodes, self.carry_over = self._episodes if self.carry_over and steps else [], False
-        if episodes:
-            # Fixed beforehand: taking the first episodes to finish would favour short ones.
-            each, extra = divmod(episodes, len(self._returns))
-            self._shares = each + (np.arange(len(self._returns)) < extra)
-        if progress:
+    def timing(self) -> Iterator[None]:
+        self._clock = (self._seconds(), time.perf_counter())
+        try:
+            yield
+        finally:
+            self._clock = (self._seconds(), None)
+
+    @contextlib.contextmanager
+    def progress(self, shown: bool, steps: int | None, episodes: int | None) -> Iterator[None]:
+        if shown:
             from tqdm.auto import tqdm
 
+            self._bar_counts_steps = bool(steps)
             self._bar = tqdm(total=steps or episodes, unit="step" if steps else "episode", unit_scale=bool(steps))
         try:
             yield
@@ -53,49 +80,89 @@ class Tally:
                 self._bar.close()
             self._bar = None
 
+    def add_steps(self, count: int) -> None:
+        if self._bar is not None and self._bar_counts_steps:
+            self._bar.update(max(0, min(count, self._bar.total - self.steps)))
+        self.steps += count
+
+    def add_episodes(self, episodes: Sequence[Episode]) -> None:
+        self._episodes.extend(episodes)
+        if self._bar is not None and not self._bar_counts_steps:
+            self._bar.update(len(episodes))
+
+    def add(self, stats: CollectStats) -> None:
+        self.add_steps(stats.steps)
+        self.add_episodes([*zip(stats.episode_returns.tolist(), stats.episode_lengths.tolist(), stats.final_infos)])  # noqa: B905
+
+    def adopt(self, other: Totals, steps: bool = True) -> None:
+        """Take over what another holds, or just its episodes and restarts."""
+        stats = other.take()
+        self.add(stats if steps else dataclasses.replace(stats, steps=0))
+        self.restarts += stats.restarts
+        self._clock = (self._seconds() + steps * stats.seconds, None)
+
+    def take(self) -> CollectStats:
+        if len(self._episodes) == self._episodes.maxlen:
+            warnings.warn(f"poll() keeps only the newest {_MOST_UNPOLLED:,} episodes; call it more often", stacklevel=3)
+        episodes = [self._episodes.popleft() for _ in range(len(self._episodes))]
+        returns, lengths, final_infos = zip(*episodes, strict=True) if episodes else ((), (), ())
+        before, self._taken = self._taken, (self.steps, self.restarts, self._seconds())
+        steps, restarts, seconds = map(operator.sub, self._taken, before)
+        return CollectStats(
+            steps,
+            seconds,
+            steps / seconds if seconds else 0.0,
+            restarts,
+            np.array(returns, np.float64),
+            np.array(lengths, np.int64),
+            list(final_infos),
+        )
+
+    def _seconds(self) -> float:
+        seconds, since = self._clock
+        return seconds if since is None else seconds + time.perf_counter() - since
+
+
+class Tally:
+    """The episodes under way, and how far a goal is."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._returns = np.zeros(num_envs)
+        self._lengths = np.zeros(num_envs, np.int64)
+        self.aim(Goal(), Totals())
+
+    def aim(self, goal: Goal, totals: Totals) -> None:
+        self._totals, self._halted = totals, goal.halted
+        self._target = math.inf if goal.steps is None else totals.steps + goal.steps
+        self._episodic = goal.episodes is not None
+        self.owed = goal.shares(len(self._lengths))  # episodes
+
     def reached(self, in_flight: int = 0) -> bool:
-        if self._shares is not None:
-            return not self._shares.any()
-        return self._steps + in_flight >= (self._target or 0)
+        if self._episodic and not self.owed.any():
+            return True
+        return self._totals.steps + in_flight >= self._target or self._halted()
 
     def wanted(self, ids: np.ndarray) -> np.ndarray | None:
         """The rows of `ids` whose steps still count, or None where all do."""
-        if self._shares is None or (owed := self._shares[ids]).all():
+        if not self._episodic or (owed := self.owed[ids]).all():
             return None
         return owed.nonzero()[0]
 
     def add_steps(self, ids: np.ndarray, rewards: np.ndarray) -> None:
         self._returns[ids] += rewards
         self._lengths[ids] += 1
-        if self._bar is not None and self._target:
-            self._bar.update(max(0, min(len(ids), self._target - self._steps)))
-        self._steps += len(ids)
+        self._totals.add_steps(len(ids))
 
     def finish(self, ids: np.ndarray, rows: np.ndarray, last_info: Callable[[int], dict[str, Any]]) -> None:
         """The episodes in these rows of `ids` have ended. One with no counted step was lost, or is past a share."""
         for row, i in zip(rows.tolist(), ids[rows].tolist(), strict=True):
             if not self._lengths[i]:
                 continue
-            self._episodes.append((self._returns[i], self._lengths[i], last_info(row)))
+            self._totals.add_episodes([(self._returns[i], self._lengths[i], last_info(row))])
             self._returns[i] = self._lengths[i] = 0
-            if self._shares is not None:
-                self._shares[i] -= 1
-                if self._bar is not None:
-                    self._bar.update()
+            if self._episodic:
+                self.owed[i] -= 1
 
     def abandon(self, ids: np.ndarray, restarted: bool = False) -> None:
         self._returns[ids] = self._lengths[ids] = 0
-        self._restarts += restarted * len(ids)
-
-    def stats(self, seconds: float) -> CollectStats:
-        returns, lengths, final_infos = zip(*self._episodes, strict=True) if self._episodes else ((), (), ())
-        restarts, self._restarts = self._restarts, 0
-        return CollectStats(
-            self._steps,
-            seconds,
-            self._steps / seconds,
-            restarts,
-            np.array(returns, np.float64),
-            np.array(lengths, np.int64),
-            list(final_infos),
-        )
+        self._totals.restarts += restarted * len(ids)

@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from vecenv.buffers.feeders import current_feeder, require_fed
 from vecenv.buffers.limits import Gate, RateLimiter
 from vecenv.errors import NotEnoughData, RateLimited
 from vecenv.integrations.ray.fleet import ray
@@ -20,6 +21,7 @@ from vecenv.workers.ray import placement
 
 _WAITERS = 1000  # each has a thread of the actor while it waits
 _ARRIVAL_SECONDS = 10  # admitted steps that no shard has after this long were lost, with a sender or a shard
+_LOOK_EVERY = 0.1  # seconds between a waiter's looks at the background's stop or failure
 
 
 class _Keeper:
@@ -36,8 +38,22 @@ class _Keeper:
         """Steps are counted as they are admitted, so that two senders cannot both take the last room."""
         with self._lock:
             self._gate.wait_to_add(count, self)
-            self._gate.added(count)
-            self._admitted, self._last_add = self._admitted + count, time.monotonic()
+            self._admit(count)
+
+    def offer(self, count: int, forced: bool) -> bool:
+        """`add` for a feeder, which asks again and again. Says whether the steps were admitted."""
+        with self._lock:
+            try:
+                self._gate.wait_to_add(count, self, 0.0 if forced else _LOOK_EVERY)
+            except RateLimited:
+                if not forced:
+                    return False
+            self._admit(count)
+            return True
+
+    def _admit(self, count: int) -> None:
+        self._gate.added(count)
+        self._admitted, self._last_add = self._admitted + count, time.monotonic()
 
     def sample(self, count: int) -> tuple[int, float]:
         """Returns how many steps were ever admitted, and the seconds since the last of them."""
@@ -92,6 +108,12 @@ class SharedGate:
     def ask(self, method: str, *args: Any) -> Any:
         call = getattr(self._actor, method).remote(*args)
         try:
+            try:
+                while method == "sample" and not ray.wait([call], timeout=_LOOK_EVERY)[0]:
+                    require_fed(self)
+            except Exception:
+                self._actor.withdraw.remote(method, *args, [call])
+                raise
             return ray.get(call)
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
@@ -101,6 +123,16 @@ class SharedGate:
             if method in ("add", "sample"):  # it goes on waiting in the actor
                 self._actor.withdraw.remote(method, *args, [call])
             raise
+
+    def admit(self, count: int) -> None:
+        """Wait until this many steps may be added, and count them."""
+        if (feeder := current_feeder()) is None:
+            self.ask("add", count)
+        while feeder is not None and not self.ask("offer", count, feeder.stopping):
+            pass
+
+    def interrupt(self) -> None:
+        """Its waiters look for themselves."""
 
     @contextlib.contextmanager
     def sampling(self, steps: int) -> Iterator[Callable[[int], bool]]:

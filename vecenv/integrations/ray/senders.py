@@ -66,7 +66,7 @@ class Sender:
 
     def admit(self, count: int) -> None:
         if self._gate is not None:
-            self._gate.ask("add", count)
+            self._gate.admit(count)
 
     def deliver(self, batch: Batch, priority: Any) -> np.ndarray:
         """Send a batch, wait until it is stored, and return its ids: -1 where a row was lost with its shard."""

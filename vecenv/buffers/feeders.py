@@ -1,0 +1,65 @@
+"""Threads that fill a buffer in the background, as its rate limiter sees them.
+
+A feeder has no caller to hand a `RateLimited` to, so it waits with no timeout, and is let through once it is told to
+stop. If it fails, a sample that waits for its rows raises that failure.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from typing import Any
+
+
+class Feeder:
+    def __init__(self, buffer: Any) -> None:
+        self.gate = gate_of(buffer)
+        self.stopping = False
+        self.failure: BaseException | None = None
+        with _lock:
+            _feeders.add(self)
+
+    def take_over_thread(self) -> None:
+        _thread.feeder = self
+
+    def stop(self) -> None:
+        self.stopping = True
+        self._wake()
+
+    def fail(self, error: BaseException) -> None:
+        self.failure = error
+        self._wake()
+
+    def leave(self) -> None:
+        with _lock:
+            _feeders.discard(self)
+
+    def _wake(self) -> None:
+        if self.gate is not None:
+            self.gate.interrupt()
+
+
+_feeders: weakref.WeakSet[Feeder] = weakref.WeakSet()
+_lock = threading.Lock()
+_thread = threading.local()
+
+
+def current_feeder() -> Feeder | None:
+    return getattr(_thread, "feeder", None)
+
+
+def require_fed(gate: Any) -> None:
+    """Raise a failure if the buffer of this gate has feeders, and all of them have failed."""
+    if not _feeders:
+        return
+    with _lock:
+        failures = [feeder.failure for feeder in _feeders if feeder.gate is gate]
+    if failures and all(failure is not None for failure in failures):
+        raise failures[0]  # type: ignore[misc]
+
+
+@functools.singledispatch
+def gate_of(buffer: Any) -> Any:
+    """The gate of a buffer's limiter, or None. Each kind of buffer registers its own."""
+    return None

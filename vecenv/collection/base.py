@@ -1,0 +1,148 @@
+"""What `Collector` and `Actors` both offer: collecting a given amount, and collecting in the background."""
+
+from __future__ import annotations
+
+import contextlib
+import multiprocessing.util
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol, TypeVar
+
+from vecenv import arguments
+from vecenv.buffers import destinations  # noqa: F401
+from vecenv.buffers.feeders import Feeder
+from vecenv.collection.stats import CollectStats, Goal, Totals
+from vecenv.errors import RateLimited
+
+_Self = TypeVar("_Self", bound="Collecting")
+# At exit, the background gets this many seconds to end before its envs are closed.
+_EXIT_GRACE = 2.0
+
+
+class Source(Protocol):
+    """What does the collecting. It does not refer back to its owner, so that one is freed while it runs."""
+
+    buffer: Any
+
+    def run(self, goal: Goal, totals: Totals) -> None:
+        """Collect until the goal is reached and every step is stored."""
+
+    def goes_on(self) -> bool:
+        """Whether the next `run` of steps continues the episodes that are under way."""
+
+
+class Collecting:
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._unpolled = Totals(bounded=True)
+        self._carried: Totals | None = None  # of a call that a limiter cut short; the next reports its episodes
+        self._background: _Background | None = None
+
+    def collect(self, steps: int | None = None, episodes: int | None = None, progress: bool = False) -> CollectStats:
+        """Collect at least `steps` transitions, going on from the last call; or exactly `episodes` fresh episodes."""
+        if (steps is None) == (episodes is None):
+            raise ValueError(f"give either steps or episodes, got steps={steps!r} and episodes={episodes!r}")
+        steps = None if steps is None else arguments.integer("steps", steps)
+        episodes = None if episodes is None else arguments.integer("episodes", episodes)
+        self._require_stopped("collect")
+        totals, carried, self._carried = Totals(), self._carried, None
+        if carried and steps:
+            totals.adopt(carried, steps=False)
+        try:
+            with totals.timing(), totals.progress(progress, steps, episodes):
+                self._source.run(Goal(steps, episodes), totals)
+        except BaseException as error:
+            if isinstance(error, RateLimited) and self._source.goes_on():
+                self._carried = totals
+            else:
+                self._unpolled.adopt(totals)
+            raise
+        return totals.take()
+
+    def start(self) -> None:
+        """Collect in a background thread, going on from the last call, until `stop`."""
+        self._require_stopped("start")
+        self._background = _Background(self, self._source, self._unpolled)
+        self._background.start()
+
+    def stop(self) -> None:
+        """End the background's work, store the steps in hand, and raise its failure if it had one."""
+        if (background := self._background) is not None:
+            background.stop()
+            self._background = None
+            background.raise_failure()
+
+    @contextlib.contextmanager
+    def running(self: _Self) -> Iterator[_Self]:
+        """`start` and `stop` around a block."""
+        self.start()
+        try:
+            yield self
+        except BaseException as error:
+            try:
+                self.stop()
+            except Exception as failure:
+                if failure is not error:  # else `poll` or `sample` has raised it already
+                    raise
+            raise
+        self.stop()
+
+    def poll(self) -> CollectStats:
+        """What the background, and any `collect` that raised, collected since the last poll. Raises its failure."""
+        if self._background is not None:
+            self._background.raise_failure()
+        return self._unpolled.take()
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        """For a change that needs nothing to be in flight."""
+        was_running = self._background is not None
+        self.stop()
+        try:
+            yield
+        finally:
+            if was_running:
+                self.start()
+
+    def _require_stopped(self, verb: str) -> None:
+        if self._background is not None:
+            raise RuntimeError(f"cannot {verb}: this {type(self).__name__} runs in the background. Call stop() first")
+
+
+class _Background:
+    def __init__(self, owner: Collecting, source: Source, totals: Totals) -> None:
+        self._feeder = feeder = Feeder(source.buffer)
+        self._ended = threading.Event()  # not `join`, after which an interrupt leaves a live thread marked as ended
+        alive = weakref.ref(owner)
+        work = (source, totals, lambda: feeder.stopping or alive() is None)
+        self._thread = threading.Thread(target=self._run, args=work, name="vecenv-collector", daemon=True)
+
+    def start(self) -> None:
+        # Ahead of the runners' own finalizers, which close the envs.
+        self._at_exit = multiprocessing.util.Finalize(None, self.stop, (_EXIT_GRACE,), exitpriority=11)
+        self._thread.start()
+
+    def _run(self, source: Source, totals: Totals, halted: Callable[[], bool]) -> None:
+        self._feeder.take_over_thread()
+        try:
+            with totals.timing():
+                source.run(Goal(halted=halted), totals)
+        except BaseException as error:
+            self._feeder.fail(error)
+        finally:
+            self._at_exit.cancel()
+            self._ended.set()
+
+    def stop(self, seconds: float = float("inf")) -> None:
+        self._feeder.stop()
+        deadline = time.monotonic() + seconds
+        # In a forked child the thread is not alive, and never sets the event.
+        while self._thread.is_alive() and not self._ended.wait(0.05) and time.monotonic() < deadline:
+            pass
+        self._feeder.leave()
+
+    def raise_failure(self) -> None:
+        if self._feeder.failure is not None:
+            raise self._feeder.failure
