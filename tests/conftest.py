@@ -1,4 +1,5 @@
 import contextlib
+import multiprocessing
 import os
 import signal
 import uuid
@@ -20,6 +21,11 @@ settings.register_profile(
     "vecenv", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("vecenv")
+
+# What the workers of `build` have imported already. That takes a fresh interpreter most of a test's time.
+multiprocessing.set_forkserver_preload(
+    ["vecenv.runner.backends", "tests.envs", "tests.support", "gymnasium.envs.classic_control", "pytest", "hypothesis"]
+)
 
 ON_RAY = pytest.param("ray", marks=pytest.mark.xdist_group("ray"))
 _FAILED = pytest.StashKey[bool]()
@@ -74,11 +80,15 @@ def process_backend(request):
 
 @pytest.fixture
 def build():
-    """`build(backend, factories, **options)` makes a runner, on two workers by default, that is closed afterwards."""
+    """`build(backend, factories, **options)` makes a runner, on two workers by default, that is closed afterwards.
+
+    Workers come from a fork server, which is quick and still needs pickles. `context=None` starts them as users do.
+    """
     runners = []
 
     def build(backend, factories, **options):
-        runners.append(BACKENDS[backend](factories, **{"num_workers": 2, **options}))
+        defaults = {"num_workers": 2, "context": "forkserver" if backend in ("subproc", "shmem") else None}
+        runners.append(BACKENDS[backend](factories, **defaults | options))
         return runners[-1]
 
     yield build

@@ -112,7 +112,7 @@ def test_contexts(build, name, context):
 @pytest.mark.parametrize(("threads", "expected"), [(2, "2"), (None, "5")])
 def test_worker_threads(build, monkeypatch, threads, expected):
     monkeypatch.setenv("OMP_NUM_THREADS", "5")
-    envs = build("shmem", counters([9]), worker_threads=threads)
+    envs = build("shmem", counters([9]), worker_threads=threads, context=None)
     assert envs.call("run", lambda env: os.environ["OMP_NUM_THREADS"]) == (expected,)
 
 
