@@ -142,7 +142,7 @@ def test_async_pairs_and_their_misuse(build, backend):
     assert envs.call_wait(timeout=30) == (0, 1)
     envs.step_async([1, 2])
     with pytest.raises(AlreadyPendingCallError):
-        envs.reset()
+        envs.reset_async()
     assert envs.step_wait()[1].tolist() == [1.01, 1.02]
     envs.step_async([1, 2])
     with pytest.warns(UserWarning, match="`close` while waiting for a pending call to `step`"):

@@ -12,6 +12,7 @@ from tests.envs import Counter, Sampler, counters
 from tests.support import MODES, assert_same
 
 
+@pytest.mark.filterwarnings("ignore:.*had no attribute")
 def test_rows_follow_env_ids(build, backend):
     envs = build(backend, counters([9] * 4))
     envs.reset()

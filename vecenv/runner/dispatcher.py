@@ -1,9 +1,14 @@
-"""Requests out to a backend and replies back in: what is in flight, and the failures and interrupts that meet it."""
+"""Requests out to a backend and replies back in: what is in flight, and the failures and interrupts that meet it.
+
+Whoever uses a dispatcher holds its `turns` from the first check to the reading of the results. Only `close` and `stop`
+are called without.
+"""
 
 from __future__ import annotations
 
 import multiprocessing
 import os
+import threading
 import time
 import warnings
 import weakref
@@ -17,6 +22,7 @@ from vecenv import system
 from vecenv.errors import EnvError, EnvTimeout, VecEnvError, WorkerDied, name_envs
 from vecenv.packing import Unsendable, unpack_of_env
 from vecenv.runner.restarts import RestartLog, announce_restart
+from vecenv.runner.turns import Turns
 from vecenv.workers.base import Backend, Worker
 from vecenv.workers.failures import Failure
 from vecenv.workers.protocol import WRITES_ROWS, Reply, Request, Verb
@@ -26,6 +32,8 @@ from vecenv.workers.results import SPARE, ResultBlock
 _TICK = 0.05
 # Seconds that envs get to close, unless `close` is given a timeout.
 CLOSE_GRACE = 3.0
+# Seconds that `close` waits at least for another thread to notice it and leave.
+_LEAVE_GRACE = 1.0
 _EMPTY = Reply()
 _T = TypeVar("_T")
 
@@ -70,6 +78,7 @@ class Dispatcher:
         self.backend, self._owner, self._pid = backend, owner, os.getpid()
         self.num_envs = len(backend.factories)
         self.log = RestartLog(self.num_envs, backend.options)
+        self.turns, self._stopping = Turns(), threading.RLock()
         self.closed = self._stopped = False
         self._block: Any = None
         self._restarts = False  # not while the envs are first built
@@ -80,11 +89,13 @@ class Dispatcher:
         self._timed_out = False  # whether a wait for it has run out
         self._in_flight: set[int] = set()  # sent, and not yet received
         self._arrived: list[Job] = []  # the finished jobs among those
+        self._driver = 0  # the thread that last left something deferred or in flight
+        self._setting: tuple[Posts, Callable[[Job], None]] | None = None  # what `change` has begun and not finished
+        self._unfinished: set[Worker] = set()  # being replaced: it may run, and not know what its envs were
         # True while requests and replies are being moved. Found true afterwards, it tells of an interrupt.
         self._busy = False
         self._failure: tuple[type[VecEnvError], str, list[int], str] | None = None  # as text: no frames kept alive
-        if not backend.in_process:
-            _with_workers.add(self)
+        _dispatchers.add(self)
 
     # Starting
 
@@ -108,11 +119,16 @@ class Dispatcher:
 
     # What may start
 
-    def require_idle(self, verb: str, ids: Sequence[int] | None) -> None:
-        """Raise unless `verb` can start in these envs now."""
+    def require_idle(self, verb: str, ids: Sequence[int] | None, queue: bool = False) -> None:
+        """Raise unless `verb` can start in these envs now.
+
+        With `queue`, it may go behind what another thread has left in flight. It must then write no rows.
+        """
         if not (self.closed or self._failure or self._busy or self._deferred or self._in_flight):
             return
         self._require_usable()
+        if queue and self._driver != threading.get_ident():
+            return
         if self._deferred and self._timed_out and self._deferred[0] == "call":
             self.wait(self._deferred[1])  # the caller has given up on its values
             self._deferred, self._timed_out = None, False
@@ -128,6 +144,10 @@ class Dispatcher:
                 f"cannot {verb} {name_envs(sorted(flying))}: in flight. Call `recv` first.", "step"
             )
 
+    def awaited(self) -> bool:
+        """Whether an `*_async` call stands that the caller has not given up on."""
+        return bool(self._deferred) and not (self._timed_out or self._busy)
+
     def _require_usable(self) -> None:
         if self.closed:
             forked = ", as it is in any forked child" if os.getpid() != self._pid else ""
@@ -136,19 +156,21 @@ class Dispatcher:
             kind, text, ids, phase = self._failure
             raise kind(f"the runner failed earlier and can only be closed. The failure was: {text}", ids, phase)
         if self._busy:
-            raise VecEnvError("an earlier call was interrupted, so the envs' state is unknown. Call reset() first")
+            raise VecEnvError(
+                "an earlier call was interrupted or went wrong, so the envs' state is unknown. Call reset() first"
+            )
 
     def settle(self) -> None:
-        """Clear the way for a full reset, which must follow. An `*_async` call stands until it has been waited for."""
+        """Wait out and drop what is in flight, and recover from an interrupt. A full reset must be submitted next."""
         if self.closed or self._failure:
-            return
+            self._require_usable()
         if self._busy:
             self._recover()
-        elif self._deferred and not self._timed_out:
-            return
-        self._drain()
+        self._busy = True  # and so it stays, until that reset is done
         self._deferred, self._timed_out = None, False
         self._in_flight.clear()
+        self._drain()
+        self._arrived.clear()
 
     # Requests
 
@@ -171,6 +193,21 @@ class Dispatcher:
             worker.post(request)
             self._unanswered[worker].append((job, request))
             job.waiting += 1
+        return job
+
+    def change(self, posts: Posts, note: Callable[[Job], None]) -> Job:
+        """Change the envs, and have `note` log the change. After an interrupt, the next reset sees it through."""
+        self._busy = True
+        self._setting = (posts, note)
+        job = self._change(posts, note)
+        self._setting, self._busy = None, False
+        return job
+
+    def _change(self, posts: Posts, note: Callable[[Job], None]) -> Job:
+        job = self.submit(Job(), posts)
+        while job.waiting:
+            self._receive(_TICK)
+        note(job)
         return job
 
     def before_step(self) -> None:
@@ -206,6 +243,7 @@ class Dispatcher:
 
     def defer(self, name: str, job: Job) -> None:
         """Leave a job that has been submitted to `resume`."""
+        self._driver = threading.get_ident()
         self._deferred, self._busy = (name, job), False
 
     def resume(self, name: str, timeout: float | None) -> Job:
@@ -227,6 +265,7 @@ class Dispatcher:
 
     def send(self, posts: Posts) -> None:
         """Post TIMED_STEP requests, each a job of its own, and leave them to `receive`."""
+        self._driver = threading.get_ident()
         for worker, request in posts:
             self.submit(Job(request.ids), ((worker, request),))
             self._in_flight.update(request.ids or ())
@@ -264,10 +303,10 @@ class Dispatcher:
         return time.monotonic() < deadline
 
     def _drain(self) -> None:
-        """Wait out everything that is in flight, and forget it."""
+        """Wait for every reply that is still to come."""
+        self._busy = True
         while any(self._unanswered.values()):
-            self._poll(float("inf"))
-        self._arrived.clear()
+            self._receive(_TICK)
 
     def _receive(self, timeout: float) -> None:
         for worker in self.backend.wait(timeout):
@@ -283,6 +322,8 @@ class Dispatcher:
                     self._digest(worker, job, request, reply or _EMPTY, rows)
         if time.monotonic() > self._next_check:
             self._next_check = time.monotonic() + _TICK
+            if self.closed:  # by another thread, which waits for this one to leave
+                self._require_usable()
             for worker in self.workers:
                 try:
                     if self._unanswered[worker]:
@@ -308,6 +349,8 @@ class Dispatcher:
             except Unsendable as error:
                 self.fail(Failure.unsendable(error, "reset" if request.verb is Verb.RESET else "step"))
         for failure in failures:
+            if not failure.ours and (mistake := self._mistake(request, failure)):
+                raise _noted(failure.exception(), mistake)  # left as by an interrupt: a reset mends it
             if failure.ours or not self._restarts or not self.log.charge(failure.env_ids, failure.phase):
                 self.fail(failure)
         if self._restarts:
@@ -327,10 +370,17 @@ class Dispatcher:
         self._failure = (EnvError, str(failure), failure.env_ids, failure.phase)
         raise failure.exception() if failure.ours else self._counted(failure.exception())
 
+    def _mistake(self, request: Request, failure: Failure) -> str | None:
+        """What the caller did wrong, if that explains an env's exception. Some envs accept it, so it is let through."""
+        if request.verb is Verb.RESET:
+            return request.payload.doubt  # type: ignore[no-any-return]
+        if self.log.never_reset(failure.env_ids):
+            return "It was stepped before its first reset. Call reset() first"
+        return None
+
     def _counted(self, error: BaseException) -> BaseException:
         if self._restarts and isinstance(error, Exception):
-            note = f"not restarted (max_restarts={self.backend.options.max_restarts} failures in a row)"
-            error.__dict__["__notes__"] = [*getattr(error, "__notes__", ()), note]
+            return _noted(error, f"not restarted (max_restarts={self.backend.options.max_restarts} failures in a row)")
         return error
 
     def _lose(self, worker: Worker, error: VecEnvError) -> None:
@@ -350,9 +400,11 @@ class Dispatcher:
             fatal[0].note_error(culprits[0], error)
         self._replace(worker)
         self._restart(worker, list(worker.ids), again, culprits)
+        self._unfinished.discard(worker)
         announce_restart(worker.ids, str(error))
 
     def _replace(self, worker: Worker) -> None:
+        self._unfinished.add(worker)
         try:
             self.backend.replace(worker)
         except (VecEnvError, OSError) as error:
@@ -369,15 +421,19 @@ class Dispatcher:
 
     def _recover(self) -> None:
         """After an interrupt, bring every worker back to having nothing in hand."""
-        stuck = self.backend.resync()
-        self._arrived.clear()
+        silent = self.backend.resync()
+        stuck = [worker for worker in self.workers if worker in silent or worker in self._unfinished]
         for unanswered in self._unanswered.values():
             unanswered.clear()
         for worker in stuck:
             self._replace(worker)
             request = self.log.rebuild_request(list(worker.ids), self.backend.pack_actions, announce=False)
             self.submit(Job(), [(worker, request)])
-        self._busy = False
+            self._unfinished.discard(worker)
+        if self._setting:
+            # Tried once, and not where a worker hung: the setting itself may be what hangs.
+            (posts, note), self._setting = self._setting, None
+            self._change([post for post in posts if post[0] not in stuck], note)
         for worker in stuck:
             announce_restart(worker.ids, "its worker did not answer after an interrupt")
 
@@ -385,6 +441,9 @@ class Dispatcher:
 
     def close(self, grace: float) -> None:
         """`stop` at the caller's wish. What an env's `close` raised is raised, unless something had failed before."""
+        if self._stopped:
+            return
+        self._shut(grace)
         sound = not (self._failure or self._busy)
         self.stop(grace, raising=sound)
         if sound and self._deferred and not self._timed_out:
@@ -392,27 +451,48 @@ class Dispatcher:
             warnings.warn(f"Calling `close` while waiting for a pending call to `{name}` to complete.", stacklevel=4)
 
     def stop(self, grace: float = CLOSE_GRACE, raising: bool = False) -> None:
-        """End the workers. What an env's `close` raised is raised here if `raising`, and else is a warning."""
-        if self._stopped:
-            return
-        self.closed = self._stopped = True
-        failures, complaints = self.backend.stop(grace)
-        self._block = None  # the mapping goes with the last result that the caller holds
-        self.log.watch(None)
+        """End the workers, or finish an interrupted `stop`.
+
+        What an env's `close` raised is raised here if `raising`, and else is a warning.
+        """
+        self._shut(grace)
+        with self._stopping:
+            if self._stopped:
+                return
+            failures, complaints = self.backend.stop(grace)
+            self._block = None  # the mapping goes with the last result that the caller holds
+            self.log.watch(None)
+            self._stopped = True
         first = failures.pop(0) if failures and raising else None
         for text in [*complaints, *map(str, failures)]:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
         if first:
             raise first.exception()
 
+    def _shut(self, grace: float) -> None:
+        """Refuse new calls, and let another thread's end. One that waits for workers gives up within a tick."""
+        if not self.closed:
+            self.closed = True
+            self.turns.wait_out(max(grace, _LEAVE_GRACE))
 
-_with_workers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+    def after_fork(self) -> None:
+        """In the child. Workers stay the parent's. Envs in the process itself were copied with it, and go on."""
+        self.turns, self._stopping = Turns(), threading.RLock()  # their holders may not have come along
+        if not self.backend.in_process:
+            self.closed = self._stopped = True
 
 
-def _close_in_forked_child() -> None:
-    """The workers stay the parent's. Envs in the process itself were copied with it, and go on working."""
-    for dispatcher in list(_with_workers):
-        dispatcher.closed = True
+def _noted(error: BaseException, note: str) -> BaseException:
+    error.__dict__["__notes__"] = [*getattr(error, "__notes__", ()), note]
+    return error
 
 
-system.at_fork(after_in_child=_close_in_forked_child)
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for dispatcher in list(_dispatchers):
+        dispatcher.after_fork()
+
+
+system.at_fork(after_in_child=_after_fork)

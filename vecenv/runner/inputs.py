@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from vecenv import arguments
 from vecenv.layout import Layout, Leaf, Misfit
 from vecenv.packing import Packed, Packer
+from vecenv.tensors import to_numpy
 from vecenv.workers.protocol import ActionPart
 from vecenv.workers.results import ACTION_ITEMSIZE
 
@@ -31,7 +33,7 @@ def check_actions(layout: Layout, actions: Any, ids: Sequence[int]) -> list[np.n
 
 def _check(leaf: Leaf, part: Any, rows: int) -> np.ndarray | list[Any]:
     if leaf.fixed and hasattr(part, "__array__"):
-        part = np.asarray(part)
+        part = np.asarray(to_numpy(part))
     name = f"actions[{leaf.name!r}]" if leaf.path else "actions"
     if not isinstance(part, Iterable) or isinstance(part, (str, bytes, Mapping)) or getattr(part, "ndim", 1) == 0:
         raise TypeError(f"{name} must be a batch with one row for each of {rows} envs, got {part!r}")
@@ -44,10 +46,18 @@ def _check(leaf: Leaf, part: Any, rows: int) -> np.ndarray | list[Any]:
             raise Misfit(leaf.path, f"shape {leaf.shape} for each env", f"shape {part.shape[1:]}")
     elif leaf.fixed:
         for row, item in enumerate(part):
-            shape = () if isinstance(item, (int, float)) else np.shape(item)
-            if shape != leaf.shape:
-                raise Misfit(leaf.path, f"shape {leaf.shape}", f"shape {shape}", row)
+            if leaf.shape or not isinstance(item, (int, float)):
+                part[row] = _check_item(leaf, to_numpy(item), row)
     return list(part) if not rows else part  # type: ignore[no-any-return]
+
+
+def _check_item(leaf: Leaf, item: Any, row: int) -> Any:
+    array = np.asarray(item)
+    if array.dtype.kind not in "biuf" and not all(isinstance(one, numbers.Number | np.bool_) for one in array.flat):
+        raise Misfit(leaf.path, "numbers", repr(item), row)
+    if array.shape != leaf.shape:
+        raise Misfit(leaf.path, f"shape {leaf.shape}", f"shape {array.shape}", row)
+    return item
 
 
 def action_parts(columns: list[Any], rows: slice | list[int], shared: bool, pack: Packer) -> tuple[ActionPart, ...]:
@@ -83,6 +93,16 @@ def seeds_by_env(seed: Any, ids: Sequence[int]) -> dict[int, int | None]:
             f"If seeds are passed as a list the length must match num_envs={len(ids)} but got length={len(seed)}."
         )
     return {i: None if one is None else arguments.integer("seed", one, 0) for i, one in zip(ids, seed, strict=True)}
+
+
+def check_options(options: Any) -> str | None:
+    """Refuse a number, as Gymnasium does. Of any other object that is no dict, returns what to say if an env fails."""
+    if options is None or isinstance(options, Mapping):
+        return None
+    problem = f"options must be None or a dict, got {options!r}"
+    if isinstance(options, numbers.Number):
+        raise TypeError(f"{problem}. For a seed, write reset(seed=...)")
+    return problem
 
 
 def split_reset_mask(options: Any, num_envs: int) -> tuple[np.ndarray | None, Any]:

@@ -14,7 +14,7 @@ from vecenv.errors import name_envs
 from vecenv.layout import object_array
 from vecenv.packing import Packed, Packer, snapshot
 from vecenv.workers.options import Options
-from vecenv.workers.protocol import WRITES_ROWS, RebuildSpec, Request, ResetArgs, Verb
+from vecenv.workers.protocol import WRITES_ROWS, RebuildSpec, Request, Verb
 from vecenv.workers.results import ResultBlock
 
 
@@ -22,10 +22,11 @@ class RestartLog:
     def __init__(self, num_envs: int, options: Options) -> None:
         n, self._limit = num_envs, options.max_restarts
         self._same_step = options.autoreset_mode is AutoresetMode.SAME_STEP
-        self._attributes: list[dict[str, tuple[Callable[..., None], Packed]]] = [{} for _ in range(n)]
+        self._attributes: list[dict[str, tuple[Callable[..., Any], Packed]]] = [{} for _ in range(n)]
         self._reset_options: dict[int, Packed | None] = {}
         self._seeds = [np.random.SeedSequence() for _ in range(n)]
         self._observed, self._mid_episode, self._flags = np.zeros(n, bool), np.zeros(n, bool), np.zeros((n, 2), bool)
+        self._never_reset = set(range(n))
         self._own_failures = np.zeros(n, int)
         self._idle_failures = np.zeros(n, int)  # deaths of its worker that were no env's doing
 
@@ -36,9 +37,14 @@ class RestartLog:
         self._last_obs = block.plan.observations.empty(block.plan.num_envs) if block and self._limit else []
 
     def note_seeds(self, seeds: Mapping[int, int | None]) -> None:
+        """These envs are being reset."""
+        self._never_reset.difference_update(seeds)
         for i, seed in seeds.items():
             if seed is not None:
                 self._seeds[i] = np.random.SeedSequence(seed, spawn_key=(i,))
+
+    def never_reset(self, ids: Iterable[int]) -> bool:
+        return self._never_reset.issuperset(ids)
 
     def note_attribute(self, i: int, name: str, assign: Callable[..., None], value: Packed) -> None:
         # A rebuilt env gets them in the order in which they were last set.
@@ -93,7 +99,7 @@ class RestartLog:
         """A request as it is made again of envs that have been rebuilt."""
         if request.verb is Verb.RESET:  # the seed that an env was given may be what breaks it
             seeds = {i: None if i in culprits else seed for i, seed in request.payload.seeds.items()}
-            return request._replace(payload=ResetArgs(seeds, request.payload.options))
+            return request._replace(payload=request.payload._replace(seeds=seeds))
         return request._replace(payload=None) if request.verb in WRITES_ROWS else request
 
 

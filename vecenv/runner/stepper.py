@@ -48,8 +48,9 @@ class Stepper:
         """Let the block go, at close."""
         self._block, self._usual = None, {}
 
-    def start_reset(self, seed: Any, options: Any, ids: list[int] | None) -> Job:
-        dispatcher = self._dispatcher
+    def start_reset(self, seed: Any, options: Any, ids: list[int] | None, deferred: bool = False) -> Job:
+        """`deferred` is for `reset_async`, which like Gymnasium's does not take the place of a pending call."""
+        dispatcher, doubt = self._dispatcher, inputs.check_options(options)
         mask, options = inputs.split_reset_mask(options, len(self._all))
         if mask is not None and ids is not None:
             raise ValueError(f"give either env_ids={ids} or options['reset_mask'], not both")
@@ -57,11 +58,12 @@ class Stepper:
         packed = inputs.packed(self._backend.pack_argument, "options", options)
         if mask is not None:
             seeds = {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
-        if ids is None and len(seeds) == len(self._all):
+        if len(seeds) == len(self._all) and not (deferred and dispatcher.awaited()):
             dispatcher.settle()
-        dispatcher.require_idle("reset", ids)
+        else:
+            dispatcher.require_idle("reset", ids)
         dispatcher.log.note_seeds(seeds)
-        slot, args = self._block.free_slot() if ids is None else SPARE, ResetArgs(seeds, packed)
+        slot, args = self._block.free_slot() if ids is None else SPARE, ResetArgs(seeds, packed, doubt)
         posts = [(worker, Request(Verb.RESET, args, own, slot)) for worker, own, _ in dispatcher.divide(ids)]
         return dispatcher.submit(Job(ids, slot), posts)
 

@@ -29,7 +29,8 @@ _Self = TypeVar("_Self")
 class VectorEnv(gym.vector.VectorEnv):
     """Many envs behind Gymnasium's vector API. Use `make` or one of the four backends to get one.
 
-    Results are writable, and the caller's own for as long as it holds them. One thread drives a runner.
+    Results are writable, and the caller's own for as long as it holds them. One thread resets and steps a runner.
+    Any other may meanwhile reach the envs' attributes and methods, which happens between two steps, or close it.
     """
 
     def __init__(self, env_fns: Iterable[Callable[[], gym.Env[Any, Any]]], **options: Any) -> None:
@@ -44,8 +45,8 @@ class VectorEnv(gym.vector.VectorEnv):
         try:
             self._connect()
         except BaseException:
-            self._finalizer.cancel()
             dispatcher.stop(1.0)
+            self._finalizer.cancel()
             raise
 
     def _make_backend(self, options: Options) -> Backend:
@@ -78,16 +79,19 @@ class VectorEnv(gym.vector.VectorEnv):
         """Start new episodes in all envs, in `env_ids`, or in those of `options["reset_mask"]`.
 
         An int seeds env i with `seed + i`, a list gives each its own, and a `SeedSequence` spawns them. A full reset
-        first waits out envs in flight, and makes the runner usable after Ctrl-C.
+        first waits out a pending call and envs in flight, and makes the runner usable after Ctrl-C.
         """
-        job = self._stepper.start_reset(seed, options, self._ids(env_ids))
-        return self._stepper.reset_result(self._dispatcher.wait(job))
+        with self._dispatcher.turns.take():
+            job = self._stepper.start_reset(seed, options, self._ids(env_ids))
+            return self._stepper.reset_result(self._dispatcher.wait(job))
 
     def reset_async(self, seed: Any = None, options: Any = None) -> None:
-        self._dispatcher.defer("reset", self._stepper.start_reset(seed, options, None))
+        with self._dispatcher.turns.take():
+            self._dispatcher.defer("reset", self._stepper.start_reset(seed, options, None, deferred=True))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
-        return self._stepper.reset_result(self._dispatcher.resume("reset", _seconds(timeout)))
+        with self._dispatcher.turns.take():
+            return self._stepper.reset_result(self._dispatcher.resume("reset", _seconds(timeout)))
 
     def set_reset_options(self, options: Any, env_ids: EnvIds = None) -> None:
         """Have every later autoreset of these envs pass `options`: one dict or None for all, or a list, one each."""
@@ -102,19 +106,23 @@ class VectorEnv(gym.vector.VectorEnv):
         observation, and the next ignores its action and returns the reset one with reward 0. SAME_STEP: it returns
         the reset observation, and the final one is in `info["final_obs"]`. DISABLED: the env must be reset first.
         """
-        return self._stepper.step(actions, None if env_ids is None else self._ids(env_ids))
+        with self._dispatcher.turns.take():
+            return self._stepper.step(actions, None if env_ids is None else self._ids(env_ids))
 
     def step_async(self, actions: Any) -> None:
-        self._dispatcher.defer("step", self._stepper.start_step(actions))
+        with self._dispatcher.turns.take():
+            self._dispatcher.defer("step", self._stepper.start_step(actions))
 
     def step_wait(self, timeout: float | None = None) -> Step:
-        job = self._dispatcher.resume("step", _seconds(timeout))
-        return self._stepper.step_result(job.ids, job.values, job.slot)
+        with self._dispatcher.turns.take():
+            job = self._dispatcher.resume("step", _seconds(timeout))
+            return self._stepper.step_result(job.ids, job.values, job.slot)
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step in these envs and return at once. `recv` gives the results."""
         ids = self._ids(env_ids)
-        self._stepper.send(actions, list(range(self.num_envs)) if ids is None else ids)
+        with self._dispatcher.turns.take():
+            self._stepper.send(actions, list(range(self.num_envs)) if ids is None else ids)
 
     def recv(self, wait_num: int | None = None, timeout: float | None = None) -> Step:
         """The results of the `wait_num` envs that finished first (default: all in flight), named in `info["env_id"]`.
@@ -123,7 +131,8 @@ class VectorEnv(gym.vector.VectorEnv):
         """
         count = None if wait_num is None else arguments.integer("wait_num", wait_num, 1, self.num_envs)
         deadline = None if timeout is None else time.monotonic() + arguments.number("timeout", timeout)
-        ids, result = self._dispatcher.receive(count, deadline, self._stepper.step_result)
+        with self._dispatcher.turns.take():
+            ids, result = self._dispatcher.receive(count, deadline, self._stepper.step_result)
         if "env_id" in result[4]:
             warnings.warn("recv() replaces the info['env_id'] that the envs report; rename that key", stacklevel=2)
         result[4].update(env_id=np.array(ids, np.int64), _env_id=np.ones(len(ids), bool))
@@ -147,11 +156,14 @@ class VectorEnv(gym.vector.VectorEnv):
         return self._calls.apply(env_ids, name, calls.call, name, args, kwargs)
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        self._dispatcher.defer("call", self._calls.start(None, name, calls.call, (name, args, kwargs)))
-        self._called = name
+        with self._dispatcher.turns.take():
+            job = self._calls.start(None, name, calls.call, (name, args, kwargs))
+            self._called = name
+            self._dispatcher.defer("call", job)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
-        return self._calls.result(self._dispatcher.resume("call", _seconds(timeout)), self._called)
+        with self._dispatcher.turns.take():
+            return self._calls.result(self._dispatcher.resume("call", _seconds(timeout)), self._called)
 
     def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """As `call` with no arguments, which is Gymnasium's meaning."""
@@ -162,7 +174,10 @@ class VectorEnv(gym.vector.VectorEnv):
         return all(self._calls.apply(None, name, calls.has_attr, name))
 
     def set_attr(self, name: str, values: Any, env_ids: EnvIds = None, broadcast: bool = False) -> None:
-        """Set an attribute through the wrappers. A list or tuple has one value for each env, unless `broadcast`."""
+        """Set an attribute through the wrappers. A list or tuple has one value for each env, unless `broadcast`.
+
+        A name that an env does not have is created, with a warning.
+        """
         self._calls.assign(env_ids, name, calls.set_attr, values, broadcast)
 
     def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
@@ -184,10 +199,13 @@ class VectorEnv(gym.vector.VectorEnv):
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
         grace = CLOSE_GRACE if timeout is None else arguments.number("timeout", timeout)
-        if not self.closed:
-            self._finalizer.cancel()
-            self._stepper.release()
-            self._dispatcher.close(0.0 if terminate else grace)
+        if hasattr(self, "_stepper"):
+            try:
+                self._dispatcher.close(0.0 if terminate else grace)
+            finally:
+                if self._dispatcher.closed:
+                    self._stepper.release()
+            self._finalizer.cancel()  # last, so that it finishes a close that was interrupted
 
     def __enter__(self: _Self) -> _Self:
         return self

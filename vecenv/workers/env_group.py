@@ -128,8 +128,8 @@ class EnvGroup:
     def rebuild(self, slot: int, rows: Sequence[int], specs: Mapping[int, RebuildSpec]) -> Reply | None:
         """Discard envs. Each is built again by the next request for it, which then owns any failure to do so."""
         for k in rows:
+            spec = self._specs[k] = specs[self.ids[k]]  # first: an interrupt must not leave neither env nor spec
             self._close(k)  # it has failed already, so a second failure is no news
-            spec = self._specs[k] = specs[self.ids[k]]
             self._reset_options[k] = spec.reset_options
             self._last_obs[k] = _NOTHING if spec.last_obs is None else unpack(spec.last_obs)
             self._terminated[k], self._truncated[k] = spec.flags
@@ -138,7 +138,7 @@ class EnvGroup:
         return None
 
     def reset(self, slot: int, rows: Sequence[int], args: ResetArgs) -> Reply | None:
-        seeds, options = args
+        seeds, options = args.seeds, args.options
         notes, failures = [], []
         for k in rows:
             try:

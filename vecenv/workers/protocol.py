@@ -119,6 +119,7 @@ class Call(NamedTuple):
 class ResetArgs(NamedTuple):
     seeds: Mapping[int, int | None]  # of the envs to reset; the request's others repeat their last observation
     options: Packed
+    doubt: str | None = None  # what is wrong with the options, should an env fail on them
 
 
 class RebuildSpec(NamedTuple):

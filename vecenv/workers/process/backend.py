@@ -116,6 +116,7 @@ class ProcessBackend(Backend):
             failures, complaints = self._processes.stop(grace)
         finally:
             if self._block_fd >= 0:
-                os.close(self._block_fd)
+                fd, self._block_fd = self._block_fd, -1  # a second `stop` finishes an interrupted one
+                os.close(fd)
             own = self._local.close() if self._local else []
         return own + failures, complaints
