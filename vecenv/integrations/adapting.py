@@ -8,9 +8,10 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
-from vecenv import infos
+from vecenv import arguments, infos
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import runner_class
+from vecenv.workers.foreign import old_gym_wrapper
 
 
 def start(
@@ -29,6 +30,13 @@ def own_infos(info: dict[str, Any], rows: int) -> list[dict[Any, Any]]:
 
 
 # Run in the workers
+
+
+def converting_old_gym(factory: Callable[[], Any]) -> Any:
+    env = factory()
+    if wrapper := old_gym_wrapper(env):
+        return getattr(arguments.require("shimmy", "shimmy", "an env of OpenAI's old gym"), wrapper)(env=env)
+    return env
 
 
 def get_attr(env: gym.Env[Any, Any], name: str) -> Any:

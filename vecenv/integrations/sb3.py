@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv import arguments, buffers
 from vecenv.integrations import adapting
 from vecenv.layout import Layout
+from vecenv.runner.inputs import check_factories
 from vecenv.runner.vector_env import calls_of
 
 arguments.require("stable_baselines3", "sb3", "vecenv.integrations.sb3")
@@ -53,9 +55,15 @@ class VecEnv(vec_env.VecEnv):
             raise ValueError(f"give either start_method={start_method!r} or context={options['context']!r}, not both")
         if (keys := arguments.info_key_set(options.get("info_keys", "all"))) is not None:
             options["info_keys"] = keys | {"episode", "is_success"}  # what SB3's logs are made of
-        self._runner = runner = adapting.start(env_fns, backend, AutoresetMode.SAME_STEP, options)
+        factories = [functools.partial(adapting.converting_old_gym, one) for one in check_factories(env_fns)]
+        self._runner = runner = adapting.start(factories, backend, AutoresetMode.SAME_STEP, options)
         self._calls = calls_of(runner)
         try:
+            if shape := runner.single_reward_space.shape:
+                raise TypeError(
+                    f"SB3 takes one number as a reward, but the env's reward_space has shape {shape}. Make one of "
+                    "them in a wrapper, such as MO-Gymnasium's LinearReward or gymnasium.wrappers.TransformReward"
+                )
             super().__init__(runner.num_envs, runner.single_observation_space, runner.single_action_space)
         except BaseException:
             runner.close()

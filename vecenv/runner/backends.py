@@ -141,8 +141,13 @@ def _register(env_id: str) -> None:
         if name.startswith(prefix) and name not in gym.registry:
             arguments.require(package, "envs", f"the env {name}")
     # gym.make takes a name with no version as its newest one, which gym.spec does not.
-    if not any(known.startswith(f"{name}-v") for known in gym.registry):
+    if any(known.startswith(f"{name}-v") for known in gym.registry):
+        return
+    try:
         gym.spec(name)
+    except (gym.error.NameNotFound, gym.error.NamespaceNotFound) as error:
+        advice = f"If a package registers it on import, name that too: 'package:{name}'"
+        raise type(error)(f"{error} {advice}" if not module else str(error)) from None
 
 
 def _build(factory: Callable[..., Any], wrappers: Iterable[Any], kwargs: dict[str, Any]) -> Any:

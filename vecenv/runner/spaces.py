@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from gymnasium import Space
+from gymnasium.spaces import Box
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces
 
@@ -19,13 +21,14 @@ class Agreement:
     single_observation_space: Space[Any]
     observation_space: Space[Any] | None  # None where it is the single space, batched
     single_action_space: Space[Any]
+    single_reward_space: Box
     metadata: dict[str, Any]
     render_mode: str | None
 
 
 def agree(runner: str, reports: Sequence[tuple[Any, ...]], observation_mode: Any) -> Agreement:
-    """Check one (observation space, action space, metadata, render mode) for each env against the first."""
-    single, action_space, metadata, render_mode = reports[0]
+    """Check each env's (observation space, action space, metadata, render mode, reward space) against the first."""
+    single, action_space, metadata, render_mode, reward_space = reports[0]
     batched = None
     if isinstance(observation_mode, tuple):
         batched, single = observation_mode
@@ -48,12 +51,14 @@ def agree(runner: str, reports: Sequence[tuple[Any, ...]], observation_mode: Any
             )
         elif not _alike(report[1], action_space, exactly=True):
             problem = f"all envs must have one action space, but env 0 has {action_space} and env {i} has {report[1]}."
+        elif report[4].shape != reward_space.shape:
+            problem = f"all rewards must have one shape, but env 0 has {reward_space} and env {i} has {report[4]}."
         else:
             continue
         raise SpaceMismatch(f"env {i}, in construct: {problem}", [i], "construct")
     if observation_mode == "different":
         batched = batch_differing_spaces([report[0] for report in reports])
-    return Agreement(single, batched, action_space, metadata, render_mode)
+    return Agreement(single, batched, action_space, copy.deepcopy(reward_space), metadata, render_mode)
 
 
 def _alike(one: Space[Any], other: Space[Any], exactly: bool) -> bool:

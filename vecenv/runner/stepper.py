@@ -30,13 +30,16 @@ class EpisodeOver(ResetNeeded, VecEnvError, AssertionError):
 class Stepper:
     """In every method, `ids` of None means all the envs."""
 
-    def __init__(self, dispatcher: Dispatcher, observations: Layout, actions: Layout) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, observations: Layout, actions: Layout, reward_shape: tuple[int, ...] = ()
+    ) -> None:
         self._dispatcher, self._backend, self._actions = dispatcher, dispatcher.backend, actions
         options, shared, self._all = self._backend.options, self._backend.shares_memory, range(dispatcher.num_envs)
         self._format_infos, self._manual_resets = options.info_format, options.autoreset_mode is AutoresetMode.DISABLED
         # Beside the block: the copy handed to the caller, the restart log's, and those of a transport.
         copies = 1 + (options.max_restarts > 0) + 2 * (not shared)
-        self._block: Any = self._backend.allocate(BlockPlan.fit(observations, actions, len(self._all), copies))
+        plan = BlockPlan.fit(observations, actions, len(self._all), copies, reward_shape)
+        self._block: Any = self._backend.allocate(plan)
         dispatcher.attach(self._block)
         # The usual step is of all envs, with one array of actions. For each slot and dtype that it has come with:
         # where its actions go, and its request.

@@ -56,10 +56,12 @@ class VectorEnv(gym.vector.VectorEnv):
         agreed = agree(type(self).__name__, self._dispatcher.build(), self.observation_mode)
         self.single_observation_space = agreed.single_observation_space
         self.single_action_space = agreed.single_action_space
+        self.single_reward_space = agreed.single_reward_space
         self.metadata = {**agreed.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = agreed.render_mode
         layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
-        self._stepper, self._calls = Stepper(self._dispatcher, *layouts), calls.Calls(self._dispatcher)
+        self._calls = calls.Calls(self._dispatcher)
+        self._stepper = Stepper(self._dispatcher, *layouts, self.single_reward_space.shape)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         if agreed.observation_space is not None:
             self.observation_space = agreed.observation_space

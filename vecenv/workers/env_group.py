@@ -26,6 +26,7 @@ from vecenv.packing import (
     snapshot,
     unpack,
 )
+from vecenv.workers import foreign, rewards
 from vecenv.workers.failures import Failure
 from vecenv.workers.protocol import (
     ActionPart,
@@ -79,9 +80,9 @@ class EnvGroup:
         self._observations, self._action_layout = block.plan.observations, block.plan.actions
         self._columns = [[column[rows] for column in columns] for columns in block.columns]
         self._writers = [self._observations.writer(columns) for columns in self._columns]
-        # Memoryviews are quicker than arrays for one item, and refuse None and strings.
-        self._rewards: Any = block.reward[rows].data
-        self._terminated: Any = block.terminated[rows].data
+        self._rewards = block.reward[rows]
+        self._usual_rewards = rewards.rows(self._rewards)
+        self._terminated: Any = block.terminated[rows].data  # memoryviews are quicker than arrays for one item
         self._truncated: Any = block.truncated[rows].data
         self._plain: tuple[Any, Any] = (_NOTHING, None)  # the last parts that named one shared array, and its rows
 
@@ -96,15 +97,23 @@ class EnvGroup:
 
     def build(self, slot: int, rows: Sequence[int], payload: None) -> Reply | None:
         """Construct the envs. Their values are their spaces, left out where they equal the first env's."""
+        first: list[Any] = []
 
         def describe(k: int) -> Any:
-            env = self._construct(k)
+            reward_space, sure = rewards.declared(env := self._construct(k))
+            if not sure:  # a step settles it, so that env is spent
+                reward_space = rewards.tried(env, reward_space)
+                self.envs[k] = None
+                env.close()
+                env = self._construct(k)
             spaces = (env.observation_space, env.action_space)
             for space in spaces:
                 Layout(space)  # refuses what is nested too deeply to pickle
-            if k and spaces == (self.envs[0].observation_space, self.envs[0].action_space):
+            if (shaped := (*spaces, reward_space.shape)) in first:
                 return None
-            return (*spaces, dict(env.metadata), env.render_mode)
+            if not k:
+                first.append(shaped)
+            return (*spaces, dict(env.metadata), env.render_mode, reward_space)
 
         return self._each(rows, describe, "its spaces or metadata")
 
@@ -156,7 +165,7 @@ class EnvGroup:
         return self._reply(slot, rows, notes, failures, "reset")
 
     def step(self, slot: int, rows: Sequence[int], parts: Sequence[ActionPart] | None) -> Reply | None:
-        envs, state, last_obs, rewards = self.envs, self._state, self._last_obs, self._rewards
+        envs, state, last_obs, usual_rewards = self.envs, self._state, self._last_obs, self._usual_rewards
         status, marks, write, first = self._status, self._step_marks, self._writers[slot], self.ids.start
         sifted = self._sifted
         notes: list[tuple[int, Any]] = []
@@ -171,9 +180,9 @@ class EnvGroup:
                 write(k, obs)
                 last_obs[k] = obs
                 try:
-                    rewards[k] = reward
+                    usual_rewards[k] = reward
                 except (TypeError, ValueError):
-                    rewards[k] = _as_reward(reward)
+                    self._rewards[k] = rewards.conformed(reward, self._rewards.shape[1:])
                 if terminated or truncated:
                     info = self._end_episode(k, slot, terminated, truncated, self._kept(info))
                 elif info and (sifted or type(info) is not dict):
@@ -206,7 +215,7 @@ class EnvGroup:
         self._status[0] = Phase.CONSTRUCT.mark(self.ids[k])
         env = self._factories(k)()
         if not isinstance(env, gym.Env):
-            raise TypeError(f"the factory must return a gymnasium.Env, got {env!r}")
+            raise foreign.refusal(env)
         inner = env.unwrapped
         for i, other in zip(self.ids, self.envs, strict=True):
             if other is not None and other.unwrapped is inner:
@@ -359,7 +368,7 @@ class EnvGroup:
             advice = "info['restarted'] is how max_restarts marks a rebuilt env. Rename it, or drop it with info_keys"
             return Failure.named(advice, ids, phase)
         if isinstance(error, Misfit):
-            what = "reward" if isinstance(error, _RewardMisfit) else "observation"
+            what = "reward" if isinstance(error, rewards.RewardMisfit) else "observation"
             return Failure(error.named(what, ids, phase), ids, phase, ours=True)
         return Failure(error, ids, phase, doing)
 
@@ -382,14 +391,3 @@ def _opened(packed: Packed | None) -> Any:
 
 class _Reserved(Exception):
     pass
-
-
-class _RewardMisfit(Misfit):
-    pass
-
-
-def _as_reward(reward: Any) -> float:
-    array = np.asarray(reward)
-    if array.size != 1 or array.dtype.kind not in "biuf":
-        raise _RewardMisfit((), "one number", repr(reward))
-    return float(array.item())

@@ -37,9 +37,13 @@ _shared: weakref.WeakSet[ResultBlock] = weakref.WeakSet()
 class BlockPlan:
     """Where each array lies in the block."""
 
-    def __init__(self, observations: Layout, actions: Layout, num_envs: int, count: int) -> None:
+    def __init__(
+        self, observations: Layout, actions: Layout, num_envs: int, count: int, reward_shape: tuple[int, ...] = ()
+    ) -> None:
         self.observations, self.actions, self.num_envs, self.count = observations, actions, num_envs, count
-        widths = [8, 1, 1] + [math.prod(leaf.shape) * ACTION_ITEMSIZE * leaf.fixed for leaf in actions.leaves]
+        self.reward_shape = reward_shape
+        widths = [8 * math.prod(reward_shape), 1, 1]
+        widths += [math.prod(leaf.shape) * ACTION_ITEMSIZE * leaf.fixed for leaf in actions.leaves]
         self.head_offsets, self.head_size = self._pack(widths)
         self.leaf_offsets, self.slot_size = self._pack([leaf.nbytes * leaf.fixed for leaf in observations.leaves])
         self.size = self.head_size + count * self.slot_size
@@ -53,12 +57,14 @@ class BlockPlan:
 
     def for_own_rows(self, num_envs: int) -> BlockPlan:
         """The plan of a worker that shares no memory."""
-        return BlockPlan(self.observations, self.actions, num_envs, 1)
+        return BlockPlan(self.observations, self.actions, num_envs, 1, self.reward_shape)
 
     @classmethod
-    def fit(cls, observations: Layout, actions: Layout, num_envs: int, copies: int) -> BlockPlan:
+    def fit(
+        cls, observations: Layout, actions: Layout, num_envs: int, copies: int, reward_shape: tuple[int, ...] = ()
+    ) -> BlockPlan:
         """The fastest plan that fits in memory beside `copies` batches of observations held elsewhere."""
-        least = cls(observations, actions, num_envs, 1)
+        least = cls(observations, actions, num_envs, 1, reward_shape)
         needed, available = least.size + copies * least.slot_size, available_memory()
         if needed > available:
             raise MemoryError(
@@ -67,7 +73,8 @@ class BlockPlan:
                 "Use fewer envs, or shrink the observations in a wrapper"
             )
         roomy = needed + _LENDABLE * least.slot_size <= available / 2
-        return cls(observations, actions, num_envs, 1 + _LENDABLE) if roomy and least.slot_size >= _LEND_FROM else least
+        lends = roomy and least.slot_size >= _LEND_FROM
+        return cls(observations, actions, num_envs, 1 + _LENDABLE, reward_shape) if lends else least
 
 
 def _private_memory(size: int) -> memoryview:
@@ -83,7 +90,7 @@ class ResultBlock:
         """With no `memory`, it has its own. `shared` says that other processes write to it."""
         self.plan, self.memory = plan, _private_memory(plan.size) if memory is None else memory
         n = plan.num_envs
-        self.reward = np.ndarray(n, np.float64, self.memory, plan.head_offsets[0])
+        self.reward = np.ndarray((n, *plan.reward_shape), np.float64, self.memory, plan.head_offsets[0])
         self.terminated = np.ndarray(n, bool, self.memory, plan.head_offsets[1])
         self.truncated = np.ndarray(n, bool, self.memory, plan.head_offsets[2])
         self.columns = [self._columns(self._root(slot)) for slot in range(plan.count)]
