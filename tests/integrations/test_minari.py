@@ -121,11 +121,14 @@ def test_a_foreign_datasets_unfinished_episodes_are_not_joined():
 def test_refusals_leave_nothing_behind(datasets):
     buffer = filled([Tagged])
     to_dataset(buffer, "taken-v0")
+    vector = vecenv.ReplayBuffer(1, IMAGE, IMAGE, reward_space=spaces.Box(0, 1, (2,)))
     nul = vecenv.ReplayBuffer(1, spaces.Text(3), spaces.Discrete(2))
     nul.add(("a",), [0], [0.0], ("a\0b",), [True], [False])
     for error, message, call in [
         (ValueError, "'taken-v0' already exists", lambda: to_dataset(buffer, "taken-v0")),
         (ValueError, "looks like 'name-v0'", lambda: to_dataset(buffer, "no-version")),
+        (ValueError, "at least two characters.*'u/dmc-v0'", lambda: to_dataset(buffer, "u/dmc-v0")),
+        (ValueError, r"reward_space has shape \(2,\)", lambda: to_dataset(vector, "vector-v0")),
         (ValueError, "looks like 'name-v0'", lambda: to_dataset(buffer, "../outside-v0")),
         (TypeError, "must be a vecenv.ReplayBuffer", lambda: to_dataset([], "new-v0")),
         (TypeError, "auther", lambda: to_dataset(buffer, "new-v0", auther="me")),

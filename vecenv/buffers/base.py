@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 from gymnasium import spaces
@@ -28,6 +28,11 @@ class Buffer(Generic[CoreT]):
     @property
     def action_space(self) -> spaces.Space[Any]:
         return self._core.config.action_space
+
+    @property
+    def reward_space(self) -> spaces.Box:
+        """Only its shape counts: rewards are stored as float32, whatever its dtype and bounds."""
+        return cast(spaces.Box, self._core.config.reward_space)
 
     @property
     def info_keys(self) -> str | tuple[Any, ...]:

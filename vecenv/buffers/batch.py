@@ -26,7 +26,9 @@ class Batch:
     """Transitions, one per row, or sequences of them, shaped `[batch, time, ...]`. The arrays are the holder's own.
 
     A one-step or n-step target is always `reward + discount * V(next_obs)`. `info` goes with `obs`, and `next_info`
-    with `next_obs`. Only sequences have `step_id`, `mask`, `learn_mask` and `first`, and only rollouts have
+    with `next_obs`. `reward`, `advantage` and `value_target` end in the axes of the buffer's `reward_space`.
+
+    Only sequences have `step_id`, `mask`, `learn_mask` and `first`, and only rollouts have
     `advantage` and `value_target`. To build a batch for `extend`, give the first six fields.
     """
 
@@ -79,7 +81,7 @@ class Batch:
             raise ValueError(f"batches must be one or more Batch, got {[type(part).__name__ for part in parts]}")
         if any(is_tensor(part.reward) for part in parts):
             raise TypeError("batches hold tensors; concatenate them first, then call to_torch")
-        shapes = [np.shape(part.reward) for part in parts]
+        shapes = [np.shape(part.terminated) for part in parts]
         fields: dict[str, Any] = {}
         for each in dataclasses.fields(Batch):
             name, values = each.name, [getattr(part, each.name) for part in parts]

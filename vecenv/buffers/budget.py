@@ -19,7 +19,8 @@ _TREE_BYTES = 19  # a priority, a mass, and a row's share of the nodes above
 def estimate(config: Config, *, frame_stack: Any = None, compress: bool = False, disk: bool = False) -> tuple[int, int]:
     """Bytes in memory and on disk when full, with long episodes and no infos or extras. Keywords turn options on."""
     groups = groups_of(config.observations, frame_stack or config.frame_stack)
-    row = record_dtype([group.stack for group in groups]).itemsize + config.needs_tree * _TREE_BYTES
+    row = record_dtype([group.stack for group in groups], config.reward_shape).itemsize
+    row += config.needs_tree * _TREE_BYTES
     memory, on_disk = config.capacity * (row + sum(leaf.nbytes for leaf in config.actions.leaves)), 0
     for group in groups:
         sizes = group.frame_bytes(config.observations)

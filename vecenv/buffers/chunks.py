@@ -45,7 +45,7 @@ class ChunkSink:
     def __init__(self, config: Config, capacity: int = 16) -> None:
         self.core = Core(config.bare(capacity), grows=True)
         self.observation_space, self.action_space = config.observation_space, config.action_space
-        self.info_keys = config.info_keys
+        self.reward_space, self.info_keys = config.reward_space, config.info_keys
         self._taken = 0
 
     def __len__(self) -> int:

@@ -24,7 +24,7 @@ Path = str | os.PathLike[str]
 OnEvict = Callable[[Batch], object] | None
 
 # The options that say what a row is. The others say where rows are kept, how they are drawn, and when they leave.
-_ROW_OPTIONS = ("observation_space", "action_space", "frame_stack", "info_keys")
+_ROW_OPTIONS = ("observation_space", "action_space", "reward_space", "frame_stack", "info_keys")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +44,7 @@ class Config:
     on_evict: OnEvict = None
     seed: int | np.random.SeedSequence | None = None
     limiter: RateLimiter | None = None
+    reward_space: Any = None  # becomes a Box
 
     observations: Layout = field(init=False)
     actions: Layout = field(init=False)
@@ -73,6 +74,7 @@ class Config:
             observations=observations,
             actions=actions,
             groups=groups,
+            reward_space=_reward_space(self.reward_space),
         )
         if self.limiter is not None:
             require_compatible(self.limiter, capacity, self.max_uses)
@@ -82,6 +84,10 @@ class Config:
     @property
     def needs_tree(self) -> bool:
         return self.sampler is not None or self.max_uses is not None
+
+    @property
+    def reward_shape(self) -> tuple[int, ...]:
+        return tuple(self.reward_space.shape)
 
     @property
     def step_bytes(self) -> int:
@@ -102,6 +108,14 @@ def require_unsaved(directory: Any, on_evict: Any) -> None:
         raise TypeError(f"directory must be a path or None, got {directory!r}")
     if on_evict is not None and not callable(on_evict):
         raise TypeError(f"on_evict must be a function that takes a Batch, or None, got {on_evict!r}")
+
+
+def _reward_space(space: Any) -> spaces.Box:
+    if space is None:
+        return spaces.Box(-np.inf, np.inf, (), np.float32)
+    if not isinstance(space, spaces.Box):
+        raise TypeError(f"reward_space must be one env's Box, such as envs.single_reward_space, got {space!r}")
+    return space
 
 
 def _layout(name: str, space: Any) -> Layout:

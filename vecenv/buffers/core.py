@@ -29,7 +29,7 @@ class Core:
 
     def __init__(self, config: Config, *, grows: bool = False) -> None:
         self.config, self._grows = config, grows
-        self.validator = StepValidator(config.observations, config.actions, config.info_keys)
+        self.validator = StepValidator(config.observations, config.actions, config.reward_shape, config.info_keys)
         self.store = self.new_store()
         self.streams = self.store.new_streams()  # those of `add` and `extend`
         self.rng = np.random.Generator(np.random.PCG64(config.seed))
@@ -47,7 +47,7 @@ class Core:
 
     def new_store(self) -> Store:
         config = self.config
-        shape = config.capacity, config.observations, config.actions, config.groups
+        shape = config.capacity, config.observations, config.actions, config.reward_shape, config.groups
         return Store(*shape, compress=config.compress, folder=config.directory, grows=self._grows)
 
     def add(self, steps: Steps, priority: Any = None, *, repeats: bool = False) -> np.ndarray:

@@ -19,7 +19,7 @@ from vecenv.buffers.limits import RateLimiter
 from vecenv.buffers.ring import reading
 from vecenv.buffers.samplers import Prioritized
 from vecenv.buffers.stats import ReplayStats
-from vecenv.buffers.values import extremes, id_array
+from vecenv.buffers.values import extremes, id_array, warn
 
 
 class ReplayBuffer(Buffer[ReplayCore]):
@@ -27,6 +27,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
 
     The spaces are one env's. Rows have ids that count from 0 and are never used again; the oldest leaves first.
 
+    - `reward_space`: a Box with the shape of one env's reward; by default a single number.
     - `sampler`: None for uniform draws, or a `Prioritized`.
     - `frame_stack`: k, or `{"cameras/left": k}`. Those leaves are k frames on axis 0, and each frame is stored once.
     - `compress`, `directory`: keep frames LZ4-compressed, or in scratch files in that folder, or both.
@@ -42,6 +43,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
         observation_space: spaces.Space[Any],
         action_space: spaces.Space[Any],
         *,
+        reward_space: spaces.Box | None = None,
         sampler: Prioritized | None = None,
         frame_stack: int | dict[str, int] | None = None,
         compress: bool = False,
@@ -56,7 +58,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
         config = Config(
             capacity, observation_space, action_space, sampler=sampler, frame_stack=frame_stack, compress=compress,
             directory=directory, info_keys=info_keys, max_uses=max_uses, max_staleness=max_staleness,
-            on_evict=on_evict, seed=seed, limiter=limiter,
+            on_evict=on_evict, seed=seed, limiter=limiter, reward_space=reward_space,
         )  # fmt: skip
         if config.directory is not None:
             os.makedirs(config.directory, exist_ok=True)
@@ -184,8 +186,12 @@ class ReplayBuffer(Buffer[ReplayCore]):
             self._core.close()
 
     def save(self, path: Path) -> None:
-        """Write a checkpoint atomically: HDF5 if the name ends in .h5 or .hdf5. Other threads wait meanwhile."""
-        checkpoint.save(self._core, os.fsdecode(path))
+        """Write a checkpoint atomically: HDF5 if the name ends in .h5 or .hdf5. Other threads wait meanwhile.
+
+        It warns of anything that had to be pickled, since the file then loads only with `allow_pickle`.
+        """
+        if pickled := checkpoint.save(self._core, os.fsdecode(path)):
+            warn(checkpoint.pickle_notice(os.fsdecode(path), pickled))
 
     @classmethod
     def load(

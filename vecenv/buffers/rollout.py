@@ -16,7 +16,7 @@ from vecenv.buffers.config import Config
 from vecenv.buffers.core import Core
 from vecenv.buffers.ring import reading
 from vecenv.buffers.ring.episodes import climb
-from vecenv.buffers.values import per_row
+from vecenv.buffers.values import per_row, spread
 from vecenv.errors import NotEnoughData
 
 
@@ -32,6 +32,7 @@ class RolloutBuffer(Buffer[Core]):
     """Steps for on-policy learning, with generalised advantage estimates. It grows until `clear()`.
 
     The spaces are one env's. `info_keys` are the top-level info keys to keep, or "all". It is thread-safe.
+    Values, advantages and targets have the shape of `reward_space`, which is a single number by default.
     """
 
     def __init__(
@@ -39,10 +40,12 @@ class RolloutBuffer(Buffer[Core]):
         observation_space: spaces.Space[Any],
         action_space: spaces.Space[Any],
         *,
+        reward_space: spaces.Box | None = None,
         seed: int | np.random.SeedSequence | None = None,
         info_keys: Any = (),
     ) -> None:
-        super().__init__(Core(Config(16, observation_space, action_space, info_keys=info_keys, seed=seed), grows=True))
+        config = Config(16, observation_space, action_space, reward_space=reward_space, info_keys=info_keys, seed=seed)
+        super().__init__(Core(config, grows=True))
         self._estimates: _Estimates | None = None
 
     @property
@@ -76,12 +79,13 @@ class RolloutBuffer(Buffer[Core]):
             values, following = self._values(ids, slots), rows.walk(ids, 1)[1]
             ends = following < 0
             following = np.where(ends, count, following - rows.oldest)  # ends point to one more row, of zeros
-            next_values = np.append(values, 0)[following]
+            zero = np.zeros_like(values[:1])
+            next_values = np.concatenate([values, zero])[following]
             unfinished = ends & ~rows.field["terminated"][slots]
             if unfinished.any():
                 batch = reading.transitions(self._core.store, ids[unfinished], 1, gamma)
-                next_values[unfinished] = per_row("the result of value_fn", value_fn(batch), len(batch))
-            sums = np.append(rows.field["reward"][slots] + gamma * next_values - values, 0)
+                next_values[unfinished] = per_row("the result of value_fn", value_fn(batch), len(batch), zero.shape[1:])
+            sums = np.concatenate([rows.field["reward"][slots] + gamma * next_values - values, zero])
             following, factor = np.append(following, count), gamma * gae_lambda
             while following.min() < count:  # each pass doubles the number of terms summed
                 sums, following, factor = sums + factor * sums[following], following[following], factor * factor
@@ -128,7 +132,7 @@ class RolloutBuffer(Buffer[Core]):
                 f"compute_advantages needs extras['value'] in every row, but id {ids[~present][0]} has none; "
                 "have the policy return vecenv.Decision(action, {'value': value})"
             )
-        return per_row("extras['value']", values, len(ids))
+        return per_row("extras['value']", values, len(ids), self._core.config.reward_shape)
 
     def _minibatch(self, ids: np.ndarray, length: int | None) -> Batch:
         with self._core.lock:
@@ -142,6 +146,7 @@ class RolloutBuffer(Buffer[Core]):
         estimates, ids = self._estimates, batch.id if batch.step_id is None else batch.step_id
         if estimates is not None and ids.max(initial=-1) < estimates.ids.stop:
             places, zero = np.maximum(ids - estimates.ids.start, 0), np.float32(0)
-            batch.advantage = np.where(ids >= 0, estimates.advantage[places], zero)
-            batch.value_target = np.where(ids >= 0, estimates.value_target[places], zero)
+            real = spread(ids >= 0, batch.reward)
+            batch.advantage = np.where(real, estimates.advantage[places], zero)
+            batch.value_target = np.where(real, estimates.value_target[places], zero)
         return batch

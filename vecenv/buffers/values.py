@@ -26,16 +26,25 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=level)
 
 
-def per_row(name: str, value: Any, rows: int) -> np.ndarray:
-    """One float64 for each row, from shape (rows,) or a network's (rows, 1)."""
+def per_row(name: str, value: Any, rows: int, shape: tuple[int, ...] = ()) -> np.ndarray:
+    """Float64s of `shape` for each row. A single number may also come as a network's (rows, 1)."""
     array = np.asarray(to_numpy(value))
     if array.dtype.kind not in "fiu":
         raise TypeError(f"{name} must be numbers, got dtype {array.dtype}")
-    if array.shape != (rows,):
+    if array.shape != (rows, *shape):
+        if shape:
+            raise ValueError(
+                f"{name} must have the reward's shape {shape} for each of the {rows} rows, got shape {array.shape}"
+            )
         if array.shape != (rows, 1) and (array.shape, rows) != ((), 1):
             raise ValueError(f"{name} must have one number for each of the {rows} rows, got shape {array.shape}")
         array = array.reshape(rows)
     return np.ascontiguousarray(array, dtype=np.float64)
+
+
+def spread(flags: np.ndarray, over: np.ndarray) -> np.ndarray:
+    """`flags`, with axes of length 1 added at the end, so that it broadcasts from the left against `over`."""
+    return flags.reshape(flags.shape + (1,) * (over.ndim - flags.ndim))
 
 
 def extremes(array: np.ndarray) -> tuple[Any, Any]:

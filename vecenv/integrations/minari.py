@@ -35,8 +35,11 @@ def check_new_id(dataset_id: str) -> None:
         )
 
 
-def check_spaces(observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> None:
+def check_spaces(
+    observation_space: spaces.Space[Any], action_space: spaces.Space[Any], reward_space: spaces.Box | None = None
+) -> None:
     """Raise unless a dataset can hold these spaces."""
+    _require_scalar(reward_space)
     _Writer(observation_space, action_space)
 
 
@@ -47,6 +50,7 @@ def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
     """
     if not isinstance(buffer, ReplayBuffer):
         raise TypeError(f"buffer must be a vecenv.ReplayBuffer, got {buffer!r}")
+    _require_scalar(buffer.reward_space)
     check_new_id(dataset_id)
     writer, episodes = _Writer(buffer.observation_space, buffer.action_space), core_of(buffer).whole_episodes()
     for caveat in writer.caveats:
@@ -211,6 +215,14 @@ def _readable(info: dict[str, Any], rows: int) -> dict[str, Any]:
     return kept
 
 
+def _require_scalar(reward_space: spaces.Box | None) -> None:
+    if reward_space is not None and reward_space.shape:
+        raise ValueError(
+            f"a Minari dataset has one reward a step, but reward_space has shape {reward_space.shape}. Reduce the "
+            "reward to a number in a wrapper, or keep the steps with buffer.save"
+        )
+
+
 def _require_storable(what: str, layout: Layout) -> list[str]:
     """Returns a warning for each leaf that would not come back as it is."""
     caveats = []
@@ -243,7 +255,8 @@ def _path(dataset_id: str) -> Any:
         minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
     except (TypeError, ValueError):  # a missing version is a TypeError there
         raise ValueError(
-            f"a Minari dataset id looks like 'name-v0' or 'namespace/name-v0', got {dataset_id!r}"
+            "a Minari dataset id looks like 'name-v0' or 'namespace/name-v0': both parts are of letters, digits, '-' "
+            f"and '_', and a namespace has at least two characters and may nest with '/'. Got {dataset_id!r}"
         ) from None
     return minari.storage.get_dataset_path(dataset_id)
 

@@ -33,6 +33,7 @@ _UNDRIVEN = {
     "max_uses": "SB3 cannot wait for new rows when the old ones are used up",
     "max_staleness": "SB3 never advances the buffer's version",
     "info_keys": "SB3's samples have no place for infos",
+    "reward_space": "SB3's algorithms learn from one reward a step",
     "on_evict": "save_replay_buffer would lose the callback",
 }
 

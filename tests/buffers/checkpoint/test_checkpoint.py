@@ -138,11 +138,27 @@ def test_gymnasiums_spaces_and_plain_objects_need_no_pickle(tmp_path, name):
 @FORMATS
 def test_other_objects_load_only_with_allow_pickle(tmp_path, name):
     buffer = ReplayBuffer(3, POINT, CHOICE)
-    buffer.add(*step(0), extras={"third": [fractions.Fraction(1, 3)]})
-    buffer.save(tmp_path / name)
+    buffer.add(*step(0), extras={"third": [fractions.Fraction(1, 3)], "text": ['{"pickle": 1}']})
+    with pytest.warns(UserWarning, match=r"pickled: extras\['third'\] \(a fractions.Fraction\)\. ") as caught:
+        buffer.save(tmp_path / name)
+    assert [each.filename for each in caught] == [__file__]
     with pytest.raises(ValueError, match=r"pickled fractions\.Fraction.*allow_pickle=True"):
         ReplayBuffer.load(tmp_path / name)
     assert ReplayBuffer.load(tmp_path / name, allow_pickle=True).get([0]).extras["third"][0] * 3 == 1
+
+
+class Anything(spaces.Space):
+    pass
+
+
+def test_save_names_each_place_that_is_pickled(tmp_path):
+    space, half = spaces.Dict(odd=Anything()), [[fractions.Fraction(1, 2)]]
+    buffer = ReplayBuffer(3, space, Anything(), info_keys="all")
+    buffer.add({"odd": half}, half, [0], {"odd": half}, [0], [0], next_info={"a": {"b": half[0]}, half[0][0]: [1]})
+    with pytest.warns(UserWarning, match="allow_pickle=True") as caught:
+        buffer.save(tmp_path / "file")
+    for place in ("observation_space", "action_space", "action", "obs['odd']", "next_info['a/b']", "key of next_info"):
+        assert f" {place} (a " in str(caught[0].message)
 
 
 @FORMATS
@@ -221,7 +237,7 @@ def test_a_flipped_bit_is_noticed(tmp_path, name):
 @pytest.mark.parametrize(
     ("place", "value", "error", "message"),
     [
-        ("header.version", 2, ValueError, "version 2, newer than .* upgrade vecenv"),
+        ("header.version", 3, ValueError, "version 3, newer than .* upgrade vecenv"),
         ("header.contents.end", 10**12, ValueError, "calls for 'rows/reward'"),
         ("header.contents.pools.0.frames", 10**12, ValueError, "declares 1000000000000 frames"),
         ("header.options.capacity", 2, ValueError, "5 rows in a capacity of 2"),

@@ -611,7 +611,7 @@ def test_a_version_1_checkpoint_opens_and_a_bad_one_is_named(cluster, tmp_path):
         assert (len(batch), loaded.num_shards, loaded.version, loaded.sampler.alpha) == (40, 2, 3, 0.5)
         assert_same(batch.info["t"], batch.obs[:, 2])
     with zipfile.ZipFile(SAMPLE) as old, zipfile.ZipFile(tmp_path / "newer", "w") as new:
-        new.writestr("header.json", json.dumps(json.loads(old.read("header.json")) | {"version": 2}))
+        new.writestr("header.json", json.dumps(json.loads(old.read("header.json")) | {"version": 3}))
     (tmp_path / "short").write_bytes(SAMPLE.read_bytes()[:-200])
     vecenv.ReplayBuffer(5, *SPACES).save(tmp_path / "plain")
     for name, message in {"newer": "upgrade vecenv", "short": "truncated", "plain": "ReplayBuffer.load"}.items():
@@ -675,3 +675,18 @@ def test_the_example_runs(cluster, tmp_path, monkeypatch):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=100)
     assert done.returncode == 0, done.stderr
     assert re.search(r"update 60: .* sampled 15360", done.stdout), done.stdout
+
+
+def test_vector_rewards_and_pickled_extras_through_a_checkpoint(sharded, tmp_path):
+    buffer, batch = sharded(reward_space=spaces.Box(0, 99, (2,))), steps_of(0, range(4), 3)
+    with pytest.raises(vecenv.SpaceMismatch, match="reward_space="):
+        buffer.extend(batch)
+    batch.reward, batch.extras = batch.obs[:, 1:] + 1.0, {"span": [slice(1)] * 12}
+    buffer.extend(batch)
+    with pytest.warns(UserWarning, match=r"allow_pickle=True.*extras\['span'\]"):
+        buffer.save(tmp_path / "file")
+    with ShardedReplay.load(tmp_path / "file", allow_pickle=True) as loaded:
+        drawn = loaded.sample(30, n_step=2, gamma=1.0)
+        assert loaded.reward_space == buffer.reward_space
+    expected = [[2 * e + 2, 2 * t + 3] if t < 2 else [e + 1, 3] for _, e, t in drawn.obs.tolist()]
+    assert drawn.reward.tolist() == expected and drawn.discount.shape == (30,)

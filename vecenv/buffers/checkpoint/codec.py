@@ -10,7 +10,7 @@ import base64
 import math
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -94,6 +94,15 @@ def encode(value: Any) -> Any:
         return {"pickle": [f"{kind.__module__}.{kind.__qualname__}", _text(cloudpickle.dumps(value))]}
     except Exception as error:
         raise TypeError(f"the buffer holds a {name} that cannot be saved, as it does not pickle: {error}") from error
+
+
+def pickled_classes(data: Any) -> Iterator[str]:
+    """The names of the classes that are pickled in an encoded value."""
+    if isinstance(data, dict) and "pickle" in data:
+        yield data["pickle"][0]
+    elif isinstance(data, (dict, list)):
+        for part in data.values() if isinstance(data, dict) else data:
+            yield from pickled_classes(part)
 
 
 def decode(data: Any, allow_pickle: bool) -> Any:

@@ -23,7 +23,7 @@ from vecenv.buffers.ring.rows import MID_EPISODE, Rows
 from vecenv.buffers.ring.sparse import SparseColumns
 from vecenv.buffers.ring.storage import Blobs, Storage, lz4
 from vecenv.buffers.ring.store import Store
-from vecenv.layout import object_array
+from vecenv.layout import object_array, path_name
 
 _FIELDS = ("previous", "first", "env_id", "reward", "terminated", "truncated", "version", "uses")
 _INT64, _BYTE, _BOOL = np.dtype(np.int64), np.dtype(np.uint8), np.dtype(bool)
@@ -40,6 +40,7 @@ class Export:
         self._slots = np.arange(store.rows.oldest, store.rows.end)
         self._slots %= store.rows.capacity
         self._frames = [np.flatnonzero(pool.in_rows()) for pool in store.pools]
+        self.pickled: dict[str, str] = {}  # where the arrays consumed so far hold a pickle -> its class
 
     def description(self) -> dict[str, Any]:
         rows, pools = self._store.rows, self._store.pools
@@ -67,15 +68,17 @@ class Export:
     def arrays(self) -> Iterator[Array]:
         rows = self._store.rows
         columns = {f"rows/{name}": rows.field[name] for name in _FIELDS}
-        columns |= {f"action/{place}": column for place, column in enumerate(rows.actions)}
         if self._priorities is not None:
             columns["rows/priority"] = self._priorities
         for name, column in columns.items():
-            yield from _arrays(name, column.__getitem__, self._slots)
+            yield from self._arrays(name, column.__getitem__, self._slots)
+        for place, (leaf, column) in enumerate(zip(self._store.actions.leaves, rows.actions, strict=True)):
+            yield from self._arrays(f"action/{place}", column.__getitem__, self._slots, _label("action", leaf.path))
         for name, table in zip(SPARSE, rows.sparse, strict=True):
             for number, (key, (_, mask)) in enumerate(table.columns.items()):
-                yield from _arrays(f"{name}/{number}/mask", mask.__getitem__, self._slots)
-                yield from _arrays(f"{name}/{number}/values", partial(_sparse_values, table, key), self._slots)
+                yield from self._arrays(f"{name}/{number}/mask", mask.__getitem__, self._slots)
+                take = partial(_sparse_values, table, key)
+                yield from self._arrays(f"{name}/{number}/values", take, self._slots, _label(name, key[0]))
         for pool, frames in zip(self._store.pools, self._frames, strict=True):
             yield from self._pool_arrays(pool, frames)
 
@@ -84,12 +87,36 @@ class Export:
         renumbered[frames] = np.arange(len(frames))
         for side, field in (("obs", pool.obs_field), ("next_obs", pool.next_field)):
             take = partial(_looked_up, renumbered, self._store.rows.field[field])
-            yield from _arrays(f"pools/{pool.number}/{side}", take, self._slots)
+            yield from self._arrays(f"pools/{pool.number}/{side}", take, self._slots)
         for place, storage in pool.members:
             if isinstance(storage, Blobs) and storage.compressed:
                 yield from _ragged(f"frames/{place}", partial(_blobs, storage, frames))
             else:
-                yield from _arrays(f"frames/{place}", storage.take, frames)
+                label = _label("obs", self._store.observations.leaves[place].path)
+                yield from self._arrays(f"frames/{place}", storage.take, frames, label)
+
+    def _arrays(self, name: str, take: Take, indices: np.ndarray, label: str = "") -> Iterator[Array]:
+        """`take(indices)` as one array, or as ragged JSON if it holds objects, which users know as `label`."""
+        like = take(indices[:0])
+        row_bytes = _OBJECT_BYTES if like.dtype.hasobject else math.prod(like.shape[1:]) * like.itemsize
+
+        def pieces() -> Iterator[np.ndarray]:
+            return (take(indices[low:high]) for low, high in spans(0, len(indices), row_bytes))
+
+        if like.dtype.hasobject:
+            yield from _ragged(name, lambda: (self._json(item, label) for part in pieces() for item in part))
+        else:
+            yield Array(name, (len(indices), *like.shape[1:]), like.dtype, pieces())
+
+    def _json(self, item: Any, label: str) -> bytes:
+        text = json.dumps(encoded := codec.encode(item))
+        if label not in self.pickled and '{"pickle"' in text:  # in a string, those quotes are escaped
+            self.pickled[label] = next(codec.pickled_classes(encoded))
+        return text.encode()
+
+
+def _label(name: str, path: tuple[Any, ...]) -> str:
+    return f"{name}[{path_name(path)!r}]" if path else name
 
 
 def _sparse_values(table: SparseColumns, key: Key, slots: np.ndarray) -> np.ndarray:
@@ -102,22 +129,6 @@ def _looked_up(table: np.ndarray, column: np.ndarray, slots: np.ndarray) -> np.n
 
 def _blobs(storage: Blobs, frames: np.ndarray) -> Iterator[bytes]:
     return map(storage.take_blob, map(int, frames))
-
-
-def _arrays(name: str, take: Take, indices: np.ndarray) -> Iterator[Array]:
-    """`take(indices)` as one array, or as ragged JSON if it holds objects."""
-    like = take(indices[:0])
-    row_bytes = _OBJECT_BYTES if like.dtype.hasobject else math.prod(like.shape[1:]) * like.itemsize
-
-    def pieces() -> Iterator[np.ndarray]:
-        return (take(indices[low:high]) for low, high in spans(0, len(indices), row_bytes))
-
-    if like.dtype.hasobject:
-        yield from _ragged(
-            name, lambda: (json.dumps(codec.encode(item)).encode() for part in pieces() for item in part)
-        )
-    else:
-        yield Array(name, (len(indices), *like.shape[1:]), like.dtype, pieces())
 
 
 def _ragged(name: str, blobs: Callable[[], Iterable[bytes]]) -> Iterator[Array]:
@@ -142,14 +153,14 @@ def _ragged(name: str, blobs: Callable[[], Iterable[bytes]]) -> Iterator[Array]:
 class Import:
     """Fills a new, empty store, checking whatever could later make it read the wrong memory or loop."""
 
-    def __init__(self, source: Source, allow_pickle: bool) -> None:
+    def __init__(self, source: Source, allow_pickle: bool, reward_shape: tuple[int, ...]) -> None:
         self._source, self._allow_pickle = source, allow_pickle
         self._description = source.header["contents"]
         self._oldest, self._end = self._description["oldest"], self._description["end"]
         if not (type(self._oldest) is type(self._end) is int and 0 <= self._oldest <= self._end < 2**62):
             raise ValueError(f"it declares the rows {self._oldest} to {self._end}")
         self._count = self._end - self._oldest
-        source.require("rows/reward", (self._count,), np.float32)
+        source.require("rows/reward", (self._count, *reward_shape), np.float32)
 
     def fill(self, store: Store, priorities: np.ndarray | None) -> None:
         rows = store.rows

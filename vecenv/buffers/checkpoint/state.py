@@ -1,6 +1,7 @@
 """A replay buffer's state as a header and arrays.
 
-Every later release must read every earlier version: a change to what is written needs a new `VERSION`.
+Every later release must read every earlier version: a change to what is written needs a new `VERSION`. A file
+has the lowest version that can describe its buffer, so that earlier releases read all that they can.
 """
 
 from __future__ import annotations
@@ -16,16 +17,18 @@ import numpy as np
 
 from vecenv.arguments import integer, number
 from vecenv.buffers.checkpoint import codec, containers
-from vecenv.buffers.checkpoint.containers import Array, Foreign, Source
+from vecenv.buffers.checkpoint.containers import Foreign, Source
 from vecenv.buffers.checkpoint.contents import Export, Import
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import ReplayCore
+from vecenv.buffers.flat import SPARSE
 from vecenv.buffers.limits import RateLimiter
 from vecenv.buffers.samplers import Prioritized, TreeSampler, settings_of
 from vecenv.buffers.stats import Draws
 from vecenv.layout import Layout
 
-FORMAT, VERSION = "vecenv.ReplayBuffer", 1
+FORMAT, VERSION = "vecenv.ReplayBuffer", 2
+_SINCE_VERSION_2 = ("reward_space",)  # options that are written only where they are in use
 _UNSAVED = {"directory", "on_evict", "seed"}
 
 
@@ -33,14 +36,28 @@ class Refused(ValueError):
     """A checkpoint is sound, but cannot be loaded here. The message is complete."""
 
 
-def save(core: ReplayCore, path: str) -> None:
+def save(core: ReplayCore, path: str) -> dict[str, str]:
+    """Returns where the file holds a pickle, each place with the name of a class."""
     with core.lock:
-        containers.write_file(path, *_export(core))
+        header, contents = _export(core)
+        containers.write_file(path, header, contents.arrays())
+    keys = {f"a key of {name}": header["contents"][name] for name in SPARSE}
+    described = header["options"] | keys
+    return {place: name for place, data in described.items() for name in codec.pickled_classes(data)} | contents.pickled
+
+
+def pickle_notice(path: str, pickled: dict[str, str]) -> str:
+    places = ", ".join(f"{place} (a {name})" for place, name in pickled.items())
+    return (
+        f"{path!r} was saved, but loads only with allow_pickle=True, as these had to be pickled: {places}. To avoid "
+        "that, store numbers, text and Gymnasium's own spaces, or leave the key out of info_keys"
+    )
 
 
 def to_dict(core: ReplayCore) -> dict[str, Any]:
     with core.lock:
-        return containers.write_dict(*_export(core))
+        header, contents = _export(core)
+        return containers.write_dict(header, contents.arrays())
 
 
 @contextlib.contextmanager
@@ -55,7 +72,7 @@ def from_dict(state: Any, what: str) -> Iterator[Saved]:
         yield Saved(containers.DictSource(state), True)
 
 
-def _export(core: ReplayCore) -> tuple[dict[str, Any], Iterator[Array]]:
+def _export(core: ReplayCore) -> tuple[dict[str, Any], Export]:
     """The caller holds the buffer's lock until the arrays are consumed."""
     sampler, rows = core.sampler, core.store.rows
     state: dict[str, Any] = {
@@ -74,13 +91,14 @@ def _export(core: ReplayCore) -> tuple[dict[str, Any], Iterator[Array]]:
         sampler.catch_up()
         priorities, state["priorities"] = sampler.priorities, {"largest": sampler.largest, **sampler.annealing.state()}
     contents = Export(core.store, priorities)
-    header = new_header(FORMAT, VERSION, options_of(core.config)) | {"state": state, "contents": contents.description()}
-    return json.loads(json.dumps(header)), contents.arrays()
+    header = new_header(FORMAT, options_of(core.config)) | {"state": state, "contents": contents.description()}
+    return json.loads(json.dumps(header)), contents
 
 
 def options_of(config: Config) -> dict[str, Any]:
     """The options that a checkpoint holds, with the sampler and limiter as dicts."""
-    return {name: value for name, value in config.arguments().items() if name not in _UNSAVED} | {
+    left_out = _UNSAVED | (set() if config.reward_shape else {"reward_space"})
+    return {name: value for name, value in config.arguments().items() if name not in left_out} | {
         "sampler": None if config.sampler is None else settings_of(config.sampler),
         "info_keys": config.info_keys if config.info_keys == "all" else list(config.info_keys),
         "limiter": None if config.limiter is None else dataclasses.asdict(config.limiter),
@@ -109,19 +127,19 @@ def explaining(what: str) -> Iterator[None]:
         raise ValueError(f"{what} is damaged: {cause}") from error
 
 
-def new_header(kind: str, version: int, options: dict[str, Any]) -> dict[str, Any]:
+def new_header(kind: str, options: dict[str, Any]) -> dict[str, Any]:
     """What the header of every kind of checkpoint starts with."""
     encoded = {name: codec.encode(value) for name, value in options.items()}
-    return {"format": kind, "version": version, "options": encoded}
+    return {"format": kind, "version": 2 if options.keys() & _SINCE_VERSION_2 else 1, "options": encoded}
 
 
-def header_options(header: Any, kind: str, newest: int, allow_pickle: bool) -> dict[str, Any]:
+def header_options(header: Any, kind: str, allow_pickle: bool) -> dict[str, Any]:
     """The options that `new_header` was given. A header of another kind is `Foreign`."""
     if not isinstance(header, Mapping) or header.get("format") != kind:
         raise Foreign
-    if integer("its version", header["version"]) > newest:
+    if integer("its version", header["version"]) > VERSION:
         raise Refused(
-            f"has format version {header['version']}, newer than the version {newest} that this vecenv reads; "
+            f"has format version {header['version']}, newer than the version {VERSION} that this vecenv reads; "
             "upgrade vecenv"
         )
     return {name: codec.decode(value, allow_pickle) for name, value in header["options"].items()}
@@ -138,24 +156,27 @@ class Saved:
     """An open checkpoint."""
 
     def __init__(self, source: Source, allow_pickle: bool) -> None:
-        self._options = header_options(source.header, FORMAT, VERSION, allow_pickle)
+        self._options = header_options(source.header, FORMAT, allow_pickle)
         # A size that the file does not hold is refused here, before a buffer is built for it.
-        self._contents, self._state = Import(source, allow_pickle), source.header["state"]
+        reward_shape = self._options["reward_space"].shape if "reward_space" in self._options else ()
+        self._contents, self._state = Import(source, allow_pickle, reward_shape), source.header["state"]
 
     def arguments(self) -> dict[str, Any]:
         return arguments(self._options)
 
     def require_options_of(self, config: Config) -> None:
-        for name, own in options_of(config).items():
-            theirs = self._options[name]
+        unused: dict[str, Any] = dict.fromkeys(_SINCE_VERSION_2)
+        saved = unused | self._options
+        for name, own in (unused | options_of(config)).items():
+            theirs = saved[name]
             if name == "sampler" and own and theirs:
                 theirs = theirs | {"beta": own["beta"]}  # beta is state
             differs = name != "compress" and own != theirs
-            if name.endswith("_space"):  # == overlooks the order of a Dict's keys, which numbers the leaves
+            if name in ("observation_space", "action_space"):  # == overlooks a Dict's order, which numbers the leaves
                 differs |= [leaf.path for leaf in Layout(own).leaves] != [leaf.path for leaf in Layout(theirs).leaves]
             if differs:
                 raise Refused(
-                    f"is of a buffer with {name}={self._options[name]}, but this one has {name}={own}; build it with "
+                    f"is of a buffer with {name}={saved[name]}, but this one has {name}={own}; build it with "
                     "the same options, or use save and ReplayBuffer.load, which carry them"
                 )
 

@@ -66,7 +66,9 @@ class FastAppend:
         return ids
 
     def _fits(self, form: tuple[Any, ...], count: int) -> bool:
-        shapes = (count, *self._action.shape[1:]), (count,), (count, *self._storage.shape), (count,), (count,)
+        shapes = [
+            (count, *row) for row in (self._action.shape[1:], self._reward.shape[1:], self._storage.shape, (), ())
+        ]
         if form not in [(*shapes, self._action.dtype, reward, self._storage.dtype, bool, bool) for reward in "df"]:
             return False
         self._known[count] = form

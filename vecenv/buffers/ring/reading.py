@@ -9,7 +9,7 @@ import numpy as np
 from vecenv.buffers.batch import Batch, nested
 from vecenv.buffers.flat import nest, with_keys_of
 from vecenv.buffers.ring.store import Store
-from vecenv.buffers.values import blank, detached
+from vecenv.buffers.values import blank, detached, spread
 
 GAMMA = 0.99
 
@@ -48,7 +48,8 @@ def windows(
         last = path_slots[steps - 1, np.arange(count)]
         batch = _gather(store, slots, records, last, rows.record.take(last), None)
         powers = gamma ** np.arange(len(path) + 1.0)
-        rewards = np.where(taken, rows.field["reward"][path_slots], 0) * powers[:-1, None]
+        rewards = rows.field["reward"][path_slots]
+        rewards = np.where(spread(taken, rewards), rewards, 0) * spread(powers[:-1], rewards)
         batch.reward = rewards.sum(axis=0).astype(np.float32)
         batch.discount = np.where(batch.terminated, 0, powers[steps]).astype(np.float32)
     batch.id, batch.steps, batch.weight = ids, steps, weight

@@ -21,7 +21,7 @@ from vecenv.layout import Layout
 MID_EPISODE = -2  # as `previous`: a cut, after which the segment is known to start in mid-episode
 
 
-def record_dtype(stack_shapes: Sequence[tuple[int, ...]]) -> np.dtype[Any]:
+def record_dtype(stack_shapes: Sequence[tuple[int, ...]], reward_shape: tuple[int, ...]) -> np.dtype[Any]:
     """One record holds a row's small fields, so that drawing it touches one cache line, not one for each field."""
     return np.dtype(
         [
@@ -35,7 +35,7 @@ def record_dtype(stack_shapes: Sequence[tuple[int, ...]]) -> np.dtype[Any]:
             ("env_id", "i8"),
             ("version", "i8"),
             ("uses", "i8"),
-            ("reward", "f4"),
+            ("reward", "f4", reward_shape),
             ("terminated", "?"),
             ("truncated", "?"),
             ("first", "?"),  # starts an episode or segment
@@ -54,13 +54,15 @@ def opaque(records: np.ndarray) -> np.ndarray:
 
 
 class Rows:
-    def __init__(self, capacity: int, stack_shapes: Sequence[tuple[int, ...]], actions: Layout) -> None:
+    def __init__(
+        self, capacity: int, stack_shapes: Sequence[tuple[int, ...]], actions: Layout, reward_shape: tuple[int, ...]
+    ) -> None:
         self.capacity = capacity
         self.oldest = self.end = self._linked = 0
         self.version = 0
         self.any_drawn = False
         self.evicted_uses = self.evicted_used = 0  # draws of evicted rows, and how many of them had any
-        self.record = zeros(capacity, (), record_dtype(stack_shapes))
+        self.record = zeros(capacity, (), record_dtype(stack_shapes, reward_shape))
         self.actions = [zeros(capacity, leaf.shape, leaf.dtype) for leaf in actions.leaves]
         self._action_fields = action_fields(actions)
         self.sparse = [SparseColumns(capacity) for _ in SPARSE]

@@ -19,7 +19,6 @@ from vecenv.layout import Layout, Leaf, Misfit
 from vecenv.tensors import to_numpy
 
 _INT64, _BOOL, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, bool, np.float32, np.float64))
-_REWARD = Leaf((), spaces.Space(), (), _FLOAT32, True)
 _FLAG = Leaf((), spaces.Space(), (), _BOOL, True)
 _TOP_BYTES = slice(7 if sys.byteorder == "little" else 0, None, 8)  # of float64s: the sign, and most of the exponent
 _MODEST = bytes(top for top in range(256) if top & 0x7F < 0x47)  # those of numbers below 2 ** 113
@@ -52,8 +51,9 @@ class Steps:
 
 
 class StepValidator:
-    def __init__(self, observations: Layout, actions: Layout, info_keys: Any) -> None:
+    def __init__(self, observations: Layout, actions: Layout, reward_shape: tuple[int, ...], info_keys: Any) -> None:
         self.observations, self.actions = observations, actions
+        self._reward = Leaf((), spaces.Space(), reward_shape, _FLOAT32, True)
         self.info_keys = info_key_set(info_keys)
         self.keeps_info = self.info_keys is None or bool(self.info_keys)
         self._action_fields = action_fields(self.actions)
@@ -135,8 +135,8 @@ class StepValidator:
         count, ndarray = len(listed), np.ndarray
         shape = (count,)
         # Arrays that need no conversion are recognised inline: on small batches, calls are most of the cost.
-        if not (type(reward) is ndarray and reward.shape == shape and surely_float32(reward)):
-            reward = _scalars("reward", _REWARD, reward, listed)
+        if not (type(reward) is ndarray and reward.shape == shape + self._reward.shape and surely_float32(reward)):
+            reward = self.rewards(reward, listed)
         if not (type(terminated) is ndarray and terminated.shape == shape and terminated.dtype is _BOOL):
             terminated = self.flags("terminated", terminated, listed)
         if not (type(truncated) is ndarray and truncated.shape == shape and truncated.dtype is _BOOL):
@@ -153,8 +153,22 @@ class StepValidator:
         extras = _NOTHING if extras is None else flatten("extras", extras, shape)
         return Steps(count, env_ids, listed, values, next_obs, done, next_info, extras)
 
+    def rewards(self, reward: Any, listed: Sequence[int]) -> np.ndarray:
+        reward, expected = to_numpy(reward), (len(listed), *self._reward.shape)
+        try:
+            shape = np.shape(reward)
+        except (TypeError, ValueError):  # ragged, which the leaf explains
+            shape = expected
+        if shape != expected and shape[:1] == expected[:1]:
+            found = (
+                f"shape {shape}. For such rewards, build the buffer with reward_space=envs.single_reward_space, or "
+                f"reward_space=gymnasium.spaces.Box(-np.inf, np.inf, {shape[1:]})"
+            )
+            raise Misfit((), f"shape {expected}", found).named("reward", dict.fromkeys(listed), "add")
+        return _conformed("reward", self._reward, reward, listed)
+
     def flags(self, name: str, flags: Any, listed: Sequence[int]) -> np.ndarray:
-        return _scalars(f"{name} flag", _FLAG, flags, listed)
+        return _conformed(f"{name} flag", _FLAG, flags, listed)
 
     def columns(self, name: str, layout: Layout, batch: Any, listed: Sequence[int]) -> list[np.ndarray]:
         if type(batch) is np.ndarray and layout.fixed and not layout.nested:
@@ -180,7 +194,7 @@ def surely_float32(reward: np.ndarray) -> bool:
     return reward.dtype is _FLOAT32
 
 
-def _scalars(name: str, leaf: Leaf, value: Any, listed: Sequence[int]) -> np.ndarray:
+def _conformed(name: str, leaf: Leaf, value: Any, listed: Sequence[int]) -> np.ndarray:
     try:
         return leaf.conform(to_numpy(value), (len(listed),))
     except Misfit as misfit:

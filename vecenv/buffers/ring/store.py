@@ -29,6 +29,7 @@ class Store:
         capacity: int,
         observations: Layout,
         actions: Layout,
+        reward_shape: tuple[int, ...],
         groups: Sequence[LeafGroup],
         *,
         compress: bool = False,
@@ -37,7 +38,7 @@ class Store:
     ) -> None:
         self.observations, self.actions = observations, actions
         self._grows = grows
-        self.rows = Rows(capacity, [group.stack for group in groups], self.actions)
+        self.rows = Rows(capacity, [group.stack for group in groups], self.actions, reward_shape)
         self.sources: weakref.WeakSet[Streams] = weakref.WeakSet()  # weak: a dropped writer pins no frames
         self.pools = [
             (StackedFramePool if group.stack else FramePool)(

@@ -1,7 +1,7 @@
 """A sharded buffer's checkpoint: one file, with a header and each shard's own checkpoint as an array of bytes.
 
 The bytes pass through the caller a piece at a time, so nodes need no shared file system and nobody holds a whole shard
-twice. docs/sharded-replay.md specifies the format. A change to what is written needs a new `VERSION`.
+twice. docs/sharded-replay.md specifies the format. Its versions are those of a `ReplayBuffer`'s.
 """
 
 from __future__ import annotations
@@ -20,23 +20,25 @@ from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.config import Config
 from vecenv.integrations.ray.fleet import Fleet
 
-FORMAT, VERSION = "vecenv.ShardedReplay", 1
+FORMAT = "vecenv.ShardedReplay"
 _PIECE_BYTES = 8 << 20
 
 
-def write(path: str, fleet: Fleet, config: Config, state: dict[str, Any]) -> None:
+def write(path: str, fleet: Fleet, config: Config, state: dict[str, Any]) -> dict[str, str]:
+    """Returns where the file holds a pickle."""
     save = secrets.token_hex(8)  # so that no piece is read from another save's snapshot
     try:
         snapshots = fleet.ask_all("snapshot", save, patient=True)
-        header = checkpoint.new_header(FORMAT, VERSION, checkpoint.options_of(config)) | {
+        header = checkpoint.new_header(FORMAT, checkpoint.options_of(config)) | {
             "sizes": [snapshots[index][0] if index in snapshots else None for index in range(len(fleet.actors))],
-            "state": state | {"senders": max(senders for _, senders in snapshots.values())},
+            "state": state | {"senders": max(senders for _, senders, _ in snapshots.values())},
         }
         arrays = [
             containers.Array(f"shards/{index}", (size,), np.dtype(np.uint8), _pieces(fleet, index, save, size))
-            for index, (size, _) in snapshots.items()
+            for index, (size, _, _) in snapshots.items()
         ]
         containers.write_file(path, header, arrays)
+        return {place: name for _, _, pickled in snapshots.values() for place, name in pickled.items()}
     finally:
         for index in range(len(fleet.actors)):
             fleet.call(index, "discard", save)
@@ -58,7 +60,7 @@ class Archive:
             self._source = files.enter_context(containers.open_file(file))
             header = self._source.header
             try:
-                options = checkpoint.header_options(header, FORMAT, VERSION, allow_pickle)
+                options = checkpoint.header_options(header, FORMAT, allow_pickle)
             except containers.Foreign:
                 raise checkpoint.Refused("was not saved by a ShardedReplay; try ReplayBuffer.load") from None
             self.options, self.state = checkpoint.arguments(options), dict(header["state"])

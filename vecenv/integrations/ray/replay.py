@@ -18,6 +18,7 @@ from gymnasium import spaces
 
 from vecenv.arguments import integer, number
 from vecenv.buffers import Batch, Prioritized, ReplayBuffer
+from vecenv.buffers.checkpoint.state import pickle_notice
 from vecenv.buffers.config import Config, OnEvict, Path
 from vecenv.buffers.ring.reading import GAMMA
 from vecenv.buffers.samplers import Annealing, checked_priorities
@@ -100,6 +101,7 @@ class ShardedReplay:
     capacity = property(lambda self: self._config.capacity)
     observation_space = property(lambda self: self._config.observation_space)
     action_space = property(lambda self: self._config.action_space)
+    reward_space = property(lambda self: self._config.reward_space)
     info_keys = property(lambda self: self._config.info_keys)
     limiter = property(lambda self: self._config.limiter)
     nbytes = property(lambda self: self.stats().nbytes)
@@ -217,7 +219,8 @@ class ShardedReplay:
             "annealing": None if self._annealing is None else self._annealing.state(),
             "limiter": {} if self._gate is None else self._gate.ask("counts"),
         }
-        archive.write(os.fsdecode(path), self._fleet, self._config, state)
+        if pickled := archive.write(os.fsdecode(path), self._fleet, self._config, state):
+            warnings.warn(pickle_notice(os.fsdecode(path), pickled), stacklevel=2)
 
     @classmethod
     def load(

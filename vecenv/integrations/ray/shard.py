@@ -19,6 +19,7 @@ import numpy as np
 from vecenv import system
 from vecenv.buffers import Batch, ReplayBuffer
 from vecenv.buffers.base import core_of
+from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.chunks import Chunk, ChunkReceiver
 from vecenv.buffers.config import Config, OnEvict
 from vecenv.buffers.core import ReplayCore, require_held
@@ -136,13 +137,13 @@ class Shard:
 
     # Checkpoints pass through a temporary file on this node, a piece at a time.
 
-    def snapshot(self, save: str) -> tuple[int, int]:
-        """Make a checkpoint for `read`, and return its size and the count of senders."""
+    def snapshot(self, save: str) -> tuple[int, int, dict[str, str]]:
+        """Make a checkpoint for `read`, and return its size, the count of senders, and where it holds a pickle."""
         self.discard(self._save)
         with tempfile.TemporaryDirectory(dir=self._core.config.directory) as folder:
-            self.buffer.save(path := os.path.join(folder, "shard"))
+            pickled = checkpoint.save(self._core, path := os.path.join(folder, "shard"))
             self._file, self._save = open(path, "rb"), save  # noqa: SIM115  (`discard` closes it)
-            return os.path.getsize(path), self._senders
+            return os.path.getsize(path), self._senders, pickled
 
     def read(self, save: str, start: int, size: int) -> np.ndarray:
         if self._file is None or save != self._save:
