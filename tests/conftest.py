@@ -111,13 +111,13 @@ def _however_started():
 @pytest.fixture(autouse=True)
 def _no_process_outlives_a_failure(request):
     # Orphans are not our descendants, but they keep this variable.
-    mark, before = f"TESTED_{uuid.uuid4().hex}", set(psutil.Process().children())
+    mark, before = f"TESTED_{uuid.uuid4().hex}", set(psutil.Process().children(recursive=True))
     os.environ[mark] = "1"
     yield
     del os.environ[mark]
     if request.node.stash.get(_FAILED, False):
         _RAY.close()  # the failure may have left it short of a node or of resources
-        end_processes(set(psutil.Process().children()) - before, mark)
+        end_processes(set(psutil.Process().children(recursive=True)) - before, mark)
 
 
 def pytest_addoption(parser):

@@ -66,7 +66,9 @@ def page(path):
 
 
 # The page on ShardedReplay is run by that class's tests, on their cluster.
-PAGES = [path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if path.name != "sharded-replay.md"]
+PAGES = [
+    path for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))] if path.name != "sharded-replay.md"
+]
 
 
 @pytest.mark.parametrize("path", [page(path) for path in PAGES])

@@ -1,12 +1,21 @@
 import multiprocessing.forkserver
 
+import psutil
 import pytest
 
 
 @pytest.fixture(scope="module", autouse=True)
 def _own_fork_server():
-    """The hosts' server has their libraries loaded, which other tests of context="forkserver" must not inherit."""
-    multiprocessing.forkserver._forkserver._stop()
+    """The hosts' server has their libraries loaded, which the other tests' workers must not inherit."""
+    server = multiprocessing.forkserver._forkserver
+    modules = server._preload_modules
+
+    def stop():
+        if server._forkserver_pid:
+            psutil.Process(server._forkserver_pid).kill()  # or `_stop` waits for all that it ever started
+        server._stop()
+
+    stop()
     yield
-    multiprocessing.forkserver._forkserver._stop()
-    multiprocessing.set_forkserver_preload(["__main__"])
+    stop()
+    server.set_forkserver_preload(modules)

@@ -18,7 +18,7 @@ from tests.support import alive, eventually
 from vecenv.bench import contenders, race
 from vecenv.bench.conditions import CONDITIONS, PLAIN, Condition
 from vecenv.bench.hosts import Failed
-from vecenv.bench.measure import Plan
+from vecenv.bench.measure import Plan, interval
 from vecenv.bench.task import Contender, Task
 from vecenv.bench.workloads import WORKLOADS
 
@@ -154,3 +154,9 @@ def test_a_worker_that_never_rests_is_named():
 )
 def test_only(word, names):
     assert [one.name for one in race.chosen(contenders.RACES["step"], [word])] == names
+
+
+def test_the_interval_ignores_noise_that_both_share_and_narrows_with_more_rounds():
+    assert interval([2, 20, 6], [1, 10, 3]) == (2, 2)
+    (low, high), (lower, higher) = (interval([1, 2, 3, 4, 5] * times, [1] * 5 * times) for times in (20, 1))
+    assert lower < low <= 3 <= high < higher

@@ -49,4 +49,4 @@ def render(result: dict[str, Any]) -> str:
     title = "{workload}, a policy that sleeps {wait_ms:.2f} ms".format(**result)
     lockstep = race.row_of(result, "lockstep")
     rows = [[row["name"], f"{row['steps_per_second']:,.0f}", race.ratio(row, lockstep)] for row in result["runners"]]
-    return "\n".join(markdown([[title, "steps a second", "times lockstep (quartiles)"], *rows]))
+    return "\n".join(markdown([[title, "steps a second", "times lockstep (90% interval)"], *rows]))

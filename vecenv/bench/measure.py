@@ -81,8 +81,11 @@ def wait_until(resting: Callable[[], bool]) -> bool:
     return True
 
 
-def quartiles(values: Sequence[float]) -> tuple[float, float]:
-    low, high = np.percentile(values, [25, 75])
+def interval(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, float]:
+    """Where 90% of the ratios of medians fall when the rounds are drawn again at random (the bootstrap)."""
+    rounds = np.random.default_rng(0).integers(len(ours), size=(1000, len(ours)))
+    one, other = (np.median(np.array(speeds)[rounds], axis=1) for speeds in (ours, theirs))
+    low, high = np.percentile(one / other, [5, 95])
     return float(low), float(high)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from vecenv.bench import hosts
 from vecenv.bench.conditions import Condition, Inference, other_load
 from vecenv.bench.hosts import Entrant, Failed
-from vecenv.bench.measure import Plan, aligned, in_turns, progress, quartiles
+from vecenv.bench.measure import Plan, aligned, in_turns, interval, progress
 from vecenv.bench.task import Contender, Task
 from vecenv.targets import UsageError
 
@@ -161,10 +161,10 @@ def _compared(contenders: Sequence[Contender], turns: Turns) -> dict[str, Any]:
 
 
 def spread(row: dict[str, Any], other: dict[str, Any]) -> tuple[float, float] | None:
-    """The quartiles of one's speed over the other's, round by round. None if they did not run the same rounds."""
+    """The 90% interval of one's speed over the other's. None where a peer stopped after the heats."""
     if len(row["turns"]) != len(other["turns"]) or row is other:
         return None
-    return quartiles([own / theirs for own, theirs in zip(row["turns"], other["turns"], strict=True)])
+    return interval(row["turns"], other["turns"])
 
 
 def ratio(row: dict[str, Any], other: dict[str, Any], form: str = ".2f") -> str:
@@ -179,7 +179,7 @@ def row_of(result: dict[str, Any], name: str | None) -> Any:
 
 def render(name: str, result: dict[str, Any]) -> str:
     columns = {"steps_per_second": ("steps/s", "{:,.0f}"), "x_best_peer": ("x best peer", "{:.2f}")}
-    columns |= {"spread": ("quartiles", "{0[0]:.2f}-{0[1]:.2f}"), "x_bare_loop": ("x bare loop", "{:.2f}")}
+    columns |= {"spread": ("90% within", "{0[0]:.2f}-{0[1]:.2f}"), "x_bare_loop": ("x bare loop", "{:.2f}")}
     columns |= {"of_limit": ("of the limit", "{:.0%}"), "memory_mb": ("memory, MB", "{:,.0f}")}
     rows = result["runners"]
     columns = {key: column for key, column in columns.items() if any(row.get(key) is not None for row in rows)}

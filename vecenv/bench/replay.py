@@ -243,12 +243,12 @@ def _tianshou(data: Batch, prioritized: bool) -> Contender:
     # Its `add` takes one step at a time, which would take minutes.
     source = peer.ReplayBuffer(len(data))
     source.set_batch(peer.Batch(columns if stacked else columns | {"obs_next": data.next_obs}))
-    source._size, source.last_index[0] = len(data), len(data) - 1
+    source._size, source.last_index[0] = len(data), len(data) - 1  # noqa: SLF001
     buffer.update(source)
     priorities = _priorities()
     if prioritized:
         return Contender(lambda: buffer.update_weight(buffer.sample(batch)[1], next(priorities)))
-    return Contender(lambda: buffer.sample(batch), _held_bytes(buffer._meta))
+    return Contender(lambda: buffer.sample(batch), _held_bytes(buffer._meta))  # noqa: SLF001
 
 
 def _cpprb(data: Batch, prioritized: bool) -> Contender:

@@ -50,7 +50,7 @@ def render(result: dict[str, Any]) -> str:
         "PPO with {num_envs} envs, in steps per second of training (SB3 {stable_baselines3}, {cores} cores, "
         "{torch_threads} torch threads)".format(**result),
     ]
-    table = [["env", "vecenv", *(title for peer in _PEERS for title in (peer, "ratio (quartiles)"))]]
+    table = [["env", "vecenv", *(title for peer in _PEERS for title in (peer, "ratio (90% interval)"))]]
     for one in result["training"]:
         ours, *peers = (race.row_of(one, name) for name in ("vecenv", *_PEERS))
         table.append([one["env"], f"{ours['steps_per_second']:,.0f}" if ours else "-"])

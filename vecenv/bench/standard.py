@@ -85,4 +85,4 @@ def _headline(conditions: dict[str, Results]) -> list[str]:
     first = next(iter(conditions.values()))
     who = " or ".join(dict.fromkeys(one["runners"][0]["name"] for one in first.values() if one["runners"]))
     rows = [[name, *map(cell, results.values())] for name, results in conditions.items()]
-    return markdown([[f"{who}, times the best peer (quartiles)", *first], *rows])
+    return markdown([[f"{who}, times the best peer (90% interval)", *first], *rows])
