@@ -11,6 +11,7 @@ one. They count if that function, or its caller, is ours. The signal goes to the
 handler or mask is in force, so code that defers it is tested as users meet it.
 """
 
+import inspect
 import itertools
 import os
 import signal
@@ -62,6 +63,8 @@ class Interrupt:
     def _count(self, frame, event, function):
         if event not in ("call", "c_return") or frame.f_code.co_filename == __file__:
             return
+        if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return  # closing one looks the same, and no handler runs there
         caller = frame.f_back if event == "call" else None
         if self._within in frame.f_code.co_filename or (caller and self._within in caller.f_code.co_filename):
             self._left -= 1

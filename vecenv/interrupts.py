@@ -5,29 +5,52 @@ from __future__ import annotations
 import contextlib
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[Callable[[], None]]:
-    """A SIGINT during the block is handled as it ends, or when it calls the function that it is given.
+def deferred() -> Iterator[Callable[..., Any]]:
+    """A SIGINT during the block is handled as it ends. This costs about 10 microseconds.
 
-    This costs about 10 microseconds. The block must not wait for long without calling that function.
+    A block that takes long calls what it is given: `allow()` handles a SIGINT that is waiting, and
+    `allow(function, *args)` also makes that call with none deferred.
     """
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield lambda: None  # no Python handler can run here
-        return
+    handler: Any = signal.getsignal(signal.SIGINT)
     held: list[Any] = []
+    allowed = False
 
-    def deliver() -> None:
-        while held:
-            handler(*held.pop())
+    def hold(*arguments: Any) -> None:
+        if allowed:
+            handler(*arguments)
+        else:
+            held.append(arguments)
 
+    def allow(function: Callable[..., Any] = lambda: None, *args: Any) -> Any:
+        nonlocal allowed
+        try:
+            allowed = True
+            while held:
+                handler(*held.pop())
+            return function(*args)
+        finally:
+            allowed = False
+
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield allow  # no Python handler can run here
+        return
     try:
-        signal.signal(signal.SIGINT, lambda *arguments: held.append(arguments))
-        yield deliver
+        signal.signal(signal.SIGINT, hold)
+        yield allow
     finally:
         signal.signal(signal.SIGINT, handler)
-        deliver()
+        allow()
+
+
+def allowing(allow: Callable[..., Any], items: Iterable[T]) -> Iterator[T]:
+    """Items that are not None, each made with no SIGINT deferred."""
+    iterator = iter(items)
+    while (item := allow(next, iterator, None)) is not None:
+        yield item

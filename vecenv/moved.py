@@ -5,6 +5,8 @@ from __future__ import annotations
 import sys
 import types
 
+from vecenv import errors
+from vecenv.buffers import stats as replay_stats
 from vecenv.collection import collector, policies, stats
 from vecenv.runner import backends
 from vecenv.runner.stepper import EpisodeOver
@@ -17,3 +19,4 @@ def register() -> None:
     for name, module in moved.items():
         sys.modules[f"vecenv.{name}"] = module
         setattr(sys.modules["vecenv"], name, module)
+    sys.modules.update({"vecenv.integrations.ray_fleet": errors, "vecenv.integrations.ray_stats": replay_stats})

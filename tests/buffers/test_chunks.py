@@ -100,6 +100,7 @@ def test_a_chunk_that_the_limiter_refused_can_be_offered_again():
     with pytest.raises(RateLimited):
         receiver.add(second)
     buffer.sample(1)
+    buffer.version = 9
     receiver.add(second, version=7)
     assert buffer.get([0], n_step=9).next_obs.tolist() == [[0, 4]]
     assert buffer.state_dict()["arrays"]["rows/version"].tolist() == [0, 0, 7, 7]

@@ -143,7 +143,8 @@ class ChunkReceiver:
         streams.open.update(envs[~(values["terminated"][last] | values["truncated"][last])].tolist())
         self._added = chunk.number
         records, ids = np.zeros(len(chunk), rows.record.dtype), np.arange(rows.end, rows.end + len(chunk))
-        records["version"] = rows.version if version is None else version
+        records["version"] = version = rows.version if version is None else min(version, rows.version)
+        rows.ordered &= version == rows.version
         flats = [{key: (detached(column), mask) for key, (column, mask) in flat.items()} for flat in chunk.sparse]
         rows.sparse[2].require_shapes("extras", flats[2])
         store.commit(opaque(records), values, flats, leaving)

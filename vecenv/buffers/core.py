@@ -5,23 +5,28 @@ Nothing here refers back to the buffer or its core, so dropping one frees its me
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
 
+from vecenv.buffers import forks
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.config import Config
+from vecenv.buffers.episodes import Episodes
+from vecenv.buffers.evictions import Evictions
 from vecenv.buffers.limits import Gate
 from vecenv.buffers.memory import assign_together
 from vecenv.buffers.ring import reading
-from vecenv.buffers.ring.episodes import Episodes
 from vecenv.buffers.ring.steps import Steps, StepValidator
 from vecenv.buffers.ring.store import Leaving, Store
 from vecenv.buffers.samplers import Sampler, TreeSampler, checked_priorities
 from vecenv.buffers.stats import Draws
 from vecenv.errors import NotEnoughData, RateLimited
+from vecenv.interrupts import deferred
 
 
 class Core:
@@ -35,7 +40,9 @@ class Core:
         self.rng = np.random.Generator(np.random.PCG64(config.seed))
         self.lock = threading.RLock()
         self.gate = None if config.limiter is None else Gate(config.limiter, self.lock)
+        self.evictions = None if config.on_evict is None else Evictions(config.on_evict, self.lock)
         self.closed = False
+        forks.watch(self)
 
     def __len__(self) -> int:
         with self.lock:
@@ -60,30 +67,30 @@ class Core:
         self, count: int, write: Callable[[Leaving], np.ndarray], priorities: np.ndarray | None = None
     ) -> np.ndarray:
         """Wait until `count` rows are admitted, have `write` put them in the store, and report those that left."""
-        evicted: list[Batch] = []
-        leaving: Leaving = None
-        if self.config.on_evict is not None:
-            leaving = lambda ids: evicted.append(reading.transitions(self.store, ids))  # noqa: E731
+        gate, evictions = self.gate, self.evictions
+        if evictions is not None and evictions.refused:
+            evictions.report()  # if they are refused again, this call has changed nothing, as `RateLimited` says
         try:
             with self.lock:
-                if self.gate is not None:
-                    self.gate.wait_to_add(count, self)
+                if gate is not None:
+                    gate.wait_to_add(count, self)
                 self.require_open()
-                rows = self.store.rows
-                start = rows.end
-                try:
+                leaving = None if evictions is None else functools.partial(evictions.hold, self.store)
+                if gate is None and priorities is None:
                     ids = write(leaving)
-                finally:  # a full disk may stop a long `extend` after its first pieces
-                    if priorities is not None and rows.end > start:
-                        self._prioritize(np.arange(start, rows.end), priorities[: rows.end - start])
-                    if self.gate is not None:
-                        self.gate.added(rows.end - start)
+                else:
+                    ids = self._accounted(write, leaving, priorities)
         except OSError:
-            self._report(evicted)
+            self._report_after_write()
             raise
-        if evicted:
-            self._report(evicted)
+        if evictions is not None:
+            self._report_after_write()
         return ids
+
+    def report(self) -> None:
+        """Offer `on_evict` the rows that it has not yet taken. The caller does not hold the lock."""
+        if self.evictions is not None:
+            self.evictions.report()
 
     def priorities(self, name: str, given: Any, count: int) -> np.ndarray:
         return checked_priorities(name, given, count, self.config.sampler, self.config.capacity)
@@ -99,14 +106,35 @@ class Core:
     def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         raise NotImplementedError
 
-    def _report(self, evicted: list[Batch]) -> None:
-        """Called after the write and outside the lock, so the callback may use any buffer, this one included."""
-        if evicted and self.config.on_evict is not None:
-            self.config.on_evict(evicted[0] if len(evicted) == 1 else Batch.concatenate(evicted))
+    def _accounted(
+        self, write: Callable[[Leaving], np.ndarray], leaving: Leaving, priorities: np.ndarray | None
+    ) -> np.ndarray:
+        """Whatever rows are stored get their priorities and are counted, even if a full disk or Ctrl-C cuts in."""
+        rows, gate = self.store.rows, self.gate
+        start, inserts = rows.end, 0 if gate is None else gate.inserts
+
+        def settle() -> None:  # safe to repeat
+            if priorities is not None and rows.end > (low := max(start, rows.oldest)):
+                self._prioritize(np.arange(low, rows.end), priorities[low - start : rows.end - start])
+            if gate is not None:
+                gate.added(inserts + rows.end - start - gate.inserts)
+
+        try:
+            ids = write(leaving)
+            settle()
+        except BaseException:
+            settle()
+            raise
+        return ids
+
+    def _report_after_write(self) -> None:
+        # A caller answers `RateLimited` by adding the same rows again. The next write raises it in place of this one.
+        with contextlib.suppress(RateLimited):
+            self.report()
 
 
 class ReplayCore(Core):
-    """A core that is drawn from. Its callers hold the lock, except for `clear` and `whole_episodes`."""
+    """A core that is drawn from. Its callers hold the lock, except for `clear`, `close` and `whole_episodes`."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -126,7 +154,7 @@ class ReplayCore(Core):
     @property
     def episodes(self) -> Episodes:
         if self._episodes is None:
-            self._episodes = Episodes(self.store.rows)
+            self._episodes = Episodes(self.store.rows, self.config.max_uses)
         return self._episodes
 
     def new_sampler(self, store: Store, rng: np.random.Generator) -> Sampler:
@@ -193,29 +221,32 @@ class ReplayCore(Core):
 
     def clear(self) -> None:
         piece = max(1, (16 << 20) // (2 * self.config.observations.nbytes + 256))
-        with self.lock:
+        with self.lock, deferred():
             store, rows, end = self.store, self.store.rows, self.store.rows.end
             if self.gate is not None:
                 self.gate.reset()
-            if self.config.on_evict is None:
+            if self.evictions is None:
                 store.clear()
                 return
         while True:  # `on_evict` runs outside the lock, so rows may arrive meanwhile. They stay.
+            self.report()
             with self.lock:
                 if rows.oldest >= end or store is not self.store:
                     store.discard_unused()
                     return
-                batch = reading.transitions(store, np.arange(rows.oldest, min(rows.oldest + piece, end)))
-                rows.evict(rows.oldest + len(batch))
+                stop = min(rows.oldest + piece, end)
+                self.evictions.hold(store, np.arange(rows.oldest, stop))
+                rows.evict(stop)
                 if self.gate is not None:
                     self.gate.wake()  # below `min_size`, a waiting add is admitted
-            self._report([batch])
 
     def close(self) -> None:
-        self.closed = True
-        self.store.close()
-        if self.gate is not None:
-            self.gate.close()
+        with self.lock, deferred():
+            self.closed = True
+            self.store.close()
+            if self.gate is not None:
+                self.gate.close()
+        self.report()
 
     def _note(self, steps: int, slots: np.ndarray) -> np.ndarray:
         """Count a draw, and return its rows' records."""
@@ -225,12 +256,14 @@ class ReplayCore(Core):
         self.draws.note(steps, records, rows.version, priorities)
         if self.gate is not None:
             self.gate.sampled(steps)
+        if self._episodes is not None:
+            self._episodes.note_draw(slots)
         return records
 
     def _choose_episodes(self, count: int) -> list[np.ndarray]:
         self.sampler.catch_up()
         try:
-            return self.episodes.choose(count, self.rng, self.sampler.fresh_from(), self.config.max_uses)
+            return self.episodes.choose(count, self.rng, self.sampler.staleness.fresh(0, self.store.rows.end))
         except NotEnoughData:
             self._starve()
             raise
@@ -250,7 +283,7 @@ class ReplayCore(Core):
             self.gate.starve()
 
     def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        self.tree.update(ids[-self.config.capacity :], priorities[-self.config.capacity :])
+        self.tree.update(ids, priorities)
 
 
 def require_held(ids: np.ndarray, held: range, holder: str) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import mmap
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,13 +22,25 @@ class Block:
     def __init__(self, rows: int, shape: tuple[int, ...], dtype: Any) -> None:
         self.shape, self.dtype = shape, np.dtype(dtype)
         self.row_bytes = math.prod(shape) * self.dtype.itemsize
+        self._rows = rows
         self._map, self.array = self._allocate(rows)
 
+    @functools.cached_property
+    def array(self) -> np.ndarray:
+        """It is made anew after `grow` has dropped it, wherever an interrupt landed there."""
+        return self._view(cast(mmap.mmap, self._map), self._rows)
+
     def grow(self, rows: int) -> None:
-        if not self._remap(rows):
-            mapping, array = self._allocate(rows)
-            array[: len(self.array)] = self.array
-            self.array, self._map = array, mapping
+        if rows <= self._rows:
+            return
+        if self._map is not None:
+            vars(self).pop("array", None)  # a mapping cannot move while an array points into it
+            if system.grow_pages(self._map, self._map_bytes(rows)):
+                self._rows = rows
+                return
+        mapping, array = self._allocate(rows)
+        array[: self._rows] = self.array
+        assign_together(self, array=array, _map=mapping, _rows=rows)
 
     def _allocate(self, rows: int) -> tuple[mmap.mmap | None, np.ndarray]:
         if self.dtype.hasobject:
@@ -39,18 +52,6 @@ class Block:
         except OSError as error:
             raise MemoryError(f"cannot reserve {rows * self.row_bytes} bytes for a buffer: {error}") from error
         return mapping, self._view(mapping, rows)
-
-    def _remap(self, rows: int) -> bool:
-        if self._map is None:
-            return False
-        held = len(self.array)
-        try:
-            del self.array  # a mapping cannot move while an array points into it
-            if system.grow_pages(self._map, self._map_bytes(rows)):
-                held = rows
-        finally:
-            self.array = self._view(self._map, held)
-        return held == rows
 
     def _map_bytes(self, rows: int) -> int:
         size = rows * self.row_bytes
@@ -66,7 +67,7 @@ def zeros(rows: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
 
 
 def extended(array: np.ndarray, rows: int) -> np.ndarray:
-    longer = zeros(rows, array.shape[1:], array.dtype)
+    longer = zeros(max(rows, len(array)), array.shape[1:], array.dtype)
     longer[: len(array)] = array
     return longer
 

@@ -85,7 +85,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
     @version.setter
     def version(self, value: int) -> None:
         with self._core.lock:
-            self._core.sampler.set_version(integer("version", value, 0, 2**62))
+            self._core.sampler.staleness.set_version(integer("version", value, 0, 2**62))
 
     def __repr__(self) -> str:
         return f"<ReplayBuffer of {len(self)} rows, capacity {self._core.config.capacity}>"
@@ -180,10 +180,9 @@ class ReplayBuffer(Buffer[ReplayCore]):
     def close(self) -> None:
         """Refuse further adds and samples, wake those that wait on the limiter, and delete any frame files.
 
-        What is in memory can still be read and saved.
+        What is in memory can still be read and saved. Rows that `on_evict` failed on are offered to it again.
         """
-        with self._core.lock:
-            self._core.close()
+        self._core.close()
 
     def save(self, path: Path) -> None:
         """Write a checkpoint atomically: HDF5 if the name ends in .h5 or .hdf5. Other threads wait meanwhile.

@@ -14,8 +14,8 @@ from vecenv.buffers.base import Buffer
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Core
+from vecenv.buffers.episodes import climb
 from vecenv.buffers.ring import reading
-from vecenv.buffers.ring.episodes import climb
 from vecenv.buffers.values import per_row, spread
 from vecenv.errors import NotEnoughData
 

@@ -11,6 +11,7 @@ import numpy as np
 from vecenv.arguments import integer, number
 from vecenv.buffers.memory import zeros
 from vecenv.buffers.ring.rows import Rows
+from vecenv.buffers.staleness import Staleness, nth, size_of
 from vecenv.buffers.sumtree.tree import Cover, SumTree
 from vecenv.buffers.values import extremes, per_row
 from vecenv.errors import NotEnoughData
@@ -136,42 +137,25 @@ class Annealing:
 
 
 class Sampler:
-    """Uniform draws. Versions never fall while `max_staleness` is set, so the stale rows are always the oldest."""
+    """Uniform draws."""
 
     annealing: Annealing | None = None
 
     def __init__(self, rows: Rows, rng: np.random.Generator, max_staleness: int | None) -> None:
         self.rows, self.rng = rows, rng
         self._max_staleness = max_staleness
-        self._fresh_from = 0
+        self.staleness = Staleness(rows, max_staleness)
 
     @property
     def nbytes(self) -> int:
         return 0
 
-    def set_version(self, version: int) -> None:
-        rows = self.rows
-        if self._max_staleness is not None and len(rows):
-            if version < rows.version:
-                raise ValueError(
-                    f"version cannot go back from {rows.version} to {version} while max_staleness applies to stored "
-                    "rows; call clear() first"
-                )
-            versions, limit = rows.field["version"], version - self._max_staleness
-            self._fresh_from = bisect.bisect_left(
-                range(rows.end), limit, rows.oldest, key=lambda row: versions.item(row % rows.capacity)
-            )
-        rows.version = version
-
-    def fresh_from(self) -> int:
-        """The id of the oldest row that is stored and not stale."""
-        return max(self._fresh_from, self.rows.oldest)
-
     def catch_up(self) -> None:
         """Bring what is derived from the rows up to date."""
 
     def eligible(self) -> int:
-        return self.rows.end - self.fresh_from()
+        span = self._span(None)
+        return len(span) if self.rows.ordered else size_of(self._fresh(span))
 
     def mass(self) -> tuple[float, float, float]:
         """The eligible rows' total and smallest mass, and a new row's priority."""
@@ -183,14 +167,19 @@ class Sampler:
     def draw(self, count: int, within: slice | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """The ids, slots and weights (None: all 1) of `count` rows, each now counted as used."""
         span = self._span(within)
-        if not span:
+        runs = None if self.rows.ordered or self._max_staleness is None else self._fresh(span)
+        size = len(span) if runs is None else size_of(runs)
+        if not size:
             raise self._nothing(count, within)
         fractions = self.rng.random(count)
-        fractions *= len(span)
+        fractions *= size
         ids = fractions.astype(np.int64)  # several times quicker than `integers`, and as even for any real capacity
-        if span.step != 1:
-            ids *= span.step
-        ids += span.start
+        if runs is not None:
+            ids = nth(runs, ids)
+        else:
+            if span.step != 1:
+                ids *= span.step
+            ids += span.start
         slots = ids % self.rows.capacity
         self.use(slots)
         return ids, slots, None
@@ -200,12 +189,20 @@ class Sampler:
         np.add.at(self.rows.uses, slots, 1)
 
     def _span(self, within: slice | None) -> range:
-        """The ids in a slice of `ids()` that are not stale, ascending."""
+        """The ids in a slice of `ids()` from the first fresh row on, ascending."""
         if within is None:
-            return range(self.fresh_from(), self.rows.end)
+            return range(self.staleness.first(), self.rows.end)
         span = range(self.rows.oldest, self.rows.end)[within]
         span = span if span.step > 0 else span[::-1]
-        return span[bisect.bisect_left(span, self._fresh_from) :]
+        return span[bisect.bisect_left(span, self.staleness.first()) :]
+
+    def _fresh(self, span: range) -> np.ndarray:
+        """The runs of fresh rows in a span."""
+        if span.step == 1:
+            return self.staleness.fresh(span.start, span.stop)
+        ids = np.arange(span.start, span.stop, span.step)
+        ids = ids[self.rows.field["version"][ids % self.rows.capacity] >= self.staleness.limit]
+        return np.stack([ids, ids + 1])
 
     def _nothing(self, count: int, within: slice | None) -> NotEnoughData:
         return nothing_to_draw(count, len(self.rows), self.eligible(), within)
@@ -232,7 +229,7 @@ class TreeSampler(Sampler):
         self.largest = 1.0
         self.prioritized_to = 0  # rows from this id on are still to get their first priority
         self.tree = SumTree(rows.capacity)
-        self._shown = (0, 0)  # the ids that the tree reflects
+        self._shown = (0, 0, self.staleness.limit)  # the ids, and the lowest fresh version, that the tree reflects
         self._torn = False
         self._strata = np.arange(0.0)
 
@@ -286,39 +283,41 @@ class TreeSampler(Sampler):
         self._torn = True
         self.largest = max(self.largest, priorities.item(priorities.argmax()))
         self.priorities[slots] = priorities
-        self.tree.assign(slots, self._masses(ids, slots, priorities))
+        self.tree.assign(slots, self._masses(slots, priorities))
         self._torn = False
 
     def catch_up(self) -> None:
         """Give new rows their priority and mass, and take the mass of those that have left or gone stale."""
-        rows, low = self.rows, self.fresh_from()
-        if self._shown == (low, rows.end) and not self._torn:
+        rows, low, limit = self.rows, self.staleness.first(), self.staleness.limit
+        if self._shown == (low, rows.end, limit) and not self._torn:
             return
         if self._torn:
-            self.tree, self._shown = SumTree(rows.capacity), (low, low)
+            self.tree, self._shown = SumTree(rows.capacity), (low, low, limit)
         self._torn = True
         if self._settings is not None:
             for start, stop in rows.slot_ranges(max(self.prioritized_to, rows.oldest), rows.end):
                 self.priorities[start:stop] = self.largest
         self.prioritized_to = rows.end
-        old_low, old_end = self._shown
+        old_low, old_end, old_limit = self._shown
         # The slot of a row more than a lap old belongs to a newer row, which one of these two loops reaches.
         for _, slots in rows.chunks(max(old_low, rows.end - rows.capacity), low):
             self.tree.assign(slots, np.zeros(len(slots)))
-        for ids, slots in rows.chunks(max(old_end, low), rows.end):
+        for start, stop in () if rows.ordered else self.staleness.holes(old_limit).T.tolist():
+            self.tree.assign(np.arange(start, stop) % rows.capacity, np.zeros(stop - start))
+        for _, slots in rows.chunks(max(old_end, low), rows.end):
             priorities = None if self._settings is None else self.priorities[slots]
-            self.tree.assign(slots, self._masses(ids, slots, priorities))
-        self._shown, self._torn = (low, rows.end), False
+            self.tree.assign(slots, self._masses(slots, priorities))
+        self._shown, self._torn = (low, rows.end, limit), False
 
-    def _masses(self, ids: np.ndarray, slots: np.ndarray, priorities: np.ndarray | None) -> np.ndarray:
+    def _masses(self, slots: np.ndarray, priorities: np.ndarray | None) -> np.ndarray:
         if self._settings is None or priorities is None:
             masses = np.ones(len(slots))
         else:
             masses = masses_of(priorities, self._settings)
         if self._max_uses is not None:
             masses[self.rows.uses[slots] >= self._max_uses] = 0
-        if self._fresh_from > self.rows.oldest:
-            masses[ids < self._fresh_from] = 0
+        if self._max_staleness is not None:
+            masses[self.rows.field["version"][slots] < self.staleness.limit] = 0
         return masses
 
     def _cover(self, span: range) -> Cover:

@@ -84,6 +84,10 @@ class Writer:
         with self._core.lock:
             self._streams.cut(listed)
 
+    def flush(self) -> None:
+        """Offer `on_evict` the rows that it has failed on or refused. Steps need no flush: `append` has stored them."""
+        self._core.report()
+
     def _require_started(self, listed: Sequence[int]) -> None:
         if not self._streams.open.issuperset(listed):
             self._core.require_open()

@@ -14,6 +14,7 @@ from gymnasium import spaces
 from vecenv import arguments, infos
 from vecenv.buffers import Batch, ReplayBuffer
 from vecenv.buffers.base import core_of
+from vecenv.interrupts import allowing, deferred
 from vecenv.layout import Layout, object_array, path_name
 
 __all__ = ["from_dataset", "to_dataset"]
@@ -62,20 +63,20 @@ def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
             "Use collect(episodes=...), with a capacity that holds them"
         )
     try:
-        with warnings.catch_warnings():
+        with deferred() as allow, warnings.catch_warnings():  # h5py would swallow Ctrl-C
             warnings.filterwarnings("ignore", r"(`\w+` is set to|env_spec is) None")  # one for each optional field
             dataset = _minari().create_dataset_from_buffers(
                 dataset_id,
-                map(writer.episode, itertools.chain([first], episodes)),  # one in memory at a time
+                allowing(allow, map(writer.episode, itertools.chain([first], episodes))),  # one in memory at a time
                 observation_space=writer.observation_space,
                 action_space=writer.action_space,
                 jpeg_encoding=False,
                 **metadata,
             )
-        dataset.storage.update_episode_metadata({_ENV_ID: env_id} for env_id in writer.env_ids)
-        keys = {name: key for name, key in writer.keys.items() if name != key}
-        outlines = [_outline(writer.observation_space), _outline(writer.action_space)]
-        dataset.storage.update_metadata({_KEYS: keys, _OUTLINES: outlines})
+            dataset.storage.update_episode_metadata({_ENV_ID: env_id} for env_id in writer.env_ids)
+            keys = {name: key for name, key in writer.keys.items() if name != key}
+            outlines = [_outline(writer.observation_space), _outline(writer.action_space)]
+            dataset.storage.update_metadata({_KEYS: keys, _OUTLINES: outlines})
     except BaseException:
         shutil.rmtree(_path(dataset_id), ignore_errors=True)  # half a dataset would take up the id
         raise
@@ -104,8 +105,9 @@ def from_dataset(dataset_id: str, **buffer_options: Any) -> ReplayBuffer:
         action_space=Layout(dataset.action_space).rebuilt(rename=key_of, order=action_outline),
         **{"capacity": max(dataset.total_steps, 1), "info_keys": "all", **buffer_options},
     )
-    for batch in _batches(dataset, Layout(buffer.observation_space), key_of):
-        buffer.extend(batch)
+    with deferred() as allow:
+        for batch in _batches(dataset, Layout(buffer.observation_space), key_of):
+            allow(buffer.extend, batch)
     return buffer
 
 

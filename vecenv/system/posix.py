@@ -50,6 +50,15 @@ def grow_pages(pages: mmap.mmap, size: int) -> bool:
     return True
 
 
+def copy_access(old: os.stat_result, fd: int) -> None:
+    """Give a new file the mode of the one that it replaces, and its group and owner, as far as that is permitted."""
+    with contextlib.suppress(OSError):
+        os.fchown(fd, -1, old.st_gid)
+        os.fchown(fd, old.st_uid, -1)
+    with contextlib.suppress(PermissionError):  # a file system that has no modes
+        os.fchmod(fd, old.st_mode & 0o777)
+
+
 def read_at(fd: int, size: int, offset: int) -> bytes:
     return os.pread(fd, size, offset)
 

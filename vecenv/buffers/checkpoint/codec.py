@@ -17,12 +17,13 @@ import cloudpickle
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.layout import object_array
+from vecenv.layout import Layout, object_array
 from vecenv.machine import available_memory
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
 _ARRAY_KINDS = "biufcSUmM"
+_BOUNDS = ("low", "high", "bounded_below", "bounded_above")
 
 
 class NeedsPickle(Exception):
@@ -37,7 +38,22 @@ def _box(low: Any, high: Any, shape: tuple[int, ...], dtype: str) -> spaces.Box:
     if 16 * math.prod(shape) > available_memory():
         raise ValueError(f"it declares a Box of shape {shape}, more than memory can hold")
     kind: Any = plain_dtype(dtype)
-    return spaces.Box(np.full(shape, low, kind), np.full(shape, high, kind), shape, kind)
+    if np.ndim(low) or np.ndim(high):  # the file holds bounds for every element
+        if {np.shape(low), np.shape(high)} - {(), shape}:
+            raise ValueError(f"it declares a Box of shape {shape} with bounds of another")
+        return spaces.Box(np.full(shape, low, kind), np.full(shape, high, kind), shape, kind)
+    # A header can claim any shape, so the bounds take no memory until the rest of the file has borne it out.
+    box = spaces.Box(np.full(1, low, kind), np.full(1, high, kind), (1,), kind)
+    spaces.Space.__init__(box, shape, kind)
+    vars(box).update({name: np.broadcast_to(getattr(box, name)[0], shape) for name in _BOUNDS})
+    return box
+
+
+def fill_bounds(*layouts: Layout) -> None:
+    """Give decoded Boxes the writable bounds that any other has."""
+    for box in (leaf.space for layout in layouts for leaf in layout.leaves if type(leaf.space) is spaces.Box):
+        if not box.low.flags.writeable:
+            vars(box).update({name: np.array(getattr(box, name), order="C") for name in _BOUNDS})
 
 
 def _discrete(n: int, start: int, dtype: str) -> spaces.Discrete[Any]:

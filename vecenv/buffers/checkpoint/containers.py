@@ -6,22 +6,27 @@ Each holds a JSON header and named numeric arrays, and moves an array a piece at
 from __future__ import annotations
 
 import contextlib
+import errno
 import itertools
 import json
 import math
 import os
 import secrets
+import stat
+import weakref
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import IO, Any
 
 import numpy as np
 
+from vecenv import system
 from vecenv.arguments import require
 from vecenv.buffers.memory import spans
+from vecenv.interrupts import allowing, deferred
 
 _ZIP_MAGIC, _HDF5_MAGIC = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n"
 
@@ -49,20 +54,39 @@ def write_file(path: str, header: dict[str, Any], arrays: Iterable[Array]) -> No
     """Write beside `path`, then rename, so that `path` is always either the old file or the whole new one."""
     write = _write_hdf5 if is_hdf5(path) else _write_zip
     folder, name = os.path.split(os.path.realpath(path))
-    partial = os.path.join(folder, f".{name[:50]}.{secrets.token_hex(4)}.partial")
+    target, partial = os.path.join(folder, name), os.path.join(folder, f".{name[:50]}.{secrets.token_hex(4)}.partial")
+    # h5py swallows a KeyboardInterrupt, and zipfile turns one into another error. So it is raised between their calls.
+    with deferred() as allow:
+        arrays = (replace(array, pieces=allowing(allow, array.pieces)) for array in allowing(allow, arrays))
+        try:
+            old = _replaceable(path)
+            mode = 0o666 if old is None else 0o600  # nobody else may open it before it has the old file's mode
+            with open(partial, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+                if old is not None:
+                    system.copy_access(old, file.fileno())
+                write(file, json.dumps(header).encode(), arrays)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, target)
+        except OSError as error:
+            if error.errno is None or error.filename not in (None, partial, path):
+                raise
+            raise OSError(error.errno, f"cannot save the buffer: {error.strerror}", path) from error
+        finally:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                os.unlink(partial)
+
+
+def _replaceable(path: str) -> os.stat_result | None:
+    """The status of the file that a save will replace, if there is one."""
     try:
-        with open(partial, "x+b") as file:
-            write(file, json.dumps(header).encode(), arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, os.path.join(folder, name))
-    except OSError as error:
-        if error.errno is None or error.filename not in (None, partial):
-            raise
-        raise OSError(error.errno, f"cannot save the buffer: {error.strerror}", path) from error
-    finally:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            os.unlink(partial)
+        status = os.stat(path)
+    except FileNotFoundError:
+        return None
+    if not stat.S_ISREG(status.st_mode):
+        code = errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL
+        raise OSError(code, "a folder, pipe or device has this name, and a save would replace it. Name a regular file")
+    return status
 
 
 def _write_zip(file: IO[bytes], header: bytes, arrays: Iterable[Array]) -> None:
@@ -107,6 +131,7 @@ class Source(ABC):
     """An open container. Nothing is allocated for an array until its bytes are known to be there."""
 
     header: Any
+    between_pieces: Callable[[], object] = staticmethod(lambda: None)  # where a reader that defers Ctrl-C takes it
 
     @abstractmethod
     def _describe(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any], int]:
@@ -134,7 +159,9 @@ class Source(ABC):
         """An array as (first row, rows). `runs` must be consecutive from row 0."""
         self.require(name, shape, dtype)
         runs = list(spans(0, shape[0], math.prod(shape[1:]) * np.dtype(dtype).itemsize) if runs is None else runs)
-        return zip((low for low, _ in runs), self._read(name, runs), strict=True)
+        for (low, _), piece in zip(runs, self._read(name, runs), strict=True):
+            yield low, piece
+            self.between_pieces()
 
 
 class DictSource(Source):
@@ -190,7 +217,7 @@ class Hdf5Source(Source):
     def _describe(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any], int]:
         dataset = self._archive[name]
         # Filters are code, and links and external storage reach other files; none of them is ever written.
-        if dataset.file != self._archive or dataset.chunks or dataset.external or dataset.is_virtual:
+        if dataset.file.id != self._archive.id or dataset.chunks or dataset.external or dataset.is_virtual:
             raise ValueError(f"its array {name!r} is not stored plainly in the file")
         return dataset.shape, dataset.dtype, min(dataset.id.get_storage_size(), self._size)
 
@@ -222,4 +249,4 @@ def open_file(file: IO[bytes]) -> Iterator[Source]:
     except (OSError, zipfile.BadZipFile) as error:
         raise ValueError(f"it is truncated, or its index is corrupt ({error})") from error
     with archive:
-        yield kind(archive, size)
+        yield kind(weakref.proxy(archive), size)  # so that its finalizers run here, where Ctrl-C is deferred

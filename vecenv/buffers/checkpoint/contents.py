@@ -220,6 +220,8 @@ class Import:
     def _fill_compressed(self, name: str, storage: Storage, count: int) -> None:
         for low, blobs in self._read_ragged(name, count):
             for index, blob in enumerate(blobs, low):
+                if 255 * len(blob) < storage.frame_bytes:  # more than LZ4 can gain
+                    raise ValueError(f"its {name!r} is too short for frames of shape {storage.shape}")
                 if isinstance(storage, Blobs) and storage.compressed:
                     storage.put_blob(index, blob)
                 else:

@@ -23,8 +23,10 @@ from vecenv.buffers.config import Config
 from vecenv.buffers.core import ReplayCore
 from vecenv.buffers.flat import SPARSE
 from vecenv.buffers.limits import RateLimiter
+from vecenv.buffers.ring.rows import Rows
 from vecenv.buffers.samplers import Prioritized, TreeSampler, settings_of
 from vecenv.buffers.stats import Draws
+from vecenv.interrupts import deferred
 from vecenv.layout import Layout
 
 FORMAT, VERSION = "vecenv.ReplayBuffer", 2
@@ -62,7 +64,8 @@ def to_dict(core: ReplayCore) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def from_file(path: str, allow_pickle: bool) -> Iterator[Saved]:
-    with open(path, "rb") as file, explaining(repr(path)), containers.open_file(file) as source:
+    with deferred() as allow, open(path, "rb") as file, explaining(repr(path)), containers.open_file(file) as source:
+        source.between_pieces = allow
         yield Saved(source, allow_pickle)
 
 
@@ -152,6 +155,11 @@ def arguments(options: dict[str, Any]) -> dict[str, Any]:
     return options | {"sampler": sampler and Prioritized(**sampler), "limiter": limiter and RateLimiter(**limiter)}
 
 
+def _ordered(rows: Rows) -> bool:
+    versions = np.concatenate([rows.field["version"][part] for part in rows.stored_slots()])
+    return bool((versions[1:] >= versions[:-1]).all())
+
+
 class Saved:
     """An open checkpoint."""
 
@@ -189,7 +197,8 @@ class Saved:
             self._contents.fill(store, priorities)
             sampler.rng.bit_generator.state = state["rng"]
             rows.version = integer("version", state["version"], -(2**62), 2**62)
-            sampler.set_version(rows.version)
+            rows.ordered = _ordered(rows)
+            sampler.staleness.set_version(rows.version)
             draws = Draws(state["recent"])
             draws.sampled, draws.stale_updates, rows.evicted_uses, rows.evicted_used = (
                 integer(name, state[name], 0) for name in ("sampled", "stale_updates", "evicted_uses", "evicted_used")
@@ -203,8 +212,9 @@ class Saved:
                     core.priorities("its priorities", sampler.priorities[slots], len(slots))
                 sampler.largest, sampler.prioritized_to = number("largest", saved.pop("largest"), 1, 1e300), rows.end
                 sampler.annealing.restore(**saved)
+            codec.fill_bounds(core.config.observations, core.config.actions)
         except BaseException:
             store.close()
             raise
-        with core.lock:
+        with core.lock, deferred():
             core.adopt(store, sampler, draws, counts)

@@ -50,7 +50,7 @@ def action_fields(actions: Layout) -> list[str]:
 
 def opaque(records: np.ndarray) -> np.ndarray:
     """The same records as plain bytes, which NumPy copies whole instead of field by field."""
-    return records.view((np.void, records.itemsize))
+    return records.view(f"V{records.itemsize}")  # given `np.void`, NumPy calls Python and swallows any Ctrl-C there
 
 
 class Rows:
@@ -60,6 +60,7 @@ class Rows:
         self.capacity = capacity
         self.oldest = self.end = self._linked = 0
         self.version = 0
+        self.ordered = True  # False once a row may have been written with a version below an earlier row's
         self.any_drawn = False
         self.evicted_uses = self.evicted_used = 0  # draws of evicted rows, and how many of them had any
         self.record = zeros(capacity, (), record_dtype(stack_shapes, reward_shape))
@@ -96,23 +97,26 @@ class Rows:
         slot, oldest = self.end % self.capacity, self.end + count - self.capacity
         if oldest > self.oldest:
             if self.any_drawn:
-                self._count_uses(slot + count - (oldest - self.oldest), slot + count)
-            self.oldest = oldest
+                self._evict(oldest, self.uses[slot + count - (oldest - self.oldest) : slot + count])
+            else:
+                self.oldest = oldest
         return slice(slot, slot + count)
 
     def evict(self, oldest: int) -> None:
-        for low, high in self.slot_ranges(self.oldest, oldest):
-            self._count_uses(low, high)
-        self.oldest = oldest
+        self._evict(
+            oldest, np.concatenate([self.uses[low:high] for low, high in self.slot_ranges(self.oldest, oldest)])
+        )
 
-    def _count_uses(self, low: int, high: int) -> None:
-        if high - low < 128:  # a list is quicker than two reductions
-            uses = self.uses[low:high].tolist()
-            total, used = sum(uses), high - low - uses.count(0)
+    def _evict(self, oldest: int, uses: np.ndarray) -> None:
+        if len(uses) < 128:  # a list is quicker than two reductions
+            listed = uses.tolist()
+            total, used = sum(listed), len(listed) - listed.count(0)
         else:
-            total, used = int(self.uses[low:high].sum()), int(np.count_nonzero(self.uses[low:high]))
-        self.evicted_uses += total
-        self.evicted_used += used
+            total, used = int(uses.sum()), int(np.count_nonzero(uses))
+        self.oldest, self.evicted_uses, self.evicted_used = oldest, self.evicted_uses + total, self.evicted_used + used
+
+    def stored_slots(self) -> list[slice]:
+        return [slice(low, high) for low, high in self.slot_ranges(self.oldest, self.end)]
 
     def slot_ranges(self, start: int, stop: int) -> list[tuple[int, int]]:
         """The slots of a range of ids: one run, or two where it wraps."""

@@ -1,6 +1,8 @@
-"""Stored infos and extras: columns that appear when their key first does."""
+"""Stored infos and extras: columns that appear when their key first does, and go when it is long gone."""
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -9,6 +11,8 @@ from vecenv.buffers.memory import zeros
 from vecenv.buffers.values import blank, detached
 from vecenv.layout import path_name
 
+_KEPT = 64  # columns; up to this many, a key that is only rare stays in every batch
+
 
 class SparseColumns:
     """A table of `size` rows. What lies under a false mask is left over from older rows, and is blanked on reading."""
@@ -16,6 +20,7 @@ class SparseColumns:
     def __init__(self, size: int) -> None:
         self.size = size
         self.columns: Flat = {}
+        self._prune_at = _KEPT
 
     @property
     def nbytes(self) -> int:
@@ -30,8 +35,10 @@ class SparseColumns:
                     f"{held.shape[1:]}; keep the shape, or use another key"
                 )
 
-    def admit(self, flat: Flat) -> Flat:
+    def admit(self, flat: Flat, in_use: Callable[[], list[slice]] = lambda: [slice(None)]) -> Flat:
         """Add or widen columns to hold `flat`, and return it in the form that `write` takes."""
+        if len(self.columns) > self._prune_at:
+            self._prune(flat, in_use())
         fitted = flat
         for key, (values, mask) in flat.items():
             if key not in self.columns:
@@ -42,6 +49,12 @@ class SparseColumns:
                 self.columns[key] = held, present
                 fitted = {**fitted, key: (values, mask)}
         return fitted
+
+    def _prune(self, coming: Flat, in_use: list[slice]) -> None:
+        for key, (_, mask) in reversed(list(self.columns.items())):  # a dict's keys go before the dict does
+            if key not in coming and not any(mask[part].any() for part in in_use):
+                del self.columns[key]
+        self._prune_at = max(_KEPT, 2 * len(self.columns))
 
     def write(self, where: slice | np.ndarray, flat: Flat) -> None:
         for key, (values, mask) in self.columns.items():

@@ -21,6 +21,7 @@ from vecenv import system
 from vecenv.arguments import require
 from vecenv.buffers.memory import Block, extended, zeros
 from vecenv.buffers.values import detached
+from vecenv.interrupts import deferred
 
 SMALLEST_COMPRESSED = 128  # bytes; a smaller frame would gain less than a bytes object costs
 BLOB_OVERHEAD = sys.getsizeof(b"") + 15  # with the allocator's rounding
@@ -168,8 +169,9 @@ class OnDisk(Blobs):
         self._extents = zeros(size, (2,), np.int64)  # offset and length
         self._vacant: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by the room at each
         self._owner = os.getpid()
-        self._file, self._path = tempfile.mkstemp(".frames", "vecenv-", folder)
-        self._delete = weakref.finalize(self, _delete, self._file, self._path, self._owner)
+        with deferred():
+            self._file, self._path = tempfile.mkstemp(".frames", "vecenv-", folder)
+            self._delete = weakref.finalize(self, _delete, self._file, self._path, self._owner)
 
     @property
     def nbytes(self) -> int:

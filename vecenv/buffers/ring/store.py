@@ -18,6 +18,7 @@ from vecenv.buffers.ring.rows import MID_EPISODE, Rows, opaque
 from vecenv.buffers.ring.steps import Envs, Steps
 from vecenv.buffers.ring.streams import Streams
 from vecenv.buffers.values import equal_rows
+from vecenv.interrupts import deferred
 from vecenv.layout import Layout
 
 Leaving = Callable[[np.ndarray], object] | None  # is told the ids of rows that are about to be evicted
@@ -71,11 +72,12 @@ class Store:
         streams.starting = True
         for name, value in (*frames.items(), ("first", True), ("env_id", env_ids)):
             streams.field[name][places] = value
-        if mid_episode is not None:
-            streams.field["previous"][places] = np.where(mid_episode, MID_EPISODE, streams.field["previous"][places])
         if info or streams.info.columns:
             streams.info.write(places, streams.info.admit(info))
-        streams.open.update(listed)
+        started = set(listed)
+        if mid_episode is not None:
+            streams.field["previous"][places] = np.where(mid_episode, MID_EPISODE, streams.field["previous"][places])
+        streams.open |= started
 
     def resume(self, streams: Streams) -> None:
         """After a load, let `add` recognise the rest of an unfinished episode, so as not to take it for a whole one."""
@@ -195,7 +197,8 @@ class Store:
                 pool.reserve(rows.capacity)
         infos, next_infos, extras = rows.sparse
         if any(flats) or infos.columns or next_infos.columns or extras.columns:
-            flats = infos.admit(flats[0]), next_infos.admit(flats[1]), extras.admit(flats[2])
+            in_use = rows.stored_slots
+            flats = infos.admit(flats[0], in_use), next_infos.admit(flats[1], in_use), extras.admit(flats[2], in_use)
         else:
             flats = ()
         if leaving is None and rows.end % rows.capacity + count <= rows.capacity:
@@ -221,8 +224,8 @@ class Store:
             pool.discard_unused()
 
     def close(self) -> None:
-        for pool in self.pools:
-            for storage in pool.storages:
+        with deferred():
+            for storage in (storage for pool in self.pools for storage in pool.storages):
                 storage.close()
 
 

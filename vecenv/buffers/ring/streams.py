@@ -81,13 +81,15 @@ class Streams:
     def cut(self, listed: Sequence[int] | None = None) -> None:
         """End these envs' segments (None: all), so that nothing links their next rows to their last."""
         self.steady = None
+        # No call parts closing a stream from unlinking it, and so no interrupt does.
         if listed is None:
-            self.open.clear()
+            self.open &= set()
             self.field["previous"][:] = -1
         elif listed:
-            self.open.difference_update(listed)
             self.enrol(listed)
-            self.field["previous"][self.places(np.array(listed, np.int64), listed)] = -1
+            places = self.places(np.array(listed, np.int64), listed)
+            self.open -= set(listed)
+            self.field["previous"][places] = -1
 
     def pinned(self, field: str) -> np.ndarray:
         """The frames of one pool that open streams will start from."""

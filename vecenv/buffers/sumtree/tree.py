@@ -64,6 +64,9 @@ class SumTree:
     def lowest(self) -> float:
         return float(self._lows.item(-FAN_OUT))
 
+    def total_of(self, cover: Cover) -> float:
+        return float(sum(self.sums[self._starts[level] + nodes].sum() for level, nodes in cover))
+
     def assign(self, slots: np.ndarray, masses: np.ndarray) -> None:
         self.count += self._kernels.assign(self.sums, self._lows, self._starts, slots, masses)
 

@@ -19,6 +19,8 @@ from vecenv.buffers.checkpoint import containers
 from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.config import Config
 from vecenv.integrations.ray.fleet import Fleet
+from vecenv.integrations.ray.shard import shapes_of
+from vecenv.interrupts import deferred
 
 FORMAT = "vecenv.ShardedReplay"
 _PIECE_BYTES = 8 << 20
@@ -56,7 +58,7 @@ class Archive:
         self.explaining = functools.partial(checkpoint.explaining, repr(path))
         self._allow_pickle = allow_pickle
         file = files.enter_context(open(path, "rb"))  # noqa: SIM115
-        with self.explaining():
+        with deferred(), self.explaining():  # h5py would swallow Ctrl-C
             self._source = files.enter_context(containers.open_file(file))
             header = self._source.header
             try:
@@ -73,9 +75,10 @@ class Archive:
     def restore(self, fleet: Fleet, index: int, config: Config) -> Any:
         """Send a shard its bytes, and return the call that loads them."""
         pieces = self._source.read(f"shards/{index}", (self.sizes[index] or 0,), np.uint8)
+        unsaved = config.directory, config.on_evict
         while True:
-            with self.explaining():
+            with deferred(), self.explaining():
                 piece = next(pieces, None)
             if piece is None:
-                return fleet.call(index, "restore", config, self.senders, self._allow_pickle)
+                return fleet.call(index, "restore", *unsaved, shapes_of(config), self.senders, self._allow_pickle)
             fleet.result(index, fleet.call(index, "write", piece[1], config.directory))

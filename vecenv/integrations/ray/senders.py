@@ -9,6 +9,7 @@ even a single env fills all the shards.
 from __future__ import annotations
 
 import os
+import threading
 import time
 import warnings
 import weakref
@@ -53,6 +54,7 @@ class Sender:
     def __init__(self, fleet: Fleet, gate: SharedGate | None, config: Config, chunk_size: int) -> None:
         self.fleet, self.sink = fleet, ChunkSink(config, chunk_size)
         self._gate, self._config, self._chunk_size = gate, config, chunk_size
+        self._delivering = threading.Lock()  # not the sink's, which a fork waits for
         self._number: int | None = None
         self._turn = 0  # counts segments, to give each the next shard
         self._routes: dict[int, int] = {}  # env id -> the shard that holds its open segment
@@ -71,7 +73,7 @@ class Sender:
     def deliver(self, batch: Batch, priority: Any) -> np.ndarray:
         """Send a batch, wait until it is stored, and return its ids: -1 where a row was lost with its shard."""
         core, config = self.sink.core, self._config
-        with core.lock:
+        with self._delivering:
             self.fleet.live()
             if (steps := core.validator.batch(batch)) is None:
                 return np.empty(0, np.int64)

@@ -158,16 +158,22 @@ class Shard:
         self._file.write(piece.data)
         self._file.flush()
 
-    def restore(self, config: Config, senders: int, allow_pickle: bool) -> None:
+    def restore(
+        self, directory: str | None, on_evict: OnEvict, shapes: list[Any], senders: int, allow_pickle: bool
+    ) -> None:
         try:
             self.buffer = ReplayBuffer.load(
                 cast(IO[bytes], self._file).name,
-                directory=config.directory,
-                on_evict=self._evictor(config.on_evict),
+                directory=directory,
+                on_evict=self._evictor(on_evict),
                 allow_pickle=allow_pickle,
             )
         finally:
             self.discard()
+        if shapes_of(self._core.config) != shapes:
+            raise ValueError(
+                f"the checkpoint is damaged: its header declares the leaves {shapes}, which this shard lacks"
+            )
         self._senders = senders
         self._core.streams.cut()  # no sender outlives a load
 
@@ -182,6 +188,10 @@ class Shard:
             self.buffer.close()
 
 
+def shapes_of(config: Config) -> list[Any]:
+    return [(leaf.name, leaf.shape, leaf.dtype) for leaf in (*config.observations.leaves, *config.actions.leaves)]
+
+
 def _renumbered(batch: Batch, index: int, count: int) -> Batch:
     batch.id = batch.id * count + index
     if batch.step_id is not None:
@@ -190,4 +200,5 @@ def _renumbered(batch: Batch, index: int, count: int) -> Batch:
 
 
 def _report(on_evict: Callable[[Batch], object], index: int, count: int, batch: Batch) -> None:
-    on_evict(_renumbered(batch, index, count))
+    """The batch is left as it is, since it is offered again after a failure."""
+    on_evict(_renumbered(replace(batch), index, count))

@@ -1,0 +1,72 @@
+"""Buffers in forked children, such as a DataLoader's workers."""
+
+import multiprocessing
+import threading
+
+import pytest
+
+from tests.buffers.support import CHOICE, POINT, filled, step, steps
+from vecenv import Prioritized, ReplayBuffer, RolloutBuffer
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+
+
+def forked(function):
+    context = multiprocessing.get_context("fork")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=lambda: theirs.send(function()))
+    child.start()
+    try:
+        assert ours.poll(20), "the child hangs"
+        return ours.recv()
+    finally:
+        child.kill()
+        child.join()
+
+
+def drawing(kind, seed):
+    if kind == "rollout":
+        buffer = RolloutBuffer(POINT, CHOICE, seed=seed)
+        buffer.extend(steps(999))
+        return lambda: tuple(next(buffer.minibatches(100)).id.tolist())
+    buffer = filled(999, seed=seed, sampler=Prioritized() if kind == "prioritized" else None)
+    if kind == "loaded":
+        buffer.load_state_dict(buffer.state_dict())
+    buffer.can_sample()  # so that no child has to load numba
+    return lambda: tuple(buffer.sample(9).id.tolist())
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("kind", ["uniform", "prioritized", "loaded", "rollout"])
+def test_each_copy_has_draws_of_its_own_which_a_seed_repeats(kind, seed):
+    def run():
+        draw = drawing(kind, seed)
+        return [forked(draw), forked(draw), draw()]
+
+    first = run()
+    assert len(set(first)) == 3
+    assert seed is None or (run() == first and drawing(kind, seed)() == first[-1])
+
+
+def test_a_fork_waits_for_another_threads_add():
+    entered, forking, other = threading.Event(), threading.Event(), filled(2)
+
+    class Slow:
+        def __deepcopy__(self, memo):
+            if len(copies) == 1:  # the first copy is made before the lock is taken
+                entered.set()
+                forking.wait(20)
+                threading.Event().wait(0.1)
+                other.sample(1)  # this needs a lock that the fork takes too
+            copies.append(1)
+            return self
+
+    copies, left = [], []
+    buffer = ReplayBuffer(1, POINT, CHOICE, on_evict=left.append)
+    buffer.add(*step(0), extras={"slow": [Slow()]})
+    thread = threading.Thread(target=buffer.add, args=step(1))  # it copies the row that it evicts
+    thread.start()
+    assert entered.wait(20)
+    forking.set()
+    assert forked(lambda: buffer.get(buffer.ids()).action.tolist()) == [1]
+    thread.join()
