@@ -98,18 +98,19 @@ class Driver:
 
     def advance(self) -> None:
         """Collect until the goal is reached or halted. After a halt, another call goes on."""
-        recorder = self._recorder
+        recorder, finishing = self._recorder, False
         try:
             recorder.flush()
             if self._needs_reset:
                 self.reset()
             self._fresh = False
             self._run_lockstep() if self._wait_num is None else self._run_first_ready()
+            finishing = True
             recorder.finish()
             # Envs past their share are in episodes whose start was not stored.
             self._needs_reset = self._episodic and not self._tally.owed.any()
         except BaseException as error:
-            if self._episodic or not (isinstance(error, RateLimited) and recorder.unstored):
+            if self._episodic or not (isinstance(error, RateLimited) and (recorder.unstored or finishing)):
                 self._needs_reset = True  # the envs may have taken a step that was never seen here
             recorder.after_error(keep=isinstance(error, RateLimited))
             raise

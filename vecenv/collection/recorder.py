@@ -54,7 +54,7 @@ class Recorder:
             self.unstored.popleft()
 
     def finish(self) -> None:
-        if hasattr(self.writer, "flush"):  # one that sends chunks elsewhere
+        if hasattr(self.writer, "flush"):  # chunks on their way elsewhere, or rows that `on_evict` has refused
             self.writer.flush()
 
     def after_error(self, keep: bool) -> None:

@@ -17,7 +17,8 @@ import cloudpickle
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.layout import Layout, object_array
+from vecenv.buffers.config import Config
+from vecenv.layout import object_array
 from vecenv.machine import available_memory
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
@@ -49,10 +50,11 @@ def _box(low: Any, high: Any, shape: tuple[int, ...], dtype: str) -> spaces.Box:
     return box
 
 
-def fill_bounds(*layouts: Layout) -> None:
+def fill_bounds(config: Config) -> None:
     """Give decoded Boxes the writable bounds that any other has."""
-    for box in (leaf.space for layout in layouts for leaf in layout.leaves if type(leaf.space) is spaces.Box):
-        if not box.low.flags.writeable:
+    leaves = *config.observations.leaves, *config.actions.leaves
+    for box in (config.reward_space, *(leaf.space for leaf in leaves)):
+        if type(box) is spaces.Box and not box.low.flags.writeable:
             vars(box).update({name: np.array(getattr(box, name), order="C") for name in _BOUNDS})
 
 

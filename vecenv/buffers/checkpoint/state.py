@@ -212,7 +212,7 @@ class Saved:
                     core.priorities("its priorities", sampler.priorities[slots], len(slots))
                 sampler.largest, sampler.prioritized_to = number("largest", saved.pop("largest"), 1, 1e300), rows.end
                 sampler.annealing.restore(**saved)
-            codec.fill_bounds(core.config.observations, core.config.actions)
+            codec.fill_bounds(core.config)
         except BaseException:
             store.close()
             raise

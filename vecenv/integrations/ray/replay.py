@@ -18,8 +18,8 @@ from gymnasium import spaces
 
 from vecenv.arguments import integer, number
 from vecenv.buffers import Batch, Prioritized, ReplayBuffer
-from vecenv.buffers.checkpoint.state import pickle_notice
 from vecenv.buffers.checkpoint.codec import fill_bounds
+from vecenv.buffers.checkpoint.state import pickle_notice
 from vecenv.buffers.config import Config, OnEvict, Path
 from vecenv.buffers.ring.reading import GAMMA
 from vecenv.buffers.samplers import Annealing, checked_priorities
@@ -258,7 +258,7 @@ class ShardedReplay:
                         calls.append((index, saved.restore(fleet, index, own)))
                 for index, call in calls:
                     fleet.result(index, call, patient=True)
-                fill_bounds(self._config.observations, self._config.actions)
+                fill_bounds(self._config)
         return self
 
     def close(self) -> None:
