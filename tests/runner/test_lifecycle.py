@@ -2,8 +2,10 @@
 
 import gc
 import json
+import multiprocessing.resource_tracker
 import os
 import signal
+import subprocess
 import threading
 import time
 from functools import partial
@@ -53,6 +55,45 @@ def test_a_failed_constructor_leaves_nothing(name):
     with pytest.raises(ZeroDivisionError):
         BACKENDS[name]([partial(Parent, 0), partial(Faulty, 1, "construct", "raise")], num_workers=1)
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+def hide_processes(env):
+    """A child with a session and an environment of its own, a daemon that is the same, and one that only forked."""
+    pids = [subprocess.Popen(["sleep", "600"], start_new_session=True, env={}).pid]
+    daemon = "sleep 600 >/dev/null 2>&1 & echo $!"
+    pids.append(int(subprocess.check_output(daemon, shell=True, start_new_session=True, env={})))
+    read, write = os.pipe()
+    if os.fork() == 0:
+        os.setsid()
+        if pid := os.fork():
+            os.write(write, b"%d" % pid)
+        else:
+            time.sleep(600)
+        os._exit(0)
+    return [*pids, int(os.read(read, 20))]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("context", [None, "fork", "spawn", "forkserver"])
+def test_hidden_offspring_end_after_a_close_or_a_crash(build, context):
+    envs = build("shmem", counters([9, 9]), context=context)
+    first, second = envs.call("run", hide_processes)
+    assert all(map(alive, first + second))
+    with pytest.raises(vecenv.WorkerDied):
+        envs.call_at([0], "run", lambda env: os._exit(1))
+    assert not any(map(alive, first)) and all(map(alive, second))
+    envs.close()
+    assert not any(map(alive, second))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+def test_three_descriptors_for_each_worker(build, context):
+    multiprocessing.resource_tracker.ensure_running()  # which spawn would start, once for the whole process
+    gc.collect()
+    before = psutil.Process().num_fds()
+    build("shmem", counters([9]), context=context)
+    assert psutil.Process().num_fds() - before == 3 + 3
 
 
 def test_close_lets_envs_close(build, backend, tmp_path):

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -149,6 +150,22 @@ def test_a_rebuild_that_hangs_is_bounded(build, tmp_path, monkeypatch):
     envs.reset()
     with pytest.raises(vecenv.EnvTimeout, match="env 0, in construct(?s:.*)in factory"):
         envs.step([0])
+
+
+@pytest.mark.filterwarnings("ignore:restarting", "ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("context", [None, "fork", "forkserver"])
+def test_a_new_worker_starts_as_the_first_did(build, monkeypatch, tmp_path, context):
+    def surroundings(env):
+        return os.getcwd(), os.environ.get("LEVEL"), os.environ.get("LATER"), sys.path, sys.argv
+
+    monkeypatch.setenv("LEVEL", "first")
+    envs = build("shmem", counters([9]), max_restarts=1, context=context)
+    [before] = envs.call("run", surroundings)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("LEVEL", "second"), monkeypatch.setenv("LATER", "1")
+    monkeypatch.syspath_prepend(tmp_path), monkeypatch.setattr(sys, "argv", ["other"])
+    kill_first_worker(envs)
+    assert envs.call("run", surroundings) == (before,) and before[1] == "first"
 
 
 def test_the_usual_step_after_a_fatal_call_is_not_given_the_rebuilds_reply(build):

@@ -1,22 +1,17 @@
 """The one interface to the operating system. No other module makes a call that differs between systems."""
 
+from vecenv.system.clock import Countdown
+from vecenv.system.guard import Guard
 from vecenv.system.posix import (
     ORDERED_STORES,
-    Guard,
     Poller,
     allowed_cores,
     anonymous_file,
-    ask_for_stack,
     at_fork,
-    become_worker,
     close_on_fork,
     copy_access,
     core_finder,
-    describe_exit,
     grow_pages,
-    inheritable,
-    launch,
-    leave_parent,
     map_shared,
     move_to_core,
     private_pages,
@@ -27,9 +22,19 @@ from vecenv.system.posix import (
     write_at,
     yield_core,
 )
+from vecenv.system.processes import (
+    ask_for_stack,
+    become_worker,
+    describe_exit,
+    drop_sentinels,
+    inheritable,
+    launch,
+    leave_parent,
+)
 
 __all__ = [
     "ORDERED_STORES",
+    "Countdown",
     "Guard",
     "Poller",
     "allowed_cores",
@@ -41,6 +46,7 @@ __all__ = [
     "copy_access",
     "core_finder",
     "describe_exit",
+    "drop_sentinels",
     "grow_pages",
     "inheritable",
     "launch",

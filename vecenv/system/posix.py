@@ -1,32 +1,27 @@
-"""The interface on Linux and macOS."""
+"""Memory, sockets, cores and forks on Linux and macOS."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
 import mmap
 import os
 import platform
 import select
-import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from multiprocessing import heap, reduction
+from collections.abc import Callable
+from multiprocessing import heap
 from typing import Any
-
-import psutil
-
-from vecenv.system import reaper
 
 # Mailboxes need memory barriers, which Python lacks. x86 keeps stores in order, and there a lock is a full fence.
 ORDERED_STORES = platform.machine() in ("x86_64", "AMD64")
 
 # Memory and files
+
+_MFD_CLOEXEC = 1
 
 
 def private_pages(size: int) -> mmap.mmap:
@@ -70,8 +65,11 @@ def write_at(fd: int, data: Any, offset: int) -> int:
 
 def anonymous_file() -> int:
     """An empty file that goes away with its last descriptor. On Linux it is memory, whatever the size of /dev/shm."""
-    if hasattr(os, "memfd_create"):
-        return _past_stdio(os.memfd_create("vecenv"))
+    # libc's, since a Python that was built for an older one, as conda-forge's is, lacks os.memfd_create.
+    if create := getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None):
+        if (fd := create(b"vecenv", _MFD_CLOEXEC)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return _past_stdio(fd)
     with tempfile.TemporaryFile() as file:
         return _past_stdio(os.dup(file.fileno()))
 
@@ -171,110 +169,3 @@ def _close_ends() -> None:
 
 
 at_fork(after_in_child=_close_ends)
-
-
-# Worker processes
-
-# Simulators and X servers use SIGUSR1 and SIGUSR2 themselves.
-_DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
-_HINTS = {
-    signal.SIGSEGV: ", a crash in native code",
-    signal.SIGKILL: ", often the kernel's answer to running out of memory (see dmesg)",
-}
-
-
-def launch(module: str, fds: Sequence[int], environment: Mapping[str, str], path: Sequence[str]) -> Any:
-    """A fresh interpreter that imports from `path` and runs `module.main(*fds)`. A descriptor of -1 stays so."""
-    # A process group of its own keeps Ctrl-C away and gathers the envs' children. A session would too, but Linux
-    # schedules sessions as separate groups, between which a yield does nothing.
-    boot = f"import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[1:]; from {module} import main; main(*{[*fds]})"
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    return subprocess.Popen(
-        [sys.executable, *flags, "-c", boot, *path],
-        stdin=subprocess.DEVNULL,
-        pass_fds=[fd for fd in fds if fd >= 0],
-        env={**os.environ, **environment},
-    )
-
-
-def inheritable(fd: int) -> int:
-    """The descriptor, fit to stand among a `multiprocessing.Process`'s arguments."""
-    return _Inherited(fd) if fd >= 0 else fd
-
-
-class _Inherited(int):
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _detach, (reduction.DupFd(int(self)),)
-
-
-def _detach(duplicate: Any) -> int:
-    return int(duplicate.detach())
-
-
-def leave_parent() -> None:
-    """In a `multiprocessing` child: become like one from `launch`, with none of the parent's signal handling."""
-    os.setpgid(0, 0)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)
-
-
-def become_worker(fds: Iterable[int], dump_fd: int) -> None:
-    """Keep these descriptors from the envs' children, and write stacks to `dump_fd` on a crash or when asked."""
-    # Ctrl-C is the parent's to handle. A handler, since envs' own children would inherit SIG_IGN.
-    signal.signal(signal.SIGINT, lambda number, stack: None)
-    signal.signal(signal.SIGTTOU, signal.SIG_IGN)  # this is a background process group, and envs may print
-    for fd in fds:
-        if fd >= 0:
-            os.set_inheritable(fd, False)
-    faulthandler.enable(dump_fd)
-    faulthandler.register(_DUMP_SIGNAL, dump_fd)
-
-
-def ask_for_stack(pid: int) -> None:
-    """Have a worker write its stack. Its signal handler does that without the GIL."""
-    with contextlib.suppress(ProcessLookupError):
-        os.kill(pid, _DUMP_SIGNAL)
-
-
-def describe_exit(code: int) -> str:
-    """How a process ended, to follow its name."""
-    if code >= 0:
-        return f"exited with exit code {code}"
-    name = {number.value: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
-    return f"was killed by {name}{_HINTS.get(-code, '')}"  # type: ignore[call-overload]
-
-
-class Guard:
-    """Ends workers with all that they started: when asked, or from a process of its own if this one dies."""
-
-    def __init__(self, path: Sequence[str]) -> None:
-        self._watched: dict[int, tuple[psutil.Process, str]] = {}
-        command = [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid()), *path]
-        self._process: Any = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0, start_new_session=True
-        )
-        close_on_fork(self._process.stdin)
-
-    def watch(self, pid: int, tag: str) -> None:
-        """`tag` names a variable in the worker's environment, by which its offspring are known."""
-        self._watched[pid] = (psutil.Process(pid), tag)
-        self._tell(f"+{pid} {tag}")
-
-    def end(self, pids: Iterable[int]) -> None:
-        """End these workers now. One that was ended before is passed over."""
-        workers = {pid: self._watched[pid] for pid in pids if pid in self._watched}
-        # The pid of a worker that has been reaped may be another process's by now. Its tag is then all that is matched.
-        reused = {pid for pid, (process, _) in workers.items() if not process.is_running() and psutil.pid_exists(pid)}
-        reaper.sweep({-pid if pid in reused else pid: tag for pid, (_, tag) in workers.items()})
-        for pid, (_, tag) in workers.items():
-            del self._watched[pid]
-            self._tell(f"-{pid} {tag}")
-
-    def stop(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._process.stdin.close()
-
-    def _tell(self, line: str) -> None:
-        with contextlib.suppress(BrokenPipeError):  # someone killed the guard; the runner works without it
-            self._process.stdin.write(f"{line}\n".encode())

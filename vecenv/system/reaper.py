@@ -1,20 +1,37 @@
 """Ends workers and every process that they started.
 
-Run as a script, it is the small process that does so when the parent dies: a worker stuck in C code cannot. The parent
+`guard` is the small process that does so when the parent dies: a worker stuck in C code cannot. The parent
 writes "+pid tag" and "-pid tag" lines to its standard input. It imports next to nothing until it is needed.
 """
 
 from __future__ import annotations
 
 import os
+import resource
 import select
-import sys
 import time
 
 # After its parent's death, a worker has this long to close its envs.
 ORPHAN_GRACE = 2.0
 # Between SIGTERM and SIGKILL, and again after SIGKILL.
 SIGNAL_GRACE = 0.5
+# Linux has not enforced this limit since 2.4, but hands it down through every fork, exec and setsid.
+_RLIMIT_LOCKS = 10
+
+
+def brand(pid: int, tag: str) -> None:
+    """On Linux, mark a worker in a way that all its offspring keep, whatever their session and environment."""
+    if limits := _limits(pid):
+        _attempt(resource.prlimit, pid, _RLIMIT_LOCKS, (_brand_of(tag), limits[1]))
+
+
+def _brand_of(tag: str) -> int:
+    """A tag ends in random hex digits."""
+    return 1 << 60 | int(tag[-15:], 16)
+
+
+def _limits(pid: int) -> tuple[int, int] | None:
+    return _attempt(resource.prlimit, pid, _RLIMIT_LOCKS) if hasattr(resource, "prlimit") else None
 
 
 def sweep(workers: dict[int, str]) -> None:
@@ -29,14 +46,20 @@ def sweep(workers: dict[int, str]) -> None:
 
 
 def _family(workers: dict[int, str]) -> list:  # type: ignore[type-arg]
-    """A worker leads a process group. What leaves the group keeps the tag in its environment, or is a descendant."""
+    """A worker leads a process group. What leaves the group keeps the brand or the tag, or is a descendant."""
     import psutil
 
     tags, family = set(workers.values()), set()
+    brands = set(map(_brand_of, tags))
+
+    def marked(process: psutil.Process) -> bool:
+        limits = _limits(process.pid)
+        return bool((limits and limits[0] in brands) or tags & set(_attempt(process.environ) or ()))
+
     for pid in psutil.pids():
         group = _attempt(os.getpgid, pid)
         process = _attempt(psutil.Process, pid) if group and pid != os.getpid() else None
-        if process and (pid in workers or group in workers or tags & set(_attempt(process.environ) or ())):
+        if process and (pid in workers or group in workers or marked(process)):
             family.add(process)
     family = set(filter(_running, family))
     pids = {process.pid for process in family}
@@ -63,11 +86,11 @@ def _attempt(function, *args):  # type: ignore[no-untyped-def]
 
     try:
         return function(*args)
-    except (psutil.Error, OSError):
+    except (psutil.Error, OSError, ValueError, SystemError):  # the last is psutil's for some environments on macOS
         return None
 
 
-def _guard(parent: int) -> None:
+def guard(parent: int) -> None:
     lines = b""
     # The pipe's end is the quick sign. A fork made in C can hold the pipe open, so the parent's pid is the sure one.
     while os.getppid() == parent or select.select([0], [], [], 0)[0]:
@@ -87,8 +110,3 @@ def _guard(parent: int) -> None:
 
     _wait([process for pid in workers if (process := _attempt(psutil.Process, pid))], ORPHAN_GRACE)
     sweep(workers)
-
-
-if __name__ == "__main__":
-    sys.path += sys.argv[2:]
-    _guard(int(sys.argv[1]))

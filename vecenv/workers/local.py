@@ -59,7 +59,9 @@ class LocalWorker(Worker):
 
     def close(self) -> list[Failure]:
         """The group is let go, since it has views of a block that may be shared."""
-        return vars(self).pop("group").close() if "group" in vars(self) else []
+        failures = self.group.close() if "group" in vars(self) else []
+        vars(self).pop("group", None)  # last, so that a second call closes the envs that an interrupted one left
+        return failures
 
 
 class LocalBackend(Backend):

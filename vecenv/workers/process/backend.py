@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from vecenv import system
+from vecenv import interrupts, system
 from vecenv.machine import available_memory, describe_bytes, usable_cores
 from vecenv.workers.base import Backend, Report, Worker
 from vecenv.workers.local import LocalWorker
@@ -36,7 +36,8 @@ class ProcessBackend(Backend):
     def start(self) -> None:
         if self.shares_memory:
             # Workers inherit the file while it is empty. It gets its size once they have reported their spaces.
-            self._block_fd = system.anonymous_file()
+            with interrupts.deferred():
+                self._block_fd = system.anonymous_file()
         cores = usable_cores()
         slices = self.split(cores)
         if 2 * len(slices) > cores:

@@ -22,6 +22,7 @@ from vecenv.packing import unpack
 from vecenv.workers.env_group import EnvGroup
 from vecenv.workers.failures import Failure
 from vecenv.workers.process.channel import EMPTY, Channel, frame
+from vecenv.workers.process.origin import Origin
 from vecenv.workers.process.placement import core_finder
 from vecenv.workers.process.status import BEGUN, StatusFile
 from vecenv.workers.process.waiting import Waiter
@@ -47,10 +48,10 @@ def main(channel_fd: int, status_fd: int, block_fd: int) -> None:
     _run(channel_fd, status_fd, block_fd, None)
 
 
-def main_in_context(fds: list[Any], environment: dict[str, str], threads: int | None, factories: Any) -> None:
+def main_in_context(fds: list[Any], origin: Origin, threads: int | None, factories: Any) -> None:
     """The entry of a `multiprocessing` child, which has loaded NumPy and may have a copy of the parent's state."""
     system.leave_parent()
-    os.environ.update(environment)
+    origin.adopt()
     if threads is not None:
         threadpoolctl.threadpool_limits(threads)
         if "torch" in sys.modules:

@@ -12,25 +12,25 @@ from typing import Any
 
 import psutil
 
-from vecenv import system
+from vecenv import interrupts, system
 from vecenv.errors import EnvTimeout, WorkerDied, name_envs
 from vecenv.workers.options import Options
 from vecenv.workers.process import child
 from vecenv.workers.process.channel import Channel
+from vecenv.workers.process.origin import Origin
 from vecenv.workers.process.status import BEGUN, DOING, StatusFile
 from vecenv.workers.protocol import read_mark
-from vecenv.workers.shipping import import_path
 
 # Seconds that a process which has been killed gets to be gone.
 _EXIT_GRACE = 0.5
 
 
 class Child:
-    def __init__(self, ids: range, options: Options, block_fd: int, inherited: Any) -> None:
+    def __init__(self, ids: range, options: Options, origin: Origin, block_fd: int, inherited: Any) -> None:
         """`inherited` is the group's factories under fork, which needs no pickle of them."""
         self.ids, self._timeout = ids, options.env_timeout
         self.tag = f"VECENV_WORKER_{secrets.token_hex(8)}"
-        self._seen: tuple[Any, float] = (None, 0.0)  # the last status read, and when it was first read
+        self._seen: tuple[Any, Any] = (None, None)  # the last status read, and a countdown from when it was first read
         with contextlib.ExitStack() as undo:
             self.status = StatusFile.create()
             undo.callback(self.status.close)
@@ -39,36 +39,39 @@ class Child:
                 self.channel = Channel(undo.enter_context(ours), self.status.to_worker, self.status.to_parent)
                 undo.callback(self.channel.unmap)
                 system.close_on_fork(self.channel)
-                self._launch([theirs.fileno(), self.status.fd, block_fd], options, inherited)
+                self._launch([theirs.fileno(), self.status.fd, block_fd], options, origin, inherited)
             undo.pop_all()
         self.pid: int = self._process.pid
         self._identity = psutil.Process(self.pid)
         self._released = False
 
-    def _launch(self, fds: list[int], options: Options, inherited: Any) -> None:
+    def _launch(self, fds: list[int], options: Options, origin: Origin, inherited: Any) -> None:
         threads = options.worker_threads
-        environment = {self.tag: "1"} | ({} if threads is None else dict.fromkeys(child.THREAD_VARIABLES, str(threads)))
+        limits = {} if threads is None else dict.fromkeys(child.THREAD_VARIABLES, str(threads))
+        origin = origin.for_worker({self.tag: "1"} | limits)
         self._process: Any
         if options.context is None:
-            self._process = system.launch(child.__name__, fds, environment, import_path())
+            self._process = system.launch(child.__name__, fds, origin.environment, origin.path, origin.folder)
             return
         context: Any = multiprocessing.get_context(options.context)
-        args = ([*map(system.inheritable, fds)], environment, threads, inherited)
+        args = ([*map(system.inheritable, fds)], origin, threads, inherited)
         # Not a daemon, since those may not start processes of their own.
         self._process = context.Process(target=child.main_in_context, args=args, daemon=False)
         self._process.start()
+        system.drop_sentinels(self._process)
 
     def exit_code(self) -> int | None:
         if self._released:
             return 0
         process = self._process
-        code: int | None = process.poll() if isinstance(process, subprocess.Popen) else process.exitcode
+        with interrupts.deferred():  # either would lose the code for good, if cut short
+            code: int | None = process.poll() if isinstance(process, subprocess.Popen) else process.exitcode
         return code
 
-    def wait(self, deadline: float) -> bool:
+    def wait(self, countdown: system.Countdown) -> bool:
         # Polled: an env's own child may hold open whatever descriptor would signal the exit.
         while self.exit_code() is None:
-            if time.monotonic() >= deadline:
+            if countdown.over():
                 return False
             time.sleep(0.002)
         return True
@@ -85,7 +88,7 @@ class Child:
 
     def death(self) -> WorkerDied:
         """The error for a worker that has exited, or whose channel has closed."""
-        self.wait(time.monotonic() + _EXIT_GRACE)
+        self.wait(system.Countdown(_EXIT_GRACE))
         code = self.exit_code()
         how = "closed its channel" if code is None else system.describe_exit(code)
         ids, phase = self.doing()
@@ -100,13 +103,13 @@ class Child:
         """
         if self._timeout is None:
             return
-        status, now = self.status.words.tolist(), time.monotonic()
+        status = self.status.words.tolist()
         if status != self._seen[0]:
-            self._seen = (status, now)
-        if now - self._seen[1] <= self._timeout:
+            self._seen = (status, system.Countdown(self._timeout))
+        if not self._seen[1].over():
             return
         ids, phase = self.doing()
-        if phase == "idle" or (phase == "construct" and now - self._seen[1] <= self._timeout + rebuild_grace):
+        if phase == "idle" or (phase == "construct" and not self._seen[1].over(rebuild_grace)):
             if self._identity.status() != psutil.STATUS_STOPPED:
                 return
             raise EnvTimeout(f"{name_envs(ids)}, {phase}: worker process {self.pid} is stopped by a signal", ids, phase)
@@ -134,7 +137,7 @@ class Child:
         """Free what the parent holds of a worker that the guard has ended."""
         if self._released:
             return
-        exited, self._released = self.wait(time.monotonic() + _EXIT_GRACE), True
+        exited, self._released = self.wait(system.Countdown(_EXIT_GRACE)), True
         if exited and not isinstance(self._process, subprocess.Popen):
             self._process.close()
         self.channel.close()

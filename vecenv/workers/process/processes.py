@@ -5,22 +5,21 @@ from __future__ import annotations
 import contextlib
 import math
 import secrets
-import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vecenv import system
+from vecenv import interrupts, system
 from vecenv.errors import name_envs
 from vecenv.workers.base import RESYNC_GRACE, Answer, Report, Worker
 from vecenv.workers.failures import Failure
 from vecenv.workers.options import Options
 from vecenv.workers.process.channel import ONE_EMPTY, Frame, frame, send_again, take_if_all_empty
 from vecenv.workers.process.launch import Child
+from vecenv.workers.process.origin import Origin
 from vecenv.workers.process.placement import core_finder, home_cores
 from vecenv.workers.process.waiting import Waiter
 from vecenv.workers.protocol import Reply, Request, Setup, Verb
-from vecenv.workers.shipping import import_path
 
 # The longest that a worker or the parent spins before it sleeps.
 _SPIN = 1e-3
@@ -106,7 +105,7 @@ class ProcessSet:
     """`replace`, `abandon`, `resync`, `order`, `wait` and `stop` are as in `Backend`."""
 
     def __init__(self, options: Options) -> None:
-        self._options = options
+        self._options, self._origin = options, Origin.here()
         self.workers: list[ProcessWorker] = []
         self._guard: Any = None
         self._backlog: set[ProcessWorker] = set()
@@ -123,7 +122,8 @@ class ProcessSet:
         self._homes = dict(zip(self.workers, home_cores(len(slices)), strict=True))
         self._core = core_finder(any(core is not None for core in self._homes.values()))
         self._order: tuple[int | None, Sequence[Any]] = (None, self.workers)  # with the core that it is for
-        self._guard = system.Guard(import_path())
+        with interrupts.deferred():
+            self._guard = system.Guard(self._origin.path)
         # All are launched before any is spoken to, so that they start side by side.
         for worker in self.workers:
             self._launch(worker)
@@ -132,13 +132,14 @@ class ProcessSet:
 
     def _launch(self, worker: ProcessWorker) -> None:
         inherited = worker.factories if self._options.context == "fork" else None
-        worker.adopt(Child(worker.ids, self._options, self._block_fd, inherited))
-        self._guard.watch(worker.child.pid, worker.child.tag)
-        self._waiter.add(worker.child.channel, worker)
+        with interrupts.deferred():  # no process may run that `stop` does not know of
+            worker.adopt(Child(worker.ids, self._options, self._origin, self._block_fd, inherited))
+            self._guard.watch(worker.child.pid, worker.child.tag)
+            self._waiter.add(worker.child.channel, worker)
 
     def _set_up(self, worker: ProcessWorker) -> None:
         shipped = None if self._options.context == "fork" else worker.factories
-        setup = Setup(worker.ids, shipped, self._options.rules, sys.argv, self._spin, self._homes[worker])
+        setup = Setup(worker.ids, shipped, self._options.rules, self._origin.argv, self._spin, self._homes[worker])
         worker.post(Request(Verb.SETUP, setup))
 
     def order(self) -> Sequence[ProcessWorker]:
@@ -171,10 +172,11 @@ class ProcessSet:
     def replace(self, worker: ProcessWorker) -> None:
         if worker.child is not None:
             # It stays the worker's child until it is gone, so that after an interrupt `stop` or a retry ends it.
-            worker.child.channel.torn = True
-            self._waiter.remove(worker.child.channel)
-            self.abandon(worker)
-            worker.child.release()
+            with interrupts.deferred():
+                worker.child.channel.torn = True
+                self._waiter.remove(worker.child.channel)
+                self.abandon(worker)
+                worker.child.release()
         self._launch(worker)
         self._set_up(worker)
 
@@ -184,7 +186,7 @@ class ProcessSet:
 
     def resync(self) -> list[Worker]:
         token = secrets.token_bytes(16)
-        deadline = time.monotonic() + RESYNC_GRACE
+        countdown = system.Countdown(RESYNC_GRACE)
         waiting = [worker for worker in self.workers if worker.child and not worker.child.channel.torn]
         synced = []
 
@@ -195,7 +197,7 @@ class ProcessSet:
             worker.forget()
             with contextlib.suppress(ConnectionError, EOFError):
                 worker.child.channel.write(frame(Request(Verb.ECHO, token).encode()), give_up)
-        while waiting and time.monotonic() < deadline:
+        while waiting and not countdown.over():
             time.sleep(0.001)
             for worker in list(waiting):
                 try:
@@ -211,13 +213,14 @@ class ProcessSet:
         try:
             return _close_envs([child for child in children if child.exit_code() is None], grace)
         finally:
-            for worker in self.workers:
-                worker.adopt(None)
-            if self._guard:
-                self._guard.end([child.pid for child in children])
-                for child in children:
-                    child.release()
-                self._guard.stop()
+            with interrupts.deferred():  # Ctrl-C cuts the envs' time short, but not this, which is bounded
+                if self._guard:
+                    self._guard.end([child.pid for child in children])
+                    for child in children:
+                        child.release()
+                    self._guard.stop()
+                for worker in self.workers:
+                    worker.adopt(None)
 
 
 def _close_envs(children: list[Child], grace: float) -> Report:
@@ -225,9 +228,9 @@ def _close_envs(children: list[Child], grace: float) -> Report:
     complaints = []
     for child in children:
         child.hang_up()
-    deadline = time.monotonic() + grace
+    countdown = system.Countdown(grace)
     for child in children if grace else ():
-        exited, report = child.wait(deadline), child.status.report()
+        exited, report = child.wait(countdown), child.status.report()
         if report is not None:
             failures += report
         elif exited:

@@ -11,6 +11,7 @@ from typing import Any
 
 import ray
 
+from vecenv import system
 from vecenv.errors import EnvTimeout, VecEnvError, WorkerDied, name_envs
 from vecenv.workers.base import RESYNC_GRACE, Answer, Backend, Report, Worker
 from vecenv.workers.options import Options
@@ -32,7 +33,7 @@ class RayWorker(Worker):
     def __init__(self, ids: range, shipment: Shipment, env_timeout: float | None) -> None:
         super().__init__(ids)
         self.shipment, self._timeout = shipment, env_timeout
-        self._awaited: tuple[Any, float] = (None, 0.0)  # the oldest call at the last check, and since when
+        self._awaited: tuple[Any, Any] = (None, None)  # the oldest call at the last check, and its countdown
         self.actor: Any = None
         self._connection = placement.connection()
         self.calls: deque[Any] = deque()  # of `exchange`, whose results are still to be read
@@ -66,10 +67,10 @@ class RayWorker(Worker):
     def check(self) -> None:
         if self._timeout is None or not self.calls:
             return
-        call, now = self.calls[0], time.monotonic()
+        call = self.calls[0]
         if call is not self._awaited[0]:
-            self._awaited = (call, now)
-        if now - self._awaited[1] > self._timeout + _FROZEN and not ray.wait([call], timeout=0)[0]:
+            self._awaited = (call, system.Countdown(self._timeout + _FROZEN))
+        if self._awaited[1].over() and not ray.wait([call], timeout=0)[0]:
             self.kill()
             cause = f"their Ray actor gave no answer within env_timeout={self._timeout:g} s and {_FROZEN:g} s more"
             raise EnvTimeout(f"{name_envs(self.ids)}: {cause}. Its node may be frozen or cut off", self.ids, "idle")
@@ -114,7 +115,7 @@ class RayBackend(Backend):
 
     def start(self) -> None:
         placement.connect()
-        self._class = ray.remote(Relay)
+        self._class, self._path = ray.remote(Relay), import_path()
         slices = self.split(max(1, len(placement.places(self._needs))))
         shipments = ship(self.factories, slices)
         self.workers = [RayWorker(*pair, self.options.env_timeout) for pair in zip(slices, shipments, strict=True)]
@@ -139,7 +140,7 @@ class RayBackend(Backend):
             for call in late:
                 placed[call].kill()
             raise self._unplaced([placed[call] for call in late], f"{len(late)} had no place after {timeout:g} s")
-        opened = [w.actor.open.remote(w.ids, w.shipment, self.options, import_path()) for w in workers]
+        opened = [w.actor.open.remote(w.ids, w.shipment, self.options, self._path) for w in workers]
         for worker, call in zip(workers, opened, strict=True):
             try:
                 ray.get(call)
