@@ -30,7 +30,7 @@ class Counter(gym.Env):
         self.resets, self.actions = [], []
 
     def observe(self):
-        self.obs[:] = np.resize([self.index, self.episode, self.t], len(self.obs))
+        self.obs[0::3], self.obs[1::3], self.obs[2::3] = self.index, self.episode, self.t
         self.info["t"], self.info["who"] = self.t, self.index
         self.info["trail"][:] = [self.episode, self.t]
         return self.obs

@@ -18,6 +18,13 @@ ROOT = Path(__file__).parent.parent
 MODES = list(AutoresetMode)
 
 
+def slow(*values):
+    """A case of `parametrize` that the quick run leaves out."""
+    import pytest  # not at the top: workers import this module
+
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def assert_same(ours, theirs, where="result"):
     """Equal in nesting, dtype, shape and bytes."""
     if isinstance(theirs, dict):

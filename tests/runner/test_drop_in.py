@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import vecenv
 from tests.envs import Counter, Sampler, Scripted, counters
-from tests.support import MODES, assert_same
+from tests.support import MODES, assert_same, slow
 from vecenv.runner.backends import BACKENDS
 
 NEXT, SAME, DISABLED = MODES
@@ -57,7 +57,7 @@ def perform(envs, name, argument):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("name", ["dummy", "subproc", "shmem"])
+@pytest.mark.parametrize("name", ["dummy", slow("subproc"), slow("shmem")])
 @settings(max_examples=30)
 @given(calls=st.lists(CALLS, min_size=10, max_size=40), mode=st.sampled_from(MODES), workers=st.integers(1, 3))
 def test_generated_calls_equal_sync_vector_env(name, calls, mode, workers):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import vecenv
 from tests.envs import Counter, Sampler, Scripted, counters
-from tests.support import MODES, assert_equals_loop, assert_same, printed
+from tests.support import MODES, assert_equals_loop, assert_same, printed, slow
 from vecenv.layout import MAX_DEPTH
 from vecenv.runner.backends import BACKENDS, env_factory
 
@@ -27,8 +27,8 @@ LARGE = 30_000  # int64s: enough for leases
         ("CartPole-v1", NEXT, 1),
         ("CartPole-v1", SAME, 3),
         ("Pendulum-v1", SAME, 2),
-        ("HalfCheetah-v5", NEXT, 2),
-        ("ALE/Pong-v5", SAME, 2),
+        slow("HalfCheetah-v5", NEXT, 2),
+        slow("ALE/Pong-v5", SAME, 2),
     ],
 )
 def test_real_envs_equal_a_loop(build, backend, env_id, mode, workers):
@@ -85,13 +85,14 @@ def test_every_leaf_as_observation_and_action(build, backend, space):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("name", ["dummy", "subproc", "shmem"])
+@pytest.mark.parametrize("name", ["dummy", slow("subproc"), slow("shmem")])
 @settings(max_examples=25)
 @given(space=NESTED, mode=st.sampled_from([NEXT, SAME]), workers=st.integers(1, 3))
 def test_generated_spaces(name, space, mode, workers):
     check_space(BACKENDS[name], space, autoreset_mode=mode, num_workers=workers, context="fork")
 
 
+@pytest.mark.slow
 def test_minigrid_has_image_and_mission(build, backend):
     factories = [env_factory("MiniGrid-Empty-5x5-v0")] * 2
     obs, _ = build(backend, factories).reset(seed=0)
@@ -200,8 +201,6 @@ def test_one_env_object_twice_is_refused(build, backend):
 
 
 def test_large_results_are_lent_and_never_change(build, backend):
-    import torch
-
     envs = build(backend, counters([99, 99], width=LARGE))
     envs.reset()
     addresses = set()
@@ -211,7 +210,7 @@ def test_large_results_are_lent_and_never_change(build, backend):
         assert not obs.flags.owndata and obs.flags.writeable
     assert len(addresses) == 2
     del obs
-    holds = [lambda o: o[1, :3], lambda o: memoryview(o[1, :3]), lambda o: torch.from_numpy(o)[1, :3]] * 2
+    holds = [lambda o: o[1, :3], lambda o: memoryview(o[1, :3]), lambda o: np.from_dlpack(o)[1, :3]] * 2
     held = [hold(envs.step([0, 0])[0]) for hold in holds]
     for _ in range(5):
         envs.step([0, 0])

@@ -10,7 +10,7 @@ import pytest
 
 import vecenv
 from tests.envs import Counter, Faulty, Stubborn, counters, one_faulty
-from tests.support import alive, eventually, printed
+from tests.support import alive, eventually, printed, slow
 
 FAULTS = {
     "raise": (ZeroDivisionError, ["the simulator broke", "in strike"]),
@@ -24,9 +24,10 @@ FAULTS = {
     "hang_with_gil": (vecenv.EnvTimeout, ["env_timeout", "in strike"]),
 }
 PHASES = ["construct", "reset", "step", "autoreset", "call", "render"]
-# The whole table runs on shmem, and a diagonal of it on the backends that differ only in transport.
+# The whole table runs on shmem, and a diagonal of it on the backends that differ only in transport. The quick
+# run has the step's row, and half of the others that need no waiting.
 TABLE = [
-    (phase, fault, backend)
+    (phase, fault, backend) if phase == "step" or (f < 7 and (p + f) % 2) else slow(phase, fault, backend)
     for p, phase in enumerate(PHASES)
     for f, fault in enumerate(FAULTS)
     for backend in ("shmem", "subproc", "dummy")
@@ -47,6 +48,8 @@ def go_through_phases(envs):
 def test_fault_is_named(build, phase, fault, kind):
     expected, words = FAULTS[fault]
     options = {"env_timeout": 0.5} if fault.startswith("hang") else {}
+    if phase == "step" and kind == "shmem":
+        options["context"] = None
     envs = None
     with pytest.raises(expected) as caught:
         envs = build(kind, one_faulty(phase=phase, fault=fault), **options)
@@ -66,7 +69,7 @@ def test_fault_is_named(build, phase, fault, kind):
     envs.close()
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", [slow(fault) if fault.startswith("hang") else fault for fault in FAULTS])
 def test_fault_in_close(build, fault):
     envs = build("shmem", one_faulty(phase="close", fault=fault))
     pids = envs.call("pid")
@@ -103,12 +106,13 @@ def test_a_failure_does_not_wait_for_other_workers(build, process_backend):
         envs.step([0, 0])
 
 
+@pytest.mark.slow
 def test_timeout_counts_neither_start_up_nor_other_envs(build, process_backend):
-    def slow(i):
+    def late(i):
         time.sleep(1.0 * (i == 0))
         return Counter(i, 9, delay=0.25)
 
-    envs = build(process_backend, [partial(slow, i) for i in range(5)], num_workers=1, env_timeout=0.8)
+    envs = build(process_backend, [partial(late, i) for i in range(5)], num_workers=1, env_timeout=0.8)
     envs.reset()
     assert envs.step([0] * 5)[1].tolist() == [1.0] * 5
 

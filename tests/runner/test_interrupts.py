@@ -11,6 +11,7 @@ import pytest
 import vecenv
 from tests.envs import Counter, counters, strike
 from tests.interrupts import each_interrupt
+from tests.support import slow
 from vecenv.runner.backends import BACKENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:restarting", "ignore:.*fork.*:DeprecationWarning")
@@ -41,9 +42,10 @@ OPERATIONS = {
 }
 KINDS = [
     ("dummy", {}),
-    ("shmem", {}),
-    pytest.param("shmem", {"info_keys": (), "caller_steps": True}, marks=pytest.mark.slow),
-    pytest.param("subproc", {}, marks=pytest.mark.slow),
+    slow("shmem", {}),
+    ("shmem", {"info_keys": ()}),  # whose steps take the shortest way
+    slow("shmem", {"info_keys": (), "caller_steps": True}),
+    slow("subproc", {}),
 ]
 
 
@@ -85,7 +87,7 @@ def test_a_reset_mends_its_own_mending(build, name, options):
         assert_mended(envs)
 
 
-@pytest.mark.parametrize(("name", "options"), [KINDS[0], pytest.param(*KINDS[1], marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "options"), [KINDS[0], KINDS[1]])
 def test_a_setting_reaches_all_envs_or_none_and_outlives_a_restart(build, name, options):
     envs = build(name, TRAPPED, max_restarts=1, **options)
     envs.set_attr("length", LONG)
@@ -110,7 +112,7 @@ def settings(envs):
 
 # Each run of these starts a process. The many points in vecenv/system lie in stretches that hold Ctrl-C back.
 RUNNER, WORKERS = "vecenv/runner/", "vecenv/workers/"
-STRIDES = [(RUNNER, 17), (WORKERS, 29), *(pytest.param(part, 3, marks=pytest.mark.slow) for part in (RUNNER, WORKERS))]
+STRIDES = [(RUNNER, 17), (WORKERS, 29), slow(RUNNER, 3), slow(WORKERS, 5)]
 
 
 @contextlib.contextmanager

@@ -30,6 +30,7 @@ def signal_all(job, number):
             process.send_signal(number)
 
 
+@pytest.mark.slow
 def test_a_stopped_job_goes_on_with_no_timeout(tmp_path):
     source = """
         import time, vecenv
@@ -147,6 +148,7 @@ def test_an_envs_handlers_and_children_are_not_disturbed(build, context):
     assert ends == [(number, number) for number in WARNINGS] and heard
 
 
+@pytest.mark.slow
 def test_an_env_that_prompts_fails_and_does_not_hang(tmp_path):
     source = """
         import fcntl, getpass, os, termios, vecenv

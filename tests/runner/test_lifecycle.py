@@ -17,7 +17,7 @@ from gymnasium import spaces
 
 import vecenv
 from tests.envs import Faulty, Parent, Scripted, counters
-from tests.support import alive, eventually, run_script, start_script
+from tests.support import alive, eventually, run_script, slow, start_script
 from vecenv import machine
 from vecenv.runner.backends import BACKENDS
 
@@ -27,7 +27,7 @@ def family(envs):
 
 
 @pytest.mark.parametrize("end", ["close", "terminate", "drop", "crash"])
-@pytest.mark.parametrize("name", ["subproc", "shmem"])
+@pytest.mark.parametrize("name", [slow("subproc"), "shmem"])
 def test_no_process_or_descriptor_outlives(name, end):
     me = psutil.Process()
     gc.collect()
@@ -74,7 +74,7 @@ def hide_processes(env):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("context", [None, "fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("context", [slow(None), "fork", slow("spawn"), "forkserver"])
 def test_hidden_offspring_end_after_a_close_or_a_crash(build, context):
     envs = build("shmem", counters([9, 9]), context=context)
     first, second = envs.call("run", hide_processes)
@@ -122,8 +122,8 @@ STUCK = """
 
 @pytest.mark.parametrize(
     ("ending", "context"),
-    [("exit", None), ("exit", "fork"), ("SIGTERM", None), ("SIGINT", None), ("SIGKILL", None), ("SIGKILL", "fork"),
-     ("SIGKILL", "forkserver")],
+    [("SIGKILL", None), slow("exit", None), slow("exit", "fork"), slow("SIGTERM", None), slow("SIGINT", None),
+     slow("SIGKILL", "fork"), slow("SIGKILL", "forkserver")],
 )  # fmt: skip
 def test_the_parent_ends_while_workers_are_stuck(tmp_path, ending, context):
     source = STUCK.format(context=context, then="pass" if ending == "exit" else "envs.step_wait()")
@@ -174,6 +174,7 @@ def test_reset_after_ctrl_c_in_the_usual_step(build, interrupt, width):
             assert envs.step(actions)[0][:, -3:].tolist() == [[i, episode, t] for i in range(4)]
 
 
+@pytest.mark.slow
 def test_reset_after_ctrl_c_replaces_a_stuck_worker(build, process_backend, interrupt):
     envs = build(process_backend, [partial(Faulty, 0), partial(Faulty, 1, "step", "hang", at=1)])
     envs.set_attr("length", 7)
@@ -189,6 +190,7 @@ def test_reset_after_ctrl_c_replaces_a_stuck_worker(build, process_backend, inte
     assert envs.get_attr("length") == (7, 7) and envs.step([0, 0])[1].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_outlives_the_thread_that_made_it_and_idles(build):
     made = []
     thread = threading.Thread(target=lambda: made.append(build("shmem", counters([9, 9]))))
@@ -204,6 +206,7 @@ def test_outlives_the_thread_that_made_it_and_idles(build):
     assert envs.reset()[0].shape == (2, 3)
 
 
+@pytest.mark.slow
 def test_a_hundred_runners_and_few_descriptors(tmp_path):
     run_script(
         tmp_path,
@@ -222,6 +225,7 @@ def test_a_hundred_runners_and_few_descriptors(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_large_observations_do_not_use_dev_shm(build):
     envs = build("shmem", counters([9] * 25, width=1_000_000))
     assert envs.reset()[0][:, 0].tolist() == list(range(25))

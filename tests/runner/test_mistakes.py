@@ -61,6 +61,7 @@ def test_a_misspelt_name_warns_once_and_is_set(build, backend):
     assert envs.get_attr("lenght") == (7, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["dummy", "shmem"])
 def test_tensors_as_actions(build, name):
     import torch

@@ -137,6 +137,7 @@ def test_a_rebuilt_env_can_render(build):
 
 
 @pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.slow
 def test_a_rebuild_that_hangs_is_bounded(build, tmp_path, monkeypatch):
     def factory():
         if (tmp_path / "built").exists():

@@ -103,6 +103,7 @@ def test_first_ready_trajectories_equal_lockstep(build, backend, mode):
         assert_same([steps[t] for steps in seen], [row(result, i) for i in range(5)])
 
 
+@pytest.mark.slow
 def test_a_slow_env_holds_up_only_itself(build, process_backend):
     # Env 1 is slow, and comes after env 0 in their worker.
     envs = build(process_backend, [partial(Counter, i, 99, delay=2.0 * (i == 1)) for i in range(4)])

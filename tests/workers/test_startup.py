@@ -14,7 +14,7 @@ import threadpoolctl
 
 import vecenv
 from tests.envs import Counter, counters
-from tests.support import run_script
+from tests.support import run_script, slow
 
 IN_MAIN = """
 import dataclasses, gymnasium as gym, vecenv
@@ -53,6 +53,7 @@ def test_python_dash_c(tmp_path):
     assert subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60) == "[7, 7] True\n"
 
 
+@pytest.mark.slow
 def test_notebook_kernel(tmp_path):
     from jupyter_client import KernelManager
 
@@ -69,6 +70,7 @@ def test_notebook_kernel(tmp_path):
     assert "[7, 7] True" in "".join(message["content"].get("text", "") for message in messages)
 
 
+@pytest.mark.slow
 def test_workers_import_only_what_their_env_needs(tmp_path):
     (tmp_path / "heavy.py").write_text("import torch, gymnasium\nclass Heavy(gymnasium.Env): pass")
     source = """
@@ -96,7 +98,7 @@ def start_a_process(env):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("context", [None, "fork", "spawn", "forkserver"])
-@pytest.mark.parametrize("name", ["subproc", "shmem"])
+@pytest.mark.parametrize("name", [slow("subproc"), "shmem"])
 def test_contexts(build, name, context):
     np.random.seed(0)
     envs = build(name, counters([9, 9]), context=context)
@@ -162,6 +164,7 @@ def test_closed_standard_input(tmp_path):
     assert run_script(tmp_path, source) == "(2, 4)\n"
 
 
+@pytest.mark.slow
 def test_torch_threads_are_released_for_slow_steps(tmp_path):
     source = """
         import psutil, torch, vecenv
