@@ -1,9 +1,14 @@
-"""Collect while workers are killed at random moments, and check every stored row. Too long for the tests."""
+"""Collect under random kills of workers, Ctrl-Cs and stops of the whole job, and check every stored row."""
 
 import argparse
 import contextlib
+import multiprocessing
 import os
 import random
+import re
+import signal
+import subprocess
+import sys
 import threading
 import time
 import warnings
@@ -14,12 +19,15 @@ import psutil
 
 import vecenv
 
+ENV_TIMEOUT = 1.0
+
 
 class Marked(gym.Env):
     """Observes [its life, episode, step, the action that led here]. A rebuilt env has a new life."""
 
     observation_space = gym.spaces.Box(0, 2**62, (4,), np.int64)
     action_space = gym.spaces.Discrete(1000)
+    level = 0  # what set_attr sets
 
     def __init__(self):
         self.life, self.episode, self.t = random.SystemRandom().getrandbits(60), 0, 0
@@ -48,40 +56,113 @@ def wrong_rows(buffer, ids):
     return int((~right).sum())
 
 
-def kill_a_worker(kills):
-    workers = [p for p in psutil.Process().children() if "vecenv.workers.process.child" in " ".join(p.cmdline())]
+def kill_a_worker():
+    workers = [p for p in psutil.Process().children() if is_worker(p)]
     with contextlib.suppress(psutil.Error, IndexError):
         random.choice(workers).kill()
-        kills.append(1)
+        return True
+    return False
+
+
+def is_worker(process):
+    with contextlib.suppress(psutil.Error):
+        return "vecenv.workers.process.child" in " ".join(process.cmdline())
+
+
+def press_ctrl_c():
+    os.kill(os.getpid(), signal.SIGINT)
+    return True
+
+
+def stop_and_continue():
+    """As a scheduler does: every process of the job, for longer than `env_timeout`."""
+    pids = " ".join(str(p.pid) for p in (psutil.Process(), *psutil.Process().children(recursive=True)))
+    subprocess.run(f"kill -STOP {pids}; sleep {1.5 * ENV_TIMEOUT}; kill -CONT {pids}", shell=True, capture_output=True)
+    return True
+
+
+class Faults:
+    """Deals out each fault a given number of times, evenly over the run."""
+
+    def __init__(self, wanted, rounds):
+        self.wanted, self.dealt = wanted, dict.fromkeys(wanted, 0)
+        self._rounds, self._round = rounds, 0
+
+    def owed(self):
+        return any(self.dealt[fault] < count for fault, count in self.wanted.items())
+
+    def during(self, work, seconds):
+        """`work()`, while the faults that are due strike within `seconds`. None if Ctrl-C cut it short."""
+        self._round += 1
+        share, result = min(1, self._round / self._rounds), None
+        due = [fault for fault, count in self.wanted.items() if self.dealt[fault] < int(count * share)]
+        ready, done = threading.Event(), []
+        striker = threading.Thread(target=self._strike, args=(due, seconds, ready, done))
+        striker.start()
+        try:
+            ready.set()
+            result = work()
+            while not done:
+                time.sleep(0.001)
+        except KeyboardInterrupt:
+            if press_ctrl_c not in due:  # the user's own
+                raise
+        striker.join()
+        return result
+
+    def _strike(self, due, seconds, ready, done):
+        ready.wait()
+        for fault in random.sample(due, len(due)):
+            time.sleep(random.uniform(0, seconds / len(due)))
+            self.dealt[fault] += fault()
+        time.sleep(0.001)  # for a Ctrl-C to arrive
+        done.append(True)
+
+
+def soak(args):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits SIG_IGN
+    timeouts = []
+    warnings.showwarning = lambda text, *_: timeouts.extend(re.findall("env_timeout|stopped by a signal", str(text)))
+    rounds = max(args.kills, args.interrupts, args.stops, 1)
+    faults = Faults({kill_a_worker: args.kills, press_ctrl_c: args.interrupts, stop_and_continue: args.stops}, rounds)
+    chunk, me, started = max(args.steps // rounds, 100), psutil.Process(), time.monotonic()
+    usage, steps, wrong, restarts, fastest = [], 0, 0, 0, 0.05
+    options = {"backend": args.backend, "autoreset_mode": args.autoreset_mode, "env_timeout": ENV_TIMEOUT}
+    with vecenv.make(Marked, 16, max_restarts=5, **options) as envs:
+        buffer = vecenv.ReplayBuffer(3 * chunk, envs.single_observation_space, envs.single_action_space)
+        collector = vecenv.Collector(envs, buffer=buffer, seed=0)
+        envs.set_attr("level", 7)
+        while steps < args.steps or faults.owed():
+            if stats := faults.during(lambda: collector.collect(steps=chunk), fastest):
+                steps, restarts, fastest = steps + stats.steps, restarts + stats.restarts, min(fastest, stats.seconds)
+            if len(buffer):  # with the rows before the new ones, whose windows now reach into these
+                wrong += wrong_rows(buffer, buffer.ids()[-chunk - 80 :])
+            if stats:  # a restart that Ctrl-C cut short is short of descriptors
+                usage.append((me.memory_info().rss / 1e6, me.num_fds()))
+        envs.reset()
+        reverted = sum(level != 7 for level in envs.get_attr("level"))
+    early, late, left = usage[len(usage) // 10], usage[-1], len(me.children(recursive=True))
+    kills, interrupts, stops = faults.dealt.values()
+    print(f"{steps:,} steps in {time.monotonic() - started:.0f} s, {kills} kills, {restarts} envs rebuilt")
+    print(f"{interrupts} Ctrl-Cs, {stops} stops; false timeouts: {len(timeouts)}; settings reverted: {reverted}")
+    print(f"wrong rows: {wrong}; processes left: {left}")
+    print(f"after a tenth and at the end: {early[0]:.1f} and {late[0]:.1f} MB, {early[1]} and {late[1]} descriptors")
+    sys.exit(bool(wrong or timeouts or reverted or left or late[1] > early[1] or late[0] > early[0] + 10))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1_000_000)
     parser.add_argument("--kills", type=int, default=250)
+    parser.add_argument("--interrupts", type=int, default=100)
+    parser.add_argument("--stops", type=int, default=10)
     parser.add_argument("--backend", default="shmem", choices=["shmem", "subproc"])
     parser.add_argument("--autoreset-mode", default="NextStep")
-    args = parser.parse_args()
-    warnings.filterwarnings("ignore", "restarting")
-    chunk, me, started = args.steps // args.kills, psutil.Process(os.getpid()), time.monotonic()
-    kills, usage, steps, wrong, restarts, fastest = [], [], 0, 0, 0, 0.05
-    with vecenv.make(Marked, 16, backend=args.backend, autoreset_mode=args.autoreset_mode, max_restarts=5) as envs:
-        buffer = vecenv.ReplayBuffer(3 * chunk, envs.single_observation_space, envs.single_action_space)
-        collector = vecenv.Collector(envs, buffer=buffer, seed=0)
-        while steps < args.steps or len(kills) < args.kills:
-            killer = threading.Timer(random.uniform(0, fastest), kill_a_worker, [kills])
-            killer.start()
-            stats = collector.collect(steps=chunk)
-            killer.join()
-            # With the rows before them, whose windows now reach into these.
-            wrong += wrong_rows(buffer, buffer.ids()[-stats.steps - 64 :])
-            steps, restarts, fastest = steps + stats.steps, restarts + stats.restarts, min(fastest, stats.seconds)
-            usage.append((me.memory_info().rss / 1e6, me.num_fds()))
-    early, late = usage[len(usage) // 10], usage[-1]
-    print(f"{steps:,} steps in {time.monotonic() - started:.0f} s, {len(kills)} kills, {restarts} envs rebuilt")
-    print(f"wrong rows: {wrong}; processes left: {len(me.children(recursive=True))}")
-    print(f"after a tenth and at the end: {early[0]:.1f} and {late[0]:.1f} MB, {early[1]} and {late[1]} descriptors")
-    return int(bool(wrong or late[1] > early[1] or late[0] > early[0] + 10 or me.children(recursive=True)))
+    # In a child, since a shell would take back its terminal from a command that stops.
+    job = multiprocessing.get_context("fork").Process(target=soak, args=(parser.parse_args(),))
+    job.start()
+    job.join()
+    return job.exitcode
 
 
 if __name__ == "__main__":
