@@ -107,7 +107,7 @@ class VectorEnv(venvs.BaseVectorEnv):
         ids = self._ids(env_id)
         rows = self.env_num if ids is None else len(ids)
         obs, info = self._runner.reset(seed=[seed] * rows, options=options, env_ids=ids)
-        if ids is None:
+        if rows == self.env_num:
             self.waiting_id = []
         return self._rows(obs, rows), object_array(adapting.own_infos(info, rows))
 
