@@ -6,6 +6,7 @@ import sys
 
 # By the names that they are imported under.
 OPTIONAL = {
+    *("jax", "gymnasium_robotics"),
     *("numba", "lz4", "h5py", "torch", "ray", "stable_baselines3", "tianshou", "minari", "matplotlib", "pettingzoo"),
     *("ale_py", "mujoco", "minigrid", "cv2", "build", "jupyter_client", "scipy", "tensorboard", "ml_dtypes"),
 }

@@ -34,6 +34,10 @@ def test_a_batch():
     batch = load("Batch")
     assert_rows(batch)
     assert type(batch) is vecenv.Batch and len(batch) == 6 and repr(batch)
+    assert batch.relabelled is None and batch[4:].next_obs["text"] == ("a3", "b3") and "obs" in batch.as_dict()
+    assert_rows(vecenv.Batch.concatenate([batch[:2], batch[2:].map(np.copy)]))
+    buffer = load("ReplayBuffer")
+    assert_rows(buffer.get(buffer.extend(batch)))
 
 
 def test_a_replay_buffer_of_compressed_stacks():

@@ -1,7 +1,7 @@
 """Fast, exact parallel Gymnasium environments, with a collector and a replay buffer."""
 
 from vecenv import moved
-from vecenv.buffers import Batch, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
+from vecenv.buffers import Batch, Normalizer, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
 from vecenv.collection.collector import Collector
 from vecenv.collection.policies import Decision
 from vecenv.errors import EnvError, EnvTimeout, NotEnoughData, RateLimited, SpaceMismatch, VecEnvError, WorkerDied
@@ -17,6 +17,7 @@ __all__ = [
     "DummyVectorEnv",
     "EnvError",
     "EnvTimeout",
+    "Normalizer",
     "NotEnoughData",
     "Prioritized",
     "RateLimited",

@@ -3,8 +3,9 @@
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.limits import RateLimiter
 from vecenv.buffers.monitor import Monitor
+from vecenv.buffers.normalizer import Normalizer
 from vecenv.buffers.replay import ReplayBuffer
 from vecenv.buffers.rollout import RolloutBuffer
 from vecenv.buffers.samplers import Prioritized
 
-__all__ = ["Batch", "Monitor", "Prioritized", "RateLimiter", "ReplayBuffer", "RolloutBuffer"]
+__all__ = ["Batch", "Monitor", "Normalizer", "Prioritized", "RateLimiter", "ReplayBuffer", "RolloutBuffer"]

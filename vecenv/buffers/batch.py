@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import InitVar, dataclass, field
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from vecenv.arguments import require
+from vecenv.buffers import pytrees
 from vecenv.buffers.flat import SPARSE, flatten, joined, nest
-from vecenv.layout import Layout
-from vecenv.tensors import is_tensor
+from vecenv.layout import Layout, object_array
+from vecenv.tensors import is_tensor, to_numpy
+
+T = TypeVar("T", bound="Columns")
+
+_PER_SEQUENCE = ("id", "weight")  # the fields that have no time axis
 
 
 class Items(tuple[Any, ...]):
@@ -21,15 +26,106 @@ class Items(tuple[Any, ...]):
     __slots__ = ()
 
 
+class Columns:
+    """A dataclass whose fields are nestings of arrays with the same rows. A field that does not apply is None."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    _FLAG: ClassVar[str] = "terminated"  # a field with one value for each step
+
+    # For `extend`, and no field, since it is no data to learn from: each row's id, `previous` and `first` in the ring.
+    lineage: Any = None
+
+    def __len__(self) -> int:
+        return len(getattr(self, self._FLAG))
+
+    def __getitem__(self: T, index: Any) -> T:
+        """Some rows, by a slice, a mask or indices, as in NumPy. Sequences take a second index, or a mask, for time."""
+        axes, rows = max(np.ndim(getattr(self, self._FLAG)), 1), len(self)
+        index = _checked_index(index, axes)
+
+        def pick(value: Any, where: tuple[Any, ...]) -> Any:
+            if isinstance(value, Mapping):
+                return {key: pick(part, where) for key, part in value.items()}
+            if _holds_items(value, rows):
+                return _picked_items(value, tuple(map(to_numpy, where)), axes)
+            if isinstance(value, tuple):
+                return tuple(pick(part, where) for part in value)
+            if isinstance(value, (list, np.ndarray)):
+                return np.asarray(value)[tuple(map(to_numpy, where))]
+            return value[where]
+
+        given = self.as_dict() | (
+            {} if self.lineage is None or len(self.lineage) != rows else {"lineage": self.lineage}
+        )
+        picked = {name: pick(value, index[:1] if name in _PER_SEQUENCE else index) for name, value in given.items()}
+        return dataclasses.replace(self, **picked)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields that are not None, by name. The arrays are not copied."""
+        return {
+            each.name: value for each in dataclasses.fields(self) if (value := getattr(self, each.name)) is not None
+        }
+
+    def map(self: T, function: Callable[[Any], Any]) -> T:
+        """The same batch with `function(array)` in place of each numeric array. Text and other objects stay."""
+
+        def walk(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {key: walk(part) for key, part in value.items()}
+            if type(value) is tuple:
+                return tuple(map(walk, value))
+            return function(value) if hasattr(value, "dtype") and not _is_text_or_objects(value) else value
+
+        return dataclasses.replace(self, **walk(self.as_dict()))
+
+    def to_torch(self: T, device: Any = "cpu") -> T:
+        """The same batch with each numeric array as a tensor of the same dtype: images stay uint8.
+
+        On the CPU the tensors share memory with this batch. Text and other objects are left as they are.
+        """
+        torch = require("torch", "torch", "Batch.to_torch")
+
+        def convert(value: Any) -> Any:
+            if is_tensor(value):
+                return value.to(device)
+            return torch.from_numpy(np.require(to_numpy(value), requirements=("C", "W"))).to(device)
+
+        return self.map(convert)
+
+    @classmethod
+    def concatenate(cls: type[T], batches: Iterable[T]) -> T:
+        """Join batches of arrays along their first axis.
+
+        An info or extras key that only some have is masked in the rest. Any other field that one lacks is None.
+        """
+        parts = [] if isinstance(batches, Columns) else list(batches)
+        if not parts or not all(isinstance(part, cls) for part in parts):
+            names = [type(part).__name__ for part in parts]
+            raise ValueError(f"batches must be a list of one or more {cls.__name__}, got {names}")
+        flags = [getattr(part, cls._FLAG) for part in parts]
+        if any(map(is_tensor, flags)):
+            raise TypeError("batches hold tensors; concatenate them first, then call to_torch")
+        shapes = [np.shape(each) for each in flags]
+        fields: dict[str, Any] = {each.name: None for each in dataclasses.fields(cls)}
+        for name in [*fields, "lineage"]:
+            values = [getattr(part, name) for part in parts]
+            if name in SPARSE:
+                flats = [flatten(name, tree or {}, shape) for tree, shape in zip(values, shapes, strict=True)]
+                fields[name] = nest(joined(flats, shapes))
+            elif all(value is not None for value in values):
+                fields[name] = _join(name, values, [shape[0] for shape in shapes])
+        return cls(**fields)
+
+
 @dataclass(eq=False)
-class Batch:
+class Batch(Columns):
     """Transitions, one per row, or sequences of them, shaped `[batch, time, ...]`. The arrays are the holder's own.
 
     A one-step or n-step target is always `reward + discount * V(next_obs)`. `info` goes with `obs`, and `next_info`
     with `next_obs`. `reward`, `advantage` and `value_target` end in the axes of the buffer's `reward_space`.
 
-    Only sequences have `step_id`, `mask`, `learn_mask` and `first`, and only rollouts have
-    `advantage` and `value_target`. To build a batch for `extend`, give the first six fields.
+    Only sequences have `step_id`, `mask`, `learn_mask` and `first`, only rollouts have `advantage` and `value_target`,
+    and only draws with hindsight have `relabelled`. To build a batch for `extend`, give the first six fields.
     """
 
     obs: Any
@@ -52,58 +148,68 @@ class Batch:
     first: Any = None
     advantage: Any = None
     value_target: Any = None
+    relabelled: Any = None
+    lineage: InitVar[Any] = None
 
-    def __len__(self) -> int:
-        return len(self.reward)
-
-    def to_torch(self, device: Any = "cpu") -> Batch:
-        """The same batch with each numeric array as a tensor of the same dtype: images stay uint8.
-
-        On the CPU the tensors share memory with this batch. Text and other objects are left as they are.
-        """
-        torch = require("torch", "torch", "Batch.to_torch")
-
-        def convert(value: Any) -> Any:
-            if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
-                return torch.from_numpy(np.require(value, requirements=("C", "W"))).to(device)
-            return value.to(device) if is_tensor(value) else value
-
-        return mapped(self, convert)
-
-    @staticmethod
-    def concatenate(batches: Iterable[Batch]) -> Batch:
-        """Join batches of arrays along their first axis.
-
-        An info or extras key that only some have is masked in the rest. Any other field that one lacks is None.
-        """
-        parts = list(batches)
-        if not parts or not all(isinstance(part, Batch) for part in parts):
-            raise ValueError(f"batches must be one or more Batch, got {[type(part).__name__ for part in parts]}")
-        if any(is_tensor(part.reward) for part in parts):
-            raise TypeError("batches hold tensors; concatenate them first, then call to_torch")
-        shapes = [np.shape(part.terminated) for part in parts]
-        fields: dict[str, Any] = {}
-        for each in dataclasses.fields(Batch):
-            name, values = each.name, [getattr(part, each.name) for part in parts]
-            if name in SPARSE:
-                flats = [flatten(name, tree or {}, shape) for tree, shape in zip(values, shapes, strict=True)]
-                fields[name] = nest(joined(flats, shapes))
-            elif all(value is not None for value in values):
-                fields[name] = _join(name, values, [shape[0] for shape in shapes])
-        return Batch(**fields)
+    def __post_init__(self, lineage: Any) -> None:
+        self.lineage = lineage  # type: ignore[misc]
 
 
-def mapped(batch: Batch, change: Callable[[Any], Any]) -> Batch:
-    """A batch with `change(column)` in place of each array, tensor or `Items`, however deep it lies."""
+@dataclass(eq=False)
+class Timesteps(Columns):
+    """Runs of observations shaped `[batch, time, ...]`, each with the reward that led to it and the action from it.
 
-    def walk(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: walk(part) for key, part in value.items()}
-        if type(value) is tuple:
-            return tuple(map(walk, value))
-        return None if value is None else change(value)
+    An episode's `first` entry has no reward. Its `last` is the final observation, which has no action or extras, and
+    -1 for `step_id`; it is `terminal` unless the episode was only truncated. `id` and `weight` are of the first entry.
+    """
 
-    return Batch(**{each.name: walk(getattr(batch, each.name)) for each in dataclasses.fields(Batch)})
+    _FLAG: ClassVar[str] = "first"
+
+    obs: Any
+    action: Any
+    reward: Any
+    first: Any
+    last: Any
+    terminal: Any
+    step_id: Any
+    env_id: Any
+    id: Any
+    weight: Any
+    info: dict[Any, Any]
+    extras: dict[Any, Any]
+
+
+pytrees.register(Batch, Timesteps)
+
+
+def _checked_index(index: Any, axes: int) -> tuple[Any, ...]:
+    """One index for the rows, and for sequences perhaps one for time."""
+    parts = index if type(index) is tuple else (index,)
+    if not 0 < len(parts) <= axes or any(
+        part is None or part is ... or isinstance(part, (str, bool)) for part in parts
+    ):
+        raise TypeError(
+            f"a batch takes a slice, a mask or indices for its rows{' and time' * (axes > 1)}, got {index!r}; for a "
+            "field by name, use batch.as_dict()"
+        )
+    parts = tuple(
+        np.array(part, None if part else np.int64) if isinstance(part, (list, range)) else part for part in parts
+    )
+    if len(parts) == 1 and getattr(parts[0], "ndim", 0) == axes == 2 and "bool" in str(parts[0].dtype):
+        return tuple(to_numpy(parts[0]).nonzero())
+    return parts
+
+
+def _picked_items(items: Sequence[Any], index: tuple[Any, ...], axes: int) -> Any:
+    column = object_array(items if axes == 1 else [item for row in items for item in row])
+    if axes == 2:
+        column = column.reshape(len(items), len(column) // max(len(items), 1))
+    places = np.arange(column.size).reshape(column.shape)[index]
+    return _items(column[index]) if np.ndim(places) else column[index]
+
+
+def _is_text_or_objects(value: Any) -> bool:
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "OSUmM"
 
 
 def nested(layout: Layout, columns: list[np.ndarray]) -> Any:
@@ -148,4 +254,4 @@ def _is_batch(part: Any, rows: int) -> bool:
         return all(_is_batch(member, rows) for member in part.values())
     if isinstance(part, tuple):
         return len(part) == rows or all(_is_batch(member, rows) for member in part)
-    return isinstance(part, (np.ndarray, list)) and getattr(part, "ndim", 1) > 0 and len(part) == rows
+    return (isinstance(part, list) or getattr(part, "ndim", 0) > 0) and len(part) == rows

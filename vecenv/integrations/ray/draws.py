@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.buffers.batch import Batch, Items, mapped
+from vecenv.buffers.batch import Batch
 from vecenv.buffers.samplers import nothing_to_draw
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.shard import Survey
@@ -59,7 +59,3 @@ def _share_out(rng: np.random.Generator, surveys: list[Survey], count: int, stra
         picks = passed[:-1].searchsorted(fractions * passed[-1], "right")
         shares = np.minimum(shares + np.bincount(able[picks], minlength=len(shares)), room)
     return shares.tolist()
-
-
-def reordered(batch: Batch, order: np.ndarray) -> Batch:
-    return mapped(batch, lambda rows: Items(rows[i] for i in order) if isinstance(rows, Items) else rows[order])

@@ -190,7 +190,7 @@ class ShardedReplay:
         wanted = np.unique(shards).tolist() or live[:1]
         calls = [(index, fleet.call(index, "get", ids[shards == index], n_step, gamma)) for index in wanted]
         batch = Batch.concatenate(fleet.result(index, call) for index, call in calls)
-        return draws.reordered(batch, shards.argsort(kind="stable").argsort())
+        return batch[shards.argsort(kind="stable").argsort()]
 
     def stats(self) -> ShardedStats:
         """`ReplayBuffer`'s figures over the shards that are left, with `shards`, `lost` and `lost_updates`."""

@@ -1,0 +1,172 @@
+"""Running means and variances of observations, applied as they are used and never to what is stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import spaces
+
+from vecenv.arguments import number
+from vecenv.layout import Layout, Leaf, Misfit, path_name
+from vecenv.tensors import is_tensor, to_numpy
+
+_EPS = 1e-8  # added to the variance, as in Gymnasium's wrappers
+
+
+class _Moments(NamedTuple):
+    """Never changed, only replaced whole: a policy in another thread sees all of an update or none."""
+
+    seen: float
+    means: list[np.ndarray]
+    variances: list[np.ndarray]
+
+
+class Normalizer:
+    """`(obs - mean) / sqrt(var + 1e-8)` as float32, clipped to `±clip` (None: not at all).
+
+    It scales every float leaf, or the leaves in `keys`: names such as "robot/joints", or "robot" for all under it.
+    Other leaves pass through. Observations may have any leading axes. One thread updates it; any may call it.
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space[Any], clip: float | None = 10.0, keys: Iterable[Any] | None = None
+    ) -> None:
+        self._layout = Layout(observation_space)
+        self._clip = math.inf if clip is None else number("clip", clip, 0, above=True)
+        self._places = _chosen(self._layout, keys)
+        shapes = [leaf.shape for leaf in self._leaves]
+        self._moments = _Moments(0.0, list(map(np.zeros, shapes)), list(map(np.ones, shapes)))
+
+    @property
+    def _leaves(self) -> list[Leaf]:
+        return [self._layout.leaves[place] for place in self._places]
+
+    def __repr__(self) -> str:
+        return f"<Normalizer of {[leaf.name for leaf in self._leaves]}, after {self._moments.seen:.0f} observations>"
+
+    def __call__(self, obs: Any) -> Any:
+        """Scaled observations. Tensors stay tensors, on their device and with their gradient."""
+        (_, means, variances), parts = self._moments, self._parts(obs, "normalize")
+        for place, mean, variance in zip(self._places, means, variances, strict=True):
+            parts[place] = _scaled(parts[place], mean, np.sqrt(variance + _EPS), self._clip)
+        return self._layout.unflatten(parts)
+
+    def update(self, obs: Any) -> None:
+        """Count these observations in."""
+        parts = self._parts(obs, "update")
+        columns = [np.asarray(to_numpy(parts[place]), np.float64) for place in self._places]
+        count = math.prod(_leading(columns[0].shape, self._leaves[0]))
+        if not count:
+            return
+        columns = [column.reshape(count, *leaf.shape) for column, leaf in zip(columns, self._leaves, strict=True)]
+        with np.errstate(invalid="ignore", over="ignore"):
+            moments = _Moments(count, [each.mean(axis=0) for each in columns], [each.var(axis=0) for each in columns])
+        self._pool(self._checked("obs", moments))
+
+    def merge(self, other: Normalizer) -> None:
+        """Count in all that another has seen, as if it had been given here."""
+        if not isinstance(other, Normalizer):
+            raise TypeError(f"other must be a vecenv.Normalizer, got {other!r}")
+        self._pool(self._read("other", other.state_dict()))
+
+    def state_dict(self) -> dict[str, Any]:
+        """`count`, and `mean` and `var` by leaf name ("" without nesting): new float64 arrays, in plain dicts."""
+        (seen, means, variances), names = self._moments, [leaf.name for leaf in self._leaves]
+        return {
+            "count": np.array(seen, np.float64),
+            "mean": dict(zip(names, map(np.array, means), strict=True)),
+            "var": dict(zip(names, map(np.array, variances), strict=True)),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take a copy of the figures of a normalizer of the same leaves, as arrays or tensors."""
+        self._moments = self._read("state", state)
+
+    def _parts(self, obs: Any, phase: str) -> list[Any]:
+        """One part for each leaf. Those to scale are checked, and have the same leading axes."""
+        try:
+            parts, leading = self._layout.flatten(obs), None
+            for place, leaf in zip(self._places, self._leaves, strict=True):
+                if not hasattr(parts[place], "shape"):
+                    parts[place] = np.asarray(to_numpy(parts[place]))
+                shape = tuple(parts[place].shape)
+                leading = _leading(shape, leaf) if leading is None else leading
+                if shape != leading + leaf.shape:
+                    raise Misfit(
+                        leaf.path, f"shape {leaf.shape}, after the same leading axes in every leaf", f"{shape}"
+                    )
+        except Misfit as misfit:
+            raise misfit.named("obs", (), phase) from None
+        return parts
+
+    def _read(self, name: str, state: Any) -> _Moments:
+        if not isinstance(state, Mapping) or state.keys() != {"count", "mean", "var"}:
+            found = list(state) if isinstance(state, Mapping) else type(state).__name__
+            raise ValueError(f"{name} must be a Normalizer's state_dict(), with count, mean and var, got {found}")
+        shapes, figures = {leaf.name: leaf.shape for leaf in self._leaves}, []
+        for kind in ("mean", "var"):
+            arrays = {key: np.array(to_numpy(value), np.float64) for key, value in state[kind].items()}
+            if (theirs := {key: array.shape for key, array in arrays.items()}) != shapes:
+                raise ValueError(f"{name} has a {kind} for the leaves {theirs}, but this normalizer's are {shapes}")
+            figures.append([arrays[key] for key in shapes])
+        return self._checked(name, _Moments(number("count", float(state["count"]), 0, 1e300), *figures))
+
+    def _checked(self, name: str, moments: _Moments) -> _Moments:
+        for leaf, mean, variance in zip(self._leaves, moments.means, moments.variances, strict=True):
+            if not (np.isfinite(mean).all() and np.isfinite(variance).all() and (variance >= 0).all()):
+                where = f" at {leaf.name!r}" if leaf.path else ""
+                raise ValueError(f"{name}{where} has no finite mean and variance: look for NaN. Nothing was changed")
+        return moments
+
+    def _pool(self, new: _Moments) -> None:
+        old = self._moments
+        if not new.seen:
+            return
+        total = old.seen + new.seen
+        before, after = old.seen / total, new.seen / total
+        gaps = [theirs - ours for ours, theirs in zip(old.means, new.means, strict=True)]
+        means = [mean + after * gap for mean, gap in zip(old.means, gaps, strict=True)]
+        variances = [
+            before * ours + after * theirs + before * after * gap * gap
+            for ours, theirs, gap in zip(old.variances, new.variances, gaps, strict=True)
+        ]
+        self._moments = _Moments(total, means, variances)
+
+
+def _chosen(layout: Layout, keys: Any) -> list[int]:
+    """The places of the leaves to scale."""
+    leaves, names = layout.leaves, [leaf.name for leaf in layout.leaves]
+    if keys is None:
+        places = {place for place, leaf in enumerate(leaves) if leaf.dtype.kind == "f"}
+    elif isinstance(keys, (str, bytes)) or not isinstance(keys, Iterable):
+        raise TypeError(f"keys must be None or a list of leaves' names, such as {names[:1]}, got {keys!r}")
+    else:
+        places = set()
+        above = [{path_name(leaf.path[:depth]) for depth in range(len(leaf.path) + 1)} for leaf in leaves]
+        for key in keys:
+            under = [place for place, own in enumerate(above) if str(key) in own]
+            if not under or not all(leaves[place].fixed for place in under):
+                raise ValueError(f"keys names {key!r}, which is not numbers of a fixed shape; the leaves are {names}")
+            places.update(under)
+    if not places:
+        raise ValueError(
+            f"there is no float leaf to normalize, and keys={keys!r} names no other; the leaves are {names}"
+        )
+    if len({names[place] for place in places}) < len(places):
+        raise ValueError(f"two of the leaves {names} have one name, so a state could not tell them apart; rename one")
+    return sorted(places)
+
+
+def _leading(shape: tuple[int, ...], leaf: Leaf) -> tuple[int, ...]:
+    return shape[: max(len(shape) - len(leaf.shape), 0)]
+
+
+def _scaled(value: Any, mean: np.ndarray, deviation: np.ndarray, clip: float) -> Any:
+    """In float64 where the library has it, since a mean may be far larger than the deviation."""
+    if is_tensor(value):
+        value = value.float() if value.device.type == "mps" else value.double()
+        return ((value - value.new_tensor(mean)) / value.new_tensor(deviation)).clamp(-clip, clip).float()
+    return ((value - mean) / deviation).clip(-clip, clip).astype(np.float32)
