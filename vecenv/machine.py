@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -13,6 +15,9 @@ from vecenv import system
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+_MEMORY_LIMITS = ("memory.max", "memory.high", "memory.limit_in_bytes")
+_RECLAIMABLE = ("inactive_file", "active_file", "slab_reclaimable")  # caches, which the kernel drops to make room
+MEMORY_VARIABLE = "VECENV_AVAILABLE_MEMORY"  # the user's word, in place of what is measured
 
 
 def usable_cores() -> int:
@@ -26,15 +31,21 @@ def usable_cores() -> int:
 
 def available_memory() -> int:
     """Bytes that this process can still take before the machine, its cgroup or its address space runs out."""
+    if text := os.environ.get(MEMORY_VARIABLE):
+        with contextlib.suppress(ValueError):
+            if float(text) > 0:
+                return int(min(float(text), 2**63))
+        raise ValueError(f"{MEMORY_VARIABLE} must be a number of bytes, such as 16e9, or inf, got {text!r}")
     available = int(psutil.virtual_memory().available)
     for group in _groups("memory"):
-        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        # Past `memory.high` a process is not killed, but throttled until it all but stands still.
+        limits = [int(word) for name in _MEMORY_LIMITS for word in _words(group / name) if word.isdigit()]
         used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes")
-        if limit and used and limit[0].isdigit():
+        if limits and used:
             words = _words(group / "memory.stat")
             stat = dict(zip(words[::2], words[1::2], strict=True))
-            reclaimable = int(stat.get("total_inactive_file", stat.get("inactive_file", 0)))
-            available = min(available, int(limit[0]) - int(used[0]) + reclaimable)
+            reclaimable = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in _RECLAIMABLE)
+            available = min(available, min(limits) - int(used[0]) + reclaimable)
     if hasattr(psutil, "RLIMIT_AS"):
         process = psutil.Process()
         address_space = process.rlimit(psutil.RLIMIT_AS)[0]
@@ -70,7 +81,10 @@ def _groups(controller: str) -> Iterator[Path]:
         controllers, _, path = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             own = Path(path.lstrip("/"))
-            yield from (_CGROUPS / controllers / part for part in (own, *own.parents))
+            # A mount of several controllers may name them in another order, or have a link for each.
+            orders = map(",".join, itertools.permutations(controllers.split(",")[:3]))
+            for mount in {controllers, controllers and controller, *orders}:
+                yield from (_CGROUPS / mount / part for part in (own, *own.parents))
 
 
 def _words(path: Path) -> list[str]:

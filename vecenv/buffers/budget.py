@@ -10,7 +10,7 @@ from vecenv.buffers.ring.frames import groups_of, pool_size
 from vecenv.buffers.ring.rows import record_dtype
 from vecenv.buffers.ring.storage import BLOB_OVERHEAD, SMALLEST_COMPRESSED
 from vecenv.buffers.values import warn
-from vecenv.machine import available_memory, describe_bytes
+from vecenv.machine import MEMORY_VARIABLE, available_memory, describe_bytes
 
 _COMPRESSION = 20  # assumed: about what game screens give; camera images give far less
 _TREE_BYTES = 19  # a priority, a mass, and a row's share of the nodes above
@@ -42,7 +42,10 @@ def require_room(config: Config) -> None:
     size = f"{needs} {describe_bytes(memory)} of memory when full"
     if memory > available:
         ways = [*_ways_to_fit(config, available), f"a capacity below {config.capacity * available // memory}"]
-        raise MemoryError(f"{size}, but {describe_bytes(available)} is available. What would fit: {'; '.join(ways)}")
+        raise MemoryError(
+            f"{size}, but {describe_bytes(available)} is available (if there is more, set the environment variable "
+            f"{MEMORY_VARIABLE} to its bytes). What would fit: {'; '.join(ways)}"
+        )
     if memory > available / 5:
         warn(f"{size}, {memory / available:.0%} of the {describe_bytes(available)} available")
     if folder is not None and disk > (free := shutil.disk_usage(folder).free):
