@@ -1,8 +1,12 @@
 """`sb3.ReplayBuffer`, with SB3's own buffers as the oracle."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.wrappers import TransformAction
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common import buffers
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
@@ -107,6 +111,25 @@ def test_training_repeats_and_survives_save_and_load(continuous, tmp_path):
     loaded.replay_buffer.reset()
     with pytest.raises(vecenv.NotEnoughData):
         loaded.replay_buffer.sample(1)
+
+
+def test_sac_trains_on_an_integer_box():
+    def rounded(make):
+        return TransformAction(env := make(), np.float32, spaces.Box(-4, 4, env.action_space.shape, np.int64))
+
+    envs = DummyVecEnv([partial(rounded, make) for make in tagged(continuous=True)])
+    model = model_on(envs, learning_starts=20).learn(40)
+    actions = model.replay_buffer.sample(200).actions
+    assert model._n_updates and actions.abs().max() <= 1 and len(actions.unique()) > 3  # not cut to -1, 0 and 1
+
+
+def test_a_loaded_buffer_names_its_number_of_envs(tmp_path):
+    model_on(DummyVecEnv(tagged(4))).learn(8).save_replay_buffer(tmp_path / "replay")
+    model = model_on(DummyVecEnv(tagged(2)))
+    model.load_replay_buffer(tmp_path / "replay")
+    with pytest.raises(ValueError, match="n_envs=4, but got a step of 2 envs"):
+        model.learn(2)
+    assert model.replay_buffer.size() == 2
 
 
 @pytest.mark.parametrize(

@@ -177,11 +177,14 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         stored_space = _with_frame_axes(observation_space, frame_stack)
         self._layout = Layout(stored_space)
         self._shapes = [self.obs_shape[leaf.path[0]] if leaf.path else self.obs_shape for leaf in self._layout.leaves]
+        # SB3 stores actions flat, and those of a Box rescaled to [-1, 1], which no integer dtype holds.
+        rescaled = isinstance(action_space, spaces.Box) and np.dtype(action_space.dtype).kind != "f"
         self._buffer = buffers.ReplayBuffer(
             size * n_envs,
             stored_space,
-            # SB3 stores actions flat, and those of a Box rescaled.
-            spaces.Box(0, 1, (self.action_dim,), self._maybe_cast_dtype(action_space.dtype)),
+            spaces.Box(
+                0, 1, (self.action_dim,), np.float32 if rescaled else self._maybe_cast_dtype(action_space.dtype)
+            ),
             frame_stack=dict(frame_stack) if isinstance(frame_stack, Mapping) else frame_stack,
             compress=compress,
             directory=directory,
@@ -195,6 +198,11 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
     def add(
         self, obs: Any, next_obs: Any, action: np.ndarray, reward: np.ndarray, done: np.ndarray, infos: list[Any]
     ) -> None:
+        if np.size(done) != self.n_envs:
+            raise ValueError(
+                f"this replay buffer was made for n_envs={self.n_envs}, but got a step of {np.size(done)} envs. After "
+                f"load_replay_buffer, give the model {self.n_envs} envs, or leave the old buffer out"
+            )
         done = np.asarray(done, bool).reshape(self.n_envs)
         truncated = np.zeros_like(done)
         if self.handle_timeout_termination:
