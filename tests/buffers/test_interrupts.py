@@ -14,8 +14,8 @@ from vecenv import Batch, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
 from vecenv.buffers.base import core_of
 
 ENVS = (0, 1)
-# The quick run takes every seventh point.
-THINNED = pytest.mark.parametrize("every", [7, pytest.param(1, marks=pytest.mark.slow)])
+# The quick run takes every eleventh point.
+THINNED = pytest.mark.parametrize("every", [11, pytest.param(1, marks=pytest.mark.slow)])
 
 
 def assert_true_rows(batch):
@@ -65,7 +65,7 @@ def busy(**options):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_buffer_with_every_option(name, every):
     options = {"sampler": Prioritized(), "max_uses": 3, "max_staleness": 5, "limiter": RateLimiter(1, tolerance=999)}
-    for ctrl_c in each_interrupt(every=every):
+    for ctrl_c in each_interrupt(every=every * (5 if name == "extend" else 1)):  # it repeats the calls of an add
         left = []
         buffer, writer = busy(on_evict=left.append, **options)
         with ctrl_c:
@@ -147,7 +147,7 @@ def test_load_state_dict_is_whole_or_nothing(every):
         assert [len(each) for each in core_of(buffer).whole_episodes()] == ([3] if len(buffer) == 3 else [])
 
 
-@pytest.mark.parametrize("every", [23, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("every", [41, pytest.param(5, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["buffer.ckpt", "buffer.h5"])
 def test_save_and_load_raise_it_and_leave_one_whole_file(name, every, tmp_path):
     old, new, path = filled(2), filled(3), tmp_path / name

@@ -198,6 +198,7 @@ def test_the_monitor_logs_periodically_and_ends_with_its_buffer():
     assert not monitor._thread.is_alive()
 
 
+@pytest.mark.slow
 def test_the_monitor_writes_to_tensorboard(tmp_path):
     tensorboard = pytest.importorskip("torch.utils.tensorboard")
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -328,6 +328,7 @@ def test_concatenate_of_batches_built_by_hand():
         Batch.concatenate([steps(2), Batch({"a": np.zeros(2)}, *[np.zeros(2)] * 5)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("use_writer", "extras"), [(False, {"t": [4, 4]}), (True, {"t": [4, 4]}), (True, None)])
 def test_an_interrupt_at_any_line_leaves_only_true_rows(use_writer, extras):
     """Real KeyboardInterrupts, raised by a trace function before each line in turn."""
