@@ -178,9 +178,9 @@ def test_the_usual_step_after_a_fatal_call_is_not_given_the_rebuilds_reply(build
     with pytest.warns(RuntimeWarning, match="restarting"), pytest.raises(vecenv.WorkerDied):
         envs.call_at([3], "poke")
     # As after any quick call, so that the new worker answers through its mailbox.
-    waiter = envs._dispatcher.backend._processes._waiter
+    waiter = envs._dispatcher.backend._processes.waiter
     waiter._watch(True)
-    assert eventually(waiter._unread)
+    assert eventually(waiter.unread)
     obs, _, _, truncated, info = envs.step(actions)
     assert obs[:, 2].tolist() == [4, 4, 3, 3]
     assert truncated.tolist() == info["restarted"].tolist() == [False, False, True, True]

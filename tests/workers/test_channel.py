@@ -67,7 +67,7 @@ def test_only_empty_frames_are_taken_unseen(ends):
 
 def test_a_waiter_that_has_stopped_watching_still_finds_a_boxed_frame(ends):
     sender, receiver = ends
-    waiter = Waiter(0.0)
+    waiter = Waiter()
     waiter.add(receiver, "owner")
     sender.send(frame(b"boxed"), pytest.fail)
     assert waiter.wait(0) == ["owner"]

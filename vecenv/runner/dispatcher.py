@@ -83,7 +83,6 @@ class Dispatcher:
         self._block: Any = None
         self._restarts = False  # not while the envs are first built
         self._next_check = 0.0
-        self._slow_waits = 0  # in a row, of those longer than the backend's `slow_from`
         self._unanswered: dict[Worker, deque[tuple[Job, Request]]] = {}
         self._deferred: tuple[str, Job] | None = None  # the *_async call that has not been waited for
         self._timed_out = False  # whether a wait for it has run out
@@ -210,14 +209,11 @@ class Dispatcher:
         note(job)
         return job
 
-    def before_step(self) -> None:
-        self.backend.before_step(self._slow_waits)
-
     def step_all(self, request: Request) -> Values:
         """`submit` and `wait` for one step of all the envs, with less to do. Returns the job's values."""
         if self._restarts and any(self._unanswered.values()):
             self._drain()  # a call that killed its worker has raised without waiting for the new one
-        self._busy, start = True, time.perf_counter()
+        self._busy = True
         if self.backend.broadcast(request, _TICK):
             if self._restarts:
                 self.log.note_results([*range(self.num_envs)], request.slot, True, ())
@@ -230,15 +226,15 @@ class Dispatcher:
             while job.waiting:
                 self._receive(_TICK)
         self._busy = False
-        self._slow_waits = self._slow_waits + 1 if time.perf_counter() - start > self.backend.slow_from else 0
         return values
 
     def wait(self, job: Job) -> Job:
-        self._busy, start = True, time.perf_counter()
+        self._busy = True
+        if job.waiting == len(self.workers) and all(self._unanswered.values()):
+            self.backend.wait_for_all(_TICK)
         while job.waiting:
             self._receive(_TICK)
         self._busy = False
-        self._slow_waits = self._slow_waits + 1 if time.perf_counter() - start > self.backend.slow_from else 0
         return job
 
     def defer(self, name: str, job: Job) -> None:

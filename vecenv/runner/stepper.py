@@ -89,6 +89,7 @@ class Stepper:
 
     def send(self, actions: Any, ids: list[int]) -> None:
         self._require_steppable(ids)
+        self._backend.before_step(len(ids))
         # A request for each env, so that each is reported as it finishes.
         shares = [(self._dispatcher.worker_of[i], [i], [row]) for row, i in enumerate(ids)]
         self._dispatcher.send(self._requests(Verb.TIMED_STEP, SPARE, actions, ids, shares))
@@ -112,7 +113,7 @@ class Stepper:
     def _prepare(self, actions: Any, ids: list[int] | None) -> Request | None:
         """Get ready for a step. The usual one needs no checks: its actions are written, and its request returned."""
         self._require_steppable(ids)
-        self._dispatcher.before_step()
+        self._backend.before_step(len(self._all if ids is None else ids))
         if ids is None and type(actions) is np.ndarray and actions.shape == self._usual_shape:
             key = (self._block.free_slot(), actions.dtype)
             if usual := self._usual.get(key) or self._learn(*key):

@@ -140,15 +140,27 @@ def allowed_cores() -> list[int]:
 
 
 def core_finder() -> Callable[[], int]:
-    """A quick function that gives the calling thread's core. Only where there are `allowed_cores`."""
-    return ctypes.PyDLL(None).sched_getcpu
+    """A quick function that gives the calling thread's core. It gives 0 where there are no `allowed_cores`."""
+    return ctypes.PyDLL(None).sched_getcpu if allowed_cores() else int
 
 
 def move_to_core(core: int) -> None:
     """Move this thread to the core, and leave it free to be moved again."""
-    if core in (allowed := os.sched_getaffinity(0)):
-        with contextlib.suppress(OSError):  # the core has just been taken away
-            os.sched_setaffinity(0, {core})
+    on_core(core, bool, None)
+
+
+def on_core(core: int, function: Callable[[Any], Any], argument: Any) -> Any:
+    """`function(argument)`, with this thread confined to the core. None, with no call, if it may not run there."""
+    if core not in (allowed := os.sched_getaffinity(0)):
+        return None
+    try:
+        os.sched_setaffinity(0, {core})
+    except OSError:  # the core has just been taken away
+        return None
+    try:
+        return function(argument)
+    finally:
+        if os.sched_getaffinity(0) == {core}:  # or else someone has set it meanwhile
             os.sched_setaffinity(0, allowed)
 
 

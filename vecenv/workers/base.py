@@ -79,10 +79,8 @@ class Backend(ABC):
         """Fixed by the first `attach`, which ends the start-up."""
         return _REBUILD_FACTOR * (time.monotonic() - self._created) + _REBUILD_SECONDS
 
-    def before_step(self, slow_waits: int) -> None:  # noqa: B027
-        """Called before each lockstep step, with how many waits in a row were longer than `slow_from`."""
-
-    slow_from = float("inf")
+    def before_step(self, count: int) -> None:  # noqa: B027
+        """Called before the requests that step `count` envs are posted."""
 
     def order(self) -> Sequence[Any]:
         """The workers, in the best order for posting to all of them now."""
@@ -96,6 +94,9 @@ class Backend(ABC):
         for worker in self.order():
             worker.post(request)
         return False
+
+    def wait_for_all(self, timeout: float) -> None:  # noqa: B027
+        """Every worker has a request. Perhaps wait until each has answered, which is cheaper than a `wait` for each."""
 
     @abstractmethod
     def wait(self, timeout: float) -> Iterable[Worker]:

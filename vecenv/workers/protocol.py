@@ -141,8 +141,6 @@ class Setup(NamedTuple):
     factories: Callable[[int], Callable[[], Any]] | None  # None where they were inherited by fork
     rules: Rules
     argv: list[str]
-    spin: float
-    core: int | None
 
 
 class Attachment(NamedTuple):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Sequence
+from time import perf_counter
 from typing import Any
 
 from vecenv import interrupts, system
@@ -11,8 +13,9 @@ from vecenv.machine import available_memory, describe_bytes, usable_cores
 from vecenv.workers.base import Backend, Report, Worker
 from vecenv.workers.local import LocalWorker
 from vecenv.workers.options import Options
-from vecenv.workers.process import openmp
+from vecenv.workers.process.chooser import Chooser
 from vecenv.workers.process.processes import ProcessSet
+from vecenv.workers.process.tactics import SLEEP, Repertoire
 from vecenv.workers.protocol import Request
 from vecenv.workers.results import BlockPlan, ResultBlock
 from vecenv.workers.shipping import ship
@@ -32,16 +35,14 @@ class ProcessBackend(Backend):
         self._processes = ProcessSet(options)
         self._local: LocalWorker | None = None
         self._block_fd = -1
+        self._frees: Any = None  # the threads that the tactic keeps off the cores
 
     def start(self) -> None:
         if self.shares_memory:
             # Workers inherit the file while it is empty. It gets its size once they have reported their spaces.
             with interrupts.deferred():
                 self._block_fd = system.anonymous_file()
-        cores = usable_cores()
-        slices = self.split(cores)
-        if 2 * len(slices) > cores:
-            self.slow_from = openmp.worth_it_from(cores)
+        slices = self.split(usable_cores())
         if self._caller_steps:
             self._local = LocalWorker(self, len(slices.pop(0)), "with caller_steps=True")
         sources: list[Any]
@@ -49,7 +50,9 @@ class ProcessBackend(Backend):
             sources = [self.factories[ids.start : ids.stop].__getitem__ for ids in slices]
         else:
             sources = ship(self.factories, slices)
-        self._processes.start(slices, sources, cores - self._caller_steps, self._block_fd)
+        self._processes.start(slices, sources, self._block_fd)
+        repertoire = Repertoire(len(slices), bool(self._processes.homes), len(system.allowed_cores()) > 1)
+        self._chooser = Chooser(SLEEP, repertoire.offers)
         self.workers = [self._local, *self._processes.workers] if self._local else self._processes.workers
 
     def allocate(self, plan: BlockPlan) -> ResultBlock:
@@ -70,9 +73,14 @@ class ProcessBackend(Backend):
         else:
             super().attach(worker, block)
 
-    def before_step(self, slow_waits: int) -> None:
-        if slow_waits > 3:
-            openmp.release_threads()
+    def before_step(self, count: int) -> None:
+        if (processes := self._processes).workers:
+            tactic = self._chooser.choose(perf_counter(), processes.waiter.returned, count)
+            processes.steer(tactic)
+            self._frees = tactic.frees
+            if self._local and self._frees:
+                self._frees.end()  # the caller is about to step envs, and not to wait
+                self._frees = None
 
     def order(self) -> Sequence[Any]:
         return self.workers if self._local else self._processes.order()
@@ -80,7 +88,10 @@ class ProcessBackend(Backend):
     def broadcast(self, request: Request, timeout: float) -> bool:
         processes, local = self._processes, self._local
         if local is None:
-            return processes.post_to_all(request) and processes.wait_for_all(timeout)
+            if not processes.post_to_all(request):
+                return False
+            wait = processes.wait_for_all
+            return self._frees.without(wait, timeout) if self._frees else wait(timeout)  # type: ignore[no-any-return]
         if not processes.post_to_all(request):
             local.post(request)
             return False
@@ -91,10 +102,18 @@ class ProcessBackend(Backend):
             local.leave_empty_reply()
         return False
 
+    def wait_for_all(self, timeout: float) -> None:
+        if not self._local:
+            wait = functools.partial(self._processes.wait_for_all, take=False)
+            self._frees.without(wait, timeout) if self._frees else wait(timeout)
+
     def wait(self, timeout: float) -> Iterable[Worker]:
+        processes = self._processes
         if self._local and self._local.has_news():
             return self._local_first(self._local)
-        return self._processes.wait(timeout)
+        if self._frees and timeout and not processes.waiter.unread():
+            return self._frees.without(processes.wait, timeout)  # type: ignore[no-any-return]
+        return processes.wait(timeout)
 
     def _local_first(self, local: Worker) -> Iterable[Worker]:
         yield local  # the others are looked at afterwards, since they work meanwhile

@@ -57,6 +57,9 @@ class Channel:
         self.socket, self.fd = sock, sock.fileno()
         self.outbox, self._out_bytes = outbox.cast("q"), outbox[_BYTES_AT:]
         self.inbox, self._in_bytes = inbox.cast("q"), inbox[_BYTES_AT:]
+        poller = system.Poller()
+        poller.add(self.fd)
+        self.readable = poller.poll  # readable(milliseconds) sleeps until the socket is
         self.fence = threading.Lock()
         self.torn = False  # a frame was left half sent, so nothing more can be
         self.boxed: bytes | None = None  # what the outbox holds
@@ -123,10 +126,6 @@ class Channel:
         frames = ONE_EMPTY if data == EMPTY else ((data[_HEADER.size : end], data[end:] or None),)
         self._unboxed = (self.inbox[_EDITION], frames)
         return frames
-
-    def all_read(self) -> bool:
-        """Whether the peer has read all that was sent to it."""
-        return self.outbox[READ] >= self.outbox[LATEST]
 
     def _read(self) -> Sequence[Frame]:
         try:

@@ -10,7 +10,6 @@ import functools
 import os
 import socket
 import sys
-import time
 import traceback
 from typing import Any
 
@@ -23,14 +22,12 @@ from vecenv.workers.env_group import EnvGroup
 from vecenv.workers.failures import Failure
 from vecenv.workers.process.channel import EMPTY, Channel, frame
 from vecenv.workers.process.origin import Origin
-from vecenv.workers.process.placement import core_finder
+from vecenv.workers.process.placement import Seat
 from vecenv.workers.process.status import BEGUN, StatusFile
 from vecenv.workers.process.waiting import Waiter
 from vecenv.workers.protocol import CONTROL, WRITES_ROWS, Reply, Request, Setup, Verb
 from vecenv.workers.results import SPARE, BlockPlan, ResultBlock
 
-# Seconds between a worker's looks at which core it is on.
-_LOOK_EVERY = 400e-6
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -83,27 +80,21 @@ class _Server:
     def __init__(self, sock: socket.socket, status: StatusFile, block_fd: int, inherited: Any) -> None:
         self._status, self._block_fd, self._inherited = status, block_fd, inherited
         self._channel = Channel(sock, status.to_parent, status.to_worker)
-        self._waiter = Waiter(0.0)
-        self._waiter.add(self._channel, self)
+        waiter = Waiter()
+        waiter.add(self._channel, self)
+        self._seat = Seat(status.orders, waiter)
         self._blocked = functools.partial(self._channel.wait, None, write=True)
         self._group: Any = None
-        self._home: Any = None
-        self._core = core_finder(False)
         self._private: ResultBlock | None = None  # where results go when no memory is shared
 
     def serve(self) -> None:
         """Answer requests until the parent closes the channel or dies."""
-        status, wait, receive = self._status.words, self._waiter.wait_for_all, self._channel.receive
+        status, wait, receive = self._status.words, self._seat.wait, self._channel.receive
         # Step requests repeat. Nothing changes a request, so one object can serve again.
         cached = functools.lru_cache(64)(Request.decode)
-        next_look = 0.0
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                wait(None)
-                if (now := time.perf_counter()) > next_look:
-                    next_look = now + _LOOK_EVERY
-                    if self._core() != self._home:
-                        system.move_to_core(self._home)
+                wait()
                 for body, _ in receive():
                     request = cached(body) if len(body) < 80 and type(body) is bytes else Request.decode(body)
                     status[BEGUN] += 1
@@ -149,8 +140,6 @@ class _Server:
 
     def _set_up(self, setup: Setup) -> None:
         sys.argv = setup.argv
-        self._waiter.allow_spin(setup.spin)
-        self._home, self._core = setup.core, core_finder(setup.core is not None)
         factories = setup.factories or self._inherited
         self._group = EnvGroup(setup.ids, factories, setup.rules, self._status.words, remote=True)
 

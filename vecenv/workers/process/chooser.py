@@ -14,7 +14,7 @@ from typing import Generic, TypeVar
 
 _T = TypeVar("_T", bound=Hashable)
 
-# A stint lasts this many of its longest steps, so that it holds a fair share of stalls and of a learner's short updates.
+# A stint lasts this many of its longest steps, to hold a fair share of stalls and of a learner's short updates.
 _STEPS = 4
 _SHORTEST_STINT, _LONGEST_STINT = 0.008, 0.1  # seconds; slow steps make it longer still
 # A caller that stays away this many seconds, and far longer than the last time, has paused. That step is not counted.
@@ -84,8 +84,8 @@ class Chooser(Generic[_T]):
         if stint.seconds >= self._length or stint.seconds - stint.work * self._limit > self._length / 2:
             self._stint = _Stint()
             self._clock += stint.seconds
-            trial = self._trial
-            self._use(self._after_rival(stint, trial) if trial and self._current != self.best else self._after_best(stint))
+            trial = self._trial if self._current != self.best else None
+            self._use(self._after_rival(stint, trial) if trial else self._after_best(stint))
         return self._current
 
     def _use(self, tactic: _T) -> None:

@@ -17,12 +17,11 @@ from vecenv.workers.options import Options
 from vecenv.workers.process.channel import ONE_EMPTY, Frame, frame, send_again, take_if_all_empty
 from vecenv.workers.process.launch import Child
 from vecenv.workers.process.origin import Origin
-from vecenv.workers.process.placement import core_finder, home_cores
+from vecenv.workers.process.placement import give_orders, home_cores
+from vecenv.workers.process.tactics import Place, Tactic
 from vecenv.workers.process.waiting import Waiter
 from vecenv.workers.protocol import Reply, Request, Setup, Verb
 
-# The longest that a worker or the parent spins before it sleeps.
-_SPIN = 1e-3
 _NOTHING_TO_SAY = ((None, None),)
 
 
@@ -102,7 +101,10 @@ class ProcessWorker(Worker):
 
 
 class ProcessSet:
-    """`replace`, `abandon`, `resync`, `order`, `wait` and `stop` are as in `Backend`."""
+    """`replace`, `abandon`, `resync`, `order`, `wait` and `stop` are as in `Backend`.
+
+    Until `steer` is called, everyone waits asleep and wherever the scheduler likes.
+    """
 
     def __init__(self, options: Options) -> None:
         self._options, self._origin = options, Origin.here()
@@ -110,18 +112,16 @@ class ProcessSet:
         self._guard: Any = None
         self._backlog: set[ProcessWorker] = set()
         self._encoder = Encoder()
+        self.waiter = Waiter()
+        self._core = system.core_finder()
+        self._steered: tuple[Tactic, int] | None = None  # what every worker has been told, with the caller's core
 
-    def start(self, slices: list[range], sources: list[Any], cores: int, block_fd: int = -1) -> None:
-        """Start a worker for each slice of ids, with its source of factories, on `cores` cores of their own."""
+    def start(self, slices: list[range], sources: list[Any], block_fd: int = -1) -> None:
+        """Start a worker for each slice of ids, with its source of factories."""
         self._block_fd = block_fd
-        # With more workers than cores, a spin only takes time from one that has work.
-        self._spin = _SPIN if len(slices) <= cores else 0.0
-        self._waiter = Waiter(self._spin)
         pairs = zip(slices, sources, strict=True)
-        self.workers = [ProcessWorker(*pair, self._backlog, self._encoder) for pair in pairs]
-        self._homes = dict(zip(self.workers, home_cores(len(slices)), strict=True))
-        self._core = core_finder(any(core is not None for core in self._homes.values()))
-        self._order: tuple[int | None, Sequence[Any]] = (None, self.workers)  # with the core that it is for
+        self._order = self.workers = [ProcessWorker(*pair, self._backlog, self._encoder) for pair in pairs]
+        self.homes = home_cores(len(slices))
         with interrupts.deferred():
             self._guard = system.Guard(self._origin.path)
         # All are launched before any is spoken to, so that they start side by side.
@@ -132,26 +132,37 @@ class ProcessSet:
 
     def _launch(self, worker: ProcessWorker) -> None:
         inherited = worker.factories if self._options.context == "fork" else None
+        self._steered = None
         with interrupts.deferred():  # no process may run that `stop` does not know of
             worker.adopt(Child(worker.ids, self._options, self._origin, self._block_fd, inherited))
             self._guard.watch(worker.child.pid, worker.child.tag)
-            self._waiter.add(worker.child.channel, worker)
+            self.waiter.add(worker.child.channel, worker)
 
     def _set_up(self, worker: ProcessWorker) -> None:
         shipped = None if self._options.context == "fork" else worker.factories
-        setup = Setup(worker.ids, shipped, self._options.rules, self._origin.argv, self._spin, self._homes[worker])
+        setup = Setup(worker.ids, shipped, self._options.rules, self._origin.argv)
         worker.post(Request(Verb.SETUP, setup))
 
-    def order(self) -> Sequence[ProcessWorker]:
+    def steer(self, tactic: Tactic) -> None:
+        """Have everyone wait in this way from now on. Call it before each step, since the caller's core may change."""
+        if (steered := (tactic, self._core())) == self._steered:
+            return
+        self._steered, core = None, steered[1]
+        cores: Sequence[int | None] = [core if tactic.place is Place.CALLERS else None] * len(self.workers)
+        homes = dict(zip(self.workers, self.homes if self.homes and tactic.place is Place.OWN else cores, strict=True))
+        for worker, home in homes.items():
+            give_orders(worker.child.status.orders, tactic.spin, home)
         # The worker on this core comes last, since waking it may take the core before the others have been asked.
-        if (core := self._core()) != self._order[0]:
-            self._order = (core, sorted(self.workers, key=lambda worker: self._homes[worker] == core))
-        return self._order[1]
+        self._order = sorted(self.workers, key=lambda worker: homes[worker] == core)
+        self.waiter.spins, self._steered = tactic.spin, steered
+
+    def order(self) -> Sequence[ProcessWorker]:
+        return self._order
 
     def post_to_all(self, request: Request) -> bool:
         """False means that there is news already, which only `wait` will find."""
         last, data = self._encoder.last
-        if request is last and send_again(self._waiter.channels, data):
+        if request is last and send_again(self.waiter.channels, data):
             return True
         for worker in self.order():
             worker.post(request)
@@ -159,22 +170,24 @@ class ProcessSet:
 
     def wait_for_all(self, timeout: float, take: bool = True) -> bool:
         """Until each has answered. True means that every reply was None, and is taken; that needs `take`."""
-        self._waiter.wait_for_all(timeout)
-        return take and take_if_all_empty(self._waiter.channels)
+        if self._backlog:
+            return False
+        self.waiter.wait_for_all(timeout)
+        return take and take_if_all_empty(self.waiter.channels)
 
     def wait(self, timeout: float) -> Iterable[Worker]:
         if self._backlog:
             waiting = list(self._backlog)
             self._backlog.clear()
             return waiting
-        return self._waiter.wait(timeout)
+        return self.waiter.wait(timeout)
 
     def replace(self, worker: ProcessWorker) -> None:
         if worker.child is not None:
             # It stays the worker's child until it is gone, so that after an interrupt `stop` or a retry ends it.
             with interrupts.deferred():
                 worker.child.channel.torn = True
-                self._waiter.remove(worker.child.channel)
+                self.waiter.remove(worker.child.channel)
                 self.abandon(worker)
                 worker.child.release()
         self._launch(worker)

@@ -1,6 +1,6 @@
 """The small file that a worker shares with its parent, and that outlives the worker's death.
 
-| three int64s | mailbox to the worker | mailbox to the parent | stack dumps ... | closing report |
+| three int64s | orders | mailbox to the worker | mailbox to the parent | stack dumps ... | closing report |
 """
 
 from __future__ import annotations
@@ -15,6 +15,8 @@ from vecenv.workers.process.channel import MAILBOX_SIZE
 
 # Written by the worker: the env and phase that its group is in, the requests it has begun, and where its report starts.
 DOING, BEGUN, _REPORT = range(3)
+# Written by the parent: how and where the worker waits. See `placement.py`.
+SPINS, CORE = range(2)
 _HEAD = 64
 _MAPPED = _HEAD + 2 * MAILBOX_SIZE
 
@@ -24,7 +26,7 @@ class StatusFile:
         self.fd = fd
         self._map = mmap.mmap(fd, _MAPPED)
         with memoryview(self._map) as view:
-            self.words = view[:24].cast("q")
+            self.words, self.orders = view[:24].cast("q"), view[24:40].cast("q")
             self.to_worker, self.to_parent = view[_HEAD : _HEAD + MAILBOX_SIZE], view[_HEAD + MAILBOX_SIZE :]
 
     @classmethod
@@ -53,7 +55,7 @@ class StatusFile:
         return system.read_at(self.fd, (end or os.fstat(self.fd).st_size) - start, start)
 
     def close(self) -> None:
-        for view in (self.words, self.to_worker, self.to_parent):
+        for view in (self.words, self.orders, self.to_worker, self.to_parent):
             view.release()
         self._map.close()
         os.close(self.fd)

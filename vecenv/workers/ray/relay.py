@@ -25,7 +25,7 @@ class Relay:
     def open(self, ids: range, shipment: Shipment, options: Options, import_path: list[str]) -> None:
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._processes = ProcessSet(options)
-        self._processes.start([ids], [shipment], cores=0)  # none is known to be free, so nothing spins
+        self._processes.start([ids], [shipment])
         self._worker = self._processes.workers[0]
         self._owed, self._silent = 0, False
 
