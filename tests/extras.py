@@ -6,9 +6,9 @@ import sys
 
 # By the names that they are imported under.
 OPTIONAL = {
-    *("jax", "gymnasium_robotics"),
-    *("numba", "lz4", "h5py", "torch", "ray", "stable_baselines3", "tianshou", "minari", "matplotlib", "pettingzoo"),
-    *("ale_py", "mujoco", "minigrid", "cv2", "build", "jupyter_client", "scipy", "tensorboard", "ml_dtypes"),
+    *("numba", "lz4", "h5py", "torch", "jax", "ml_dtypes", "ray", "matplotlib", "scipy", "tensorboard"),
+    *("stable_baselines3", "tianshou", "minari", "pettingzoo", "build", "jupyter_client"),
+    *("ale_py", "mujoco", "minigrid", "cv2", "pygame", "gymnasium_robotics", "mo_gymnasium", "mpe2"),
 }
 
 
@@ -21,7 +21,7 @@ def judged(report, node):
             report.outcome, report.longrepr = "failed", f"with --require-extras, this may not be skipped: {reason}"
     elif report.failed:
         # In the text, since the import may have failed in a worker or in a script.
-        named = set(re.findall(r"No module named \\?'(\w+)", report.longreprtext + report.capstderr))
+        named = set(re.findall(r"No module named \\?'?(\w+)", report.longreprtext + report.capstderr))
         if missing := sorted(name for name in named & OPTIONAL if not importlib.util.find_spec(name)):
             report.outcome, report.longrepr = "skipped", (str(node.path), 0, f"{', '.join(missing)}: not installed")
     return report

@@ -33,6 +33,7 @@ def test_a_missing_extra_is_named(tmp_path):
     assert "vecenv[ray]" in run_script(tmp_path, source)
 
 
+@pytest.mark.slow
 def test_the_wheel_works_outside_the_checkout(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "vecenv", source / "vecenv", ignore=shutil.ignore_patterns("__pycache__"))
@@ -56,12 +57,13 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         ("scripts/soak.py --steps 6000 --kills 3 --interrupts 2 --stops 1", "wrong rows: 0; processes left: 0"),
     ],
 )
+@pytest.mark.slow
 def test_scripts(script, expected):
     assert expected in subprocess.check_output([sys.executable, *script.split()], cwd=ROOT, text=True)
 
 
 def page(path):
-    marks = [pytest.mark.xdist_group("ray")] if path.name == "ray.md" else []
+    marks = [pytest.mark.xdist_group("ray")] if path.name == "ray.md" else [pytest.mark.slow] * (path.parent != ROOT)
     return pytest.param(path, id=path.name, marks=marks)
 
 
@@ -86,5 +88,6 @@ def test_pages(path, tmp_path, request):
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     if "import tianshou" in text or "from tianshou" in text:
         pytest.importorskip("tianshou")
+    assert blocks or "```py" not in text
     (tmp_path / "page.py").write_text("\n".join(blocks))
     subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)

@@ -9,6 +9,8 @@ import pytest
 
 from tests.support import ROOT, alive
 
+pytestmark = pytest.mark.slow
+
 LEAKY = """
 import os, pathlib, signal, subprocess, sys, time, vecenv
 

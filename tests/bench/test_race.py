@@ -14,7 +14,7 @@ import cloudpickle
 import psutil
 import pytest
 
-from tests.support import alive, eventually
+from tests.support import alive, eventually, slow
 from vecenv.bench import contenders, race
 from vecenv.bench.conditions import CONDITIONS, PLAIN, Condition
 from vecenv.bench.hosts import Failed
@@ -52,8 +52,8 @@ def faulty(fault, when, folder, task):
 @pytest.mark.parametrize(
     ("fault", "when", "why"),
     [
-        ("hang", "construction", "timed out in construction, after 2 s"),
-        ("hang", "step", "timed out in a step, after 2 s"),
+        slow("hang", "construction", "timed out in construction, after 2 s"),
+        slow("hang", "step", "timed out in a step, after 2 s"),
         ("crash", "step", "crashed in a step, with exit code 3"),
         ("raise", "construction", "ZeroDivisionError: division by zero"),
     ],

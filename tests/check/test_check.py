@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.support import slow
 from vecenv.cli import main
 
 FAULTS = "tests.check.faults"
@@ -28,19 +29,21 @@ def test_a_sound_env_has_no_findings(check):
     ("flaw", "checks", "message"),
     [
         ("nan", ["nan"], r"at step 30, the observation at 'arm/left' holds NaN at index \[2\]"),
-        ("bounds", ["observation"], r"'arm/left' holds 7.0 at index \[2\], outside its space's bounds, -1.0 to 1.0"),
-        ("shape", ["observation"], r"at 'arm/left': expected shape \(3,\), found shape \(2,\)"),
-        ("discrete", ["observation"], r"at 'größe' is 3, outside its space Discrete\(3\)"),
-        ("vector_reward", ["reward"], "the reward is array"),
-        ("lock", ["info"], r"info\['guard'\] cannot be pickled"),
-        ("pid", ["seed"], "two envs given the same seed and actions differ at step 30$"),
-        ("leftover", ["seed"], "seeded again differs"),
-        ("numpy", ["global-randomness", "seed"], r"step\(\) uses the global random state of numpy.random"),
-        ("random", ["global-randomness", "seed"], "of the random module"),
-        ("shared", ["shared-state"], "affect each other"),
-        ("old_api", ["exception"], r"must return \(observation, reward, terminated, truncated, info\)"),
+        slow(
+            "bounds", ["observation"], r"'arm/left' holds 7.0 at index \[2\], outside its space's bounds, -1.0 to 1.0"
+        ),
+        slow("shape", ["observation"], r"at 'arm/left': expected shape \(3,\), found shape \(2,\)"),
+        slow("discrete", ["observation"], r"at 'größe' is 3, outside its space Discrete\(3\)"),
+        slow("vector_reward", ["reward"], "the reward is array"),
+        slow("lock", ["info"], r"info\['guard'\] cannot be pickled"),
+        slow("pid", ["seed"], "two envs given the same seed and actions differ at step 30$"),
+        slow("leftover", ["seed"], "seeded again differs"),
+        slow("numpy", ["global-randomness", "seed"], r"step\(\) uses the global random state of numpy.random"),
+        slow("random", ["global-randomness", "seed"], "of the random module"),
+        slow("shared", ["shared-state"], "affect each other"),
+        slow("old_api", ["exception"], r"must return \(observation, reward, terminated, truncated, info\)"),
         ("raise", ["exception"], r"(?s)ZeroDivisionError while stepping the env, after 29 steps.*envs.py.*in strike"),
-        ("sys_exit", ["crash"], "while stepping.*exit code 4"),
+        slow("sys_exit", ["crash"], "while stepping.*exit code 4"),
         ("nan_then_crash", ["nan", "crash"], "at step 6, the reward is NaN"),
     ],
 )
@@ -62,6 +65,7 @@ def test_faults(flaw, checks, message, check):
         ("Unseeded", "gymnasium", r"super\(\).reset\(seed=seed\)"),
     ],
 )
+@pytest.mark.slow
 def test_faults_of_factories_and_by_gymnasiums_checker(factory, name, message, check):
     status, result = check(f"{FAULTS}:{factory}")
     problems = {finding["check"]: finding["problem"] for finding in result["findings"]}
@@ -71,6 +75,7 @@ def test_faults_of_factories_and_by_gymnasiums_checker(factory, name, message, c
 @pytest.mark.parametrize(
     ("phase", "doing"), [("construct", "making"), ("reset", "resetting"), ("step", "stepping"), ("close", "closing")]
 )
+@pytest.mark.slow
 def test_a_hang_is_reported_with_the_envs_own_frames(phase, doing, check):
     status, result = check(f"{FAULTS}:Flawed", "--timeout", "1.5", flaw="hang_with_gil", phase=phase)
     (finding,) = result["findings"]
@@ -93,6 +98,7 @@ def test_a_module_that_crashes_on_import(check, tmp_path, monkeypatch):
         ("heavy_info", ["--strict"], 1, "info-cost", r"The largest is info\['history'\]"),
     ],
 )
+@pytest.mark.slow
 def test_warnings_fail_only_under_strict(flaw, flags, status, name, message, capfd):
     assert main(["check", f"{FAULTS}:Flawed", "--steps", "9", "--kwargs", f'{{"flaw": "{flaw}"}}', *flags]) == status
     assert re.search(rf"WARNING \[{name}\] .*{message}.*\n  What to do: ", out := capfd.readouterr().out)

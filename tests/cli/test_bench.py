@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support import alive, eventually
+from tests.support import alive, eventually, slow
 
 QUICK = "--seconds 0.01 --rounds 1"
 
@@ -55,7 +55,7 @@ def test_bench_prints_tables_for_the_docs(command):
     assert re.search(rf"\|---\|--:\|\n\| no policy \| {ratio} \|\n\| no policy, 1 busy process \| {ratio} \|\n$", out)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [slow(signal.SIGINT), signal.SIGKILL])
 def test_nothing_outlives_a_benchmark_that_is_stopped(command, number):
     def command_line(one):
         return " ".join(one.cmdline()) if alive(one.pid) else ""
@@ -70,3 +70,12 @@ def test_nothing_outlives_a_benchmark_that_is_stopped(command, number):
         _, err = process.communicate(timeout=30)
     assert len(started) > 12 and eventually(lambda: not any(alive(one.pid) for one in started))
     assert "Traceback" not in err and process.returncode == (130 if number == signal.SIGINT else -number)
+
+
+def test_a_runner_of_ours_that_times_out_gets_one_line(command):
+    with command("bench --workloads cartpole8 --only shmem --timeout 0.001") as process:
+        _, err = process.communicate()
+    assert process.returncode == 1 and "Traceback" not in err
+    assert (
+        err.splitlines()[-1] == "vecenv bench: error: vecenv shmem: timed out in construction, after 0.01 s (--timeout)"
+    )

@@ -187,7 +187,8 @@ def _serve(connection: Any, environment: dict[str, str]) -> None:
                 answer = getattr(host, method)(*args)
             except Exception as error:
                 summary = f"{type(error).__name__}: {' '.join(str(error).split())[:120]}"
-                answer = Failed(f"{summary}\n{traceback.format_exc()}")
+                # Too little memory is the size that was asked for, and no line of code.
+                answer = Failed(summary if isinstance(error, MemoryError) else f"{summary}\n{traceback.format_exc()}")
             with contextlib.suppress(OSError):  # the parent has gone
                 connection.send(answer)
 
