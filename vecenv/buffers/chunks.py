@@ -9,6 +9,7 @@ steps and found which frames they share, so the receiver copies each frame once 
 
 from __future__ import annotations
 
+import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ import numpy as np
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Core
 from vecenv.buffers.flat import Flat
+from vecenv.buffers.ring import sharing
 from vecenv.buffers.ring.rows import MID_EPISODE, action_fields, opaque
 from vecenv.buffers.ring.store import Leaving
 from vecenv.buffers.values import detached
@@ -32,7 +34,7 @@ class Chunk:
     previous: np.ndarray  # a row of this chunk, `_EARLIER`, or what the ring has after a cut
     values: dict[str, np.ndarray]  # by the rows' field names
     sparse: list[Flat]
-    frames: dict[int, np.ndarray]  # by leaf
+    frames: dict[int, sharing.Exported]  # by leaf
     numbers: list[np.ndarray]  # for each group of leaves: [obs or next_obs, row, place in the stack]
 
     def __len__(self) -> int:
@@ -42,8 +44,9 @@ class Chunk:
 class ChunkSink:
     """A small store that grows, which a `Collector` takes as its buffer. `config` is that of the rows' destination."""
 
-    def __init__(self, config: Config, capacity: int = 16) -> None:
-        self.core = Core(config.bare(capacity), grows=True)
+    def __init__(self, config: Config, capacity: int = 16, *, compress: bool = False) -> None:
+        """With `compress`, frames are compressed here, for a destination that then stores those same blocks."""
+        self.core = Core(dataclasses.replace(config.bare(capacity), compress=compress), grows=True)
         self.observation_space, self.action_space = config.observation_space, config.action_space
         self.reward_space, self.info_keys = config.reward_space, config.info_keys
         self._taken = 0
@@ -88,7 +91,7 @@ class ChunkSink:
             place = np.zeros(len(needed), np.min_scalar_type(len(held) + len(novel)))
             place[np.concatenate([held, novel])] = np.arange(len(held) + len(novel))
             numbers.append(place[indices])
-            frames.update({leaf: storage.take(novel) for leaf, storage in pool.members})
+            frames.update({leaf: sharing.export(storage, novel) for leaf, storage in pool.members})
         values = {name: records[name].copy() for name in _FIELDS}
         values.update({name: rows.field[name].take(slots, 0) for name in action_fields(store.actions)})
         sparse = [{key: held for key, held in table.read(slots).items() if held[1].any()} for table in rows.sparse]
@@ -156,8 +159,6 @@ class ChunkReceiver:
         fields = {}
         for pool, numbers in zip(self._core.store.pools, chunk.numbers, strict=True):
             held = self._streams.field[pool.obs_field][carried].ravel()
-            novel = pool.allocate(int(numbers.max()) + 1 - len(held))
-            for leaf, storage in pool.members:
-                storage.put(novel, chunk.frames[leaf])
+            novel = sharing.receive(pool, int(numbers.max()) + 1 - len(held), chunk.frames)
             fields[pool.obs_field], fields[pool.next_field] = np.concatenate([held, novel])[numbers]
         return fields

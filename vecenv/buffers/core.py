@@ -33,7 +33,7 @@ class Core:
     """A store, with what every write goes through: the lock, the limiter's gate and `on_evict`."""
 
     def __init__(self, config: Config, *, grows: bool = False) -> None:
-        self.config, self._grows = config, grows
+        self.config, self.grows = config, grows
         self.validator = StepValidator(config.observations, config.actions, config.reward_shape, config.info_keys)
         self.store = self.new_store()
         self.streams = self.store.new_streams()  # those of `add` and `extend`
@@ -55,7 +55,7 @@ class Core:
     def new_store(self) -> Store:
         config = self.config
         shape = config.capacity, config.observations, config.actions, config.reward_shape, config.groups
-        return Store(*shape, compress=config.compress, folder=config.directory, grows=self._grows)
+        return Store(*shape, compress=config.compress, folder=config.directory, grows=self.grows)
 
     def add(self, steps: Steps, priority: Any = None, *, repeats: bool = False) -> np.ndarray:
         """Store whole transitions. With `repeats`, envs may recur."""

@@ -17,6 +17,7 @@ class Feeder:
         self.gate = gate_of(buffer)
         self.stopping = False
         self.failure: BaseException | None = None
+        self.reported = False  # whether the failure has been raised to the user
         with _lock:
             _feeders.add(self)
 
@@ -30,6 +31,10 @@ class Feeder:
     def fail(self, error: BaseException) -> None:
         self.failure = error
         self._wake()
+
+    def take_failure(self) -> Any:
+        self.reported = True
+        return self.failure
 
     def leave(self) -> None:
         with _lock:
@@ -54,9 +59,9 @@ def require_fed(gate: Any) -> None:
     if not _feeders:
         return
     with _lock:
-        failures = [feeder.failure for feeder in _feeders if feeder.gate is gate]
-    if failures and all(failure is not None for failure in failures):
-        raise failures[0]  # type: ignore[misc]
+        own = [feeder for feeder in _feeders if feeder.gate is gate]
+    if own and all(feeder.failure is not None for feeder in own):
+        raise own[0].take_failure()
 
 
 @functools.singledispatch

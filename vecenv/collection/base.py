@@ -6,8 +6,8 @@ import contextlib
 import multiprocessing.util
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Iterator
 from typing import Any, Protocol, TypeVar
 
 from vecenv import arguments
@@ -106,6 +106,13 @@ class Collecting:
             if was_running:
                 self.start()
 
+    def _abandon_background(self, seconds: float) -> None:
+        """`stop` for `close`: it waits only so long, and a failure that nobody has seen is a warning."""
+        if (background := self._background) is not None:
+            background.stop(seconds)
+            self._background = None
+            background.warn_of_failure()
+
     def _require_stopped(self, verb: str) -> None:
         if self._background is not None:
             raise RuntimeError(f"cannot {verb}: this {type(self).__name__} runs in the background. Call stop() first")
@@ -113,22 +120,20 @@ class Collecting:
 
 class _Background:
     def __init__(self, owner: Collecting, source: Source, totals: Totals) -> None:
-        self._feeder = feeder = Feeder(source.buffer)
+        self._feeder = Feeder(source.buffer)
         self._ended = threading.Event()  # not `join`, after which an interrupt leaves a live thread marked as ended
-        alive = weakref.ref(owner)
-        work = (source, totals, lambda: feeder.stopping or alive() is None)
-        self._thread = threading.Thread(target=self._run, args=work, name="vecenv-collector", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(source, totals), name="vecenv-collector", daemon=True)
+        # When the owner is dropped, and at exit ahead of the finalizers that close the envs.
+        self._at_exit = multiprocessing.util.Finalize(owner, self.stop, (_EXIT_GRACE,), exitpriority=11)
 
     def start(self) -> None:
-        # Ahead of the runners' own finalizers, which close the envs.
-        self._at_exit = multiprocessing.util.Finalize(None, self.stop, (_EXIT_GRACE,), exitpriority=11)
         self._thread.start()
 
-    def _run(self, source: Source, totals: Totals, halted: Callable[[], bool]) -> None:
+    def _run(self, source: Source, totals: Totals) -> None:
         self._feeder.take_over_thread()
         try:
             with totals.timing():
-                source.run(Goal(halted=halted), totals)
+                source.run(Goal(halted=lambda: self._feeder.stopping), totals)
         except BaseException as error:
             self._feeder.fail(error)
         finally:
@@ -145,4 +150,8 @@ class _Background:
 
     def raise_failure(self) -> None:
         if self._feeder.failure is not None:
-            raise self._feeder.failure
+            raise self._feeder.take_failure()
+
+    def warn_of_failure(self) -> None:
+        if self._feeder.failure is not None and not self._feeder.reported:
+            warnings.warn(f"the background had failed: {self._feeder.failure!r}", RuntimeWarning, stacklevel=4)

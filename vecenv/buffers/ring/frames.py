@@ -170,10 +170,15 @@ class FramePool:
                 storage.grow(size)
             self._needed_until = extended(self._needed_until, size)
 
-    def _unused(self) -> np.ndarray:
+    def in_use(self) -> np.ndarray:
+        """A mask of the frames that stored rows, open streams or loans hold."""
         used = self.in_rows()
         for streams in self._streams:
             used[streams.pinned(self.obs_field)] = True
+        return used
+
+    def _unused(self) -> np.ndarray:
+        used = self.in_use()
         return np.logical_not(used, out=used)
 
     def _sweep(self, count: int) -> None:

@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from vecenv import interrupts
 from vecenv.buffers.flat import Flat, sliced
 from vecenv.buffers.ring.fast_append import FastAppend
 from vecenv.buffers.ring.frames import FramePool, LeafGroup, StackedFramePool, pieces
 from vecenv.buffers.ring.rows import MID_EPISODE, Rows, opaque
 from vecenv.buffers.ring.steps import Envs, Steps
+from vecenv.buffers.ring.storage import Storage
 from vecenv.buffers.ring.streams import Streams
 from vecenv.buffers.values import equal_rows
 from vecenv.interrupts import deferred
@@ -53,6 +55,14 @@ class Store:
     @property
     def nbytes(self) -> int:
         return self.rows.nbytes + sum(pool.nbytes for pool in self.pools)
+
+    def replace_storage(self, pool: FramePool, place: int, storage: Storage) -> None:
+        """Keep one leaf's frames in another storage, which holds them already."""
+        with interrupts.deferred():
+            pool.storages[pool.places.index(place)] = storage
+            pool.members[pool.places.index(place)] = (place, storage)
+            if self.fast_append is not None:
+                self.fast_append = FastAppend(self.rows, pool)
 
     def new_streams(self) -> Streams:
         streams = Streams(self.rows.record.dtype)

@@ -21,12 +21,15 @@ from vecenv.buffers import Batch, Prioritized, ReplayBuffer
 from vecenv.buffers.checkpoint.codec import fill_bounds
 from vecenv.buffers.checkpoint.state import pickle_notice
 from vecenv.buffers.config import Config, OnEvict, Path
+from vecenv.buffers.destinations import destination_of
+from vecenv.buffers.feeders import gate_of
 from vecenv.buffers.ring.reading import GAMMA
 from vecenv.buffers.samplers import Annealing, checked_priorities
 from vecenv.buffers.stats import ShardedStats, summed
 from vecenv.buffers.values import id_array
 from vecenv.errors import ShardLost
 from vecenv.integrations.ray import archive, draws
+from vecenv.integrations.ray.destination import ShardedDestination
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.limits import SharedGate
 from vecenv.integrations.ray.senders import Sender, ShardWriter
@@ -283,6 +286,10 @@ class ShardedReplay:
     def _new_sender(self) -> Sender:
         return Sender(self._fleet, self._gate, self._config, self._chunk_size)
 
+    def _destination(self, shared: bool) -> ShardedDestination:
+        sender = Sender(self._fleet, self._gate, self._config, self._chunk_size, self._config.compress)
+        return ShardedDestination(sender, self._config, lambda: self.version)
+
     def _draw(self, method: str, count: int, steps: int, options: dict[str, Any]) -> Batch:
         self._fleet.require_open()
         if self._gate is None:
@@ -307,3 +314,7 @@ class ShardedReplay:
         # The limiter has seen `min_size` steps go by, but one shard alone may have got them, and evicted some.
         needed = 1 if self.limiter is None else min(self.limiter.min_size, self.capacity // self._num_shards)
         return sum(each.room for each in surveys) >= count and sum(each.stored for each in surveys) >= needed
+
+
+destination_of.register(ShardedReplay, ShardedReplay._destination)  # noqa: SLF001
+gate_of.register(ShardedReplay, operator.attrgetter("_gate"))

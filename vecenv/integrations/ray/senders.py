@@ -51,8 +51,10 @@ def _forget(fleet: Fleet, sender: int, pid: int) -> None:
 class Sender:
     """One source's rows that are still to leave, and where its open segments are. `config` is the whole buffer's."""
 
-    def __init__(self, fleet: Fleet, gate: SharedGate | None, config: Config, chunk_size: int) -> None:
-        self.fleet, self.sink = fleet, ChunkSink(config, chunk_size)
+    def __init__(
+        self, fleet: Fleet, gate: SharedGate | None, config: Config, chunk_size: int, compress: bool = False
+    ) -> None:
+        self.fleet, self.sink = fleet, ChunkSink(config, chunk_size, compress=compress)
         self._gate, self._config, self._chunk_size = gate, config, chunk_size
         self._delivering = threading.Lock()  # not the sink's, which a fork waits for
         self._number: int | None = None
@@ -99,8 +101,8 @@ class Sender:
                 core.store.clear()
         return ids
 
-    def send(self, count: int, priorities: np.ndarray | None = None) -> None:
-        """Send the oldest `count` rows, whose priorities `priorities` starts with."""
+    def send(self, count: int, priorities: np.ndarray | None = None, version: int | None = None) -> None:
+        """Send the oldest `count` rows, whose priorities `priorities` starts with, to be stamped with `version`."""
         rows, sender = self.sink.core.store.rows, self._enrolled()
         ids = np.arange(rows.oldest, rows.oldest + count)
         shards, fresh, routes = self._route(rows.record.take(ids % rows.capacity))
@@ -115,7 +117,7 @@ class Sender:
         self._flying.append([])
         for shard, load, own in chunks:
             self._sent[shard] += 1
-            self._flying[-1].append((shard, self.fleet.call(shard, "store", sender, *load), own))
+            self._flying[-1].append((shard, self.fleet.call(shard, "store", sender, *load, version), own))
         self._routes = routes
 
     def wait(self, rounds: int) -> None:

@@ -69,12 +69,12 @@ class Shard:
         self._senders += 1
         return (self._senders - 1) * self._count + self._index
 
-    def store(self, sender: int, chunk: Chunk, priorities: np.ndarray | None) -> np.ndarray:
+    def store(self, sender: int, chunk: Chunk, priorities: np.ndarray | None, version: int | None) -> np.ndarray:
         self._senders = max(self._senders, sender // self._count + 1)
         self._received += len(chunk)
         if sender not in self._receivers:
             self._receivers[sender] = ChunkReceiver(self._core, sender << ENV_BITS)
-        return self._outer(self._receivers[sender].add(chunk, priorities))
+        return self._outer(self._receivers[sender].add(chunk, priorities, version))
 
     def forget(self, sender: int) -> None:
         self._receivers.pop(sender, None)
