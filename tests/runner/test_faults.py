@@ -48,7 +48,7 @@ def go_through_phases(envs):
 def test_fault_is_named(build, phase, fault, kind):
     expected, words = FAULTS[fault]
     options = {"env_timeout": 0.5} if fault.startswith("hang") else {}
-    if phase == "step" and kind == "shmem":
+    if (phase, kind) == ("step", "shmem") and fault in ("raise", "segfault", "hang_with_gil"):
         options["context"] = None
     envs = None
     with pytest.raises(expected) as caught:

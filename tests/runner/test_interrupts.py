@@ -112,7 +112,7 @@ def settings(envs):
 
 # Each run of these starts a process. The many points in vecenv/system lie in stretches that hold Ctrl-C back.
 RUNNER, WORKERS = "vecenv/runner/", "vecenv/workers/"
-STRIDES = [(RUNNER, 17), (WORKERS, 29), slow(RUNNER, 3), slow(WORKERS, 5)]
+STRIDES = [(RUNNER, 17), (WORKERS, 67), slow(RUNNER, 3), slow(WORKERS, 5)]
 
 
 @contextlib.contextmanager

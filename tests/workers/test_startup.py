@@ -48,6 +48,7 @@ def test_unguarded_script(tmp_path, context):
     assert run_script(tmp_path, IN_MAIN.replace("CONTEXT", repr(context))) == "[7, 7] True\n"
 
 
+@pytest.mark.slow
 def test_python_dash_c(tmp_path):
     command = [sys.executable, "-c", IN_MAIN.replace("CONTEXT", "None")]
     assert subprocess.check_output(command, cwd=tmp_path, text=True, timeout=60) == "[7, 7] True\n"
@@ -97,7 +98,7 @@ def start_a_process(env):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("context", [None, "fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("context", [None, "fork", slow("spawn"), "forkserver"])
 @pytest.mark.parametrize("name", [slow("subproc"), "shmem"])
 def test_contexts(build, name, context):
     np.random.seed(0)
