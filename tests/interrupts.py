@@ -11,6 +11,7 @@ one. They count if that function, or its caller, is ours. The signal goes to the
 handler or mask is in force, so code that defers it is tested as users meet it.
 """
 
+import gc
 import inspect
 import itertools
 import os
@@ -45,12 +46,15 @@ class Interrupt:
         self._left, self._within, self._pid = point, within, os.getpid()
 
     def __enter__(self):
-        self._profile = sys.getprofile()
+        self._profile, self._collecting = sys.getprofile(), gc.isenabled()
+        gc.disable()  # Python swallows an interrupt in the finalizer of some other test's garbage
         sys.setprofile(self._count)
         return self
 
     def __exit__(self, kind, error, _):
         sys.setprofile(self._profile)
+        if self._collecting:
+            gc.enable()
         if not self.fired:
             return False
         # A failed test shows what it printed, so the last of these is where the check that follows went wrong.

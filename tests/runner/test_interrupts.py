@@ -40,11 +40,12 @@ OPERATIONS = {
     "reset over a step": lambda envs: (envs.step_async(ZEROS), envs.reset()),
     "restart": lambda envs: envs.step(np.array([0, 98])),
 }
+NO_INFOS = {"info_keys": ()}  # such steps take the shortest way
 KINDS = [
     ("dummy", {}),
     slow("shmem", {}),
-    ("shmem", {"info_keys": ()}),  # whose steps take the shortest way
-    slow("shmem", {"info_keys": (), "caller_steps": True}),
+    ("shmem", NO_INFOS),
+    slow("shmem", {"caller_steps": True}),
     slow("subproc", {}),
 ]
 
@@ -62,7 +63,8 @@ def test_a_reset_mends_every_operation(build, name, options):
     envs.set_attr("length", LONG)
     for operation in OPERATIONS.values():
         assert_mended(envs)
-        for ctrl_c in each_interrupt():
+        # Infos multiply the points, with code that the dummy backend goes through as well.
+        for ctrl_c in each_interrupt(every=1 if name == "dummy" or options == NO_INFOS else 7):
             with ctrl_c:
                 operation(envs)
             assert_mended(envs)
