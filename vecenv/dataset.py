@@ -81,20 +81,20 @@ def _check_spaces(job: Job, envs: VectorEnv) -> None:
         from vecenv.integrations.minari import check_spaces
 
         try:
-            check_spaces(envs.single_observation_space, envs.single_action_space)
+            check_spaces(envs.single_observation_space, envs.single_action_space, envs.single_reward_space)
         except ValueError as error:
             raise UsageError(f"--minari {job.minari!r} cannot be written: {error}") from error
 
 
 def _buffer(job: Job, envs: VectorEnv) -> ReplayBuffer:
     spaces = envs.single_observation_space, envs.single_action_space
-    step_bytes = sum(Layout(space).nbytes for space in spaces) + 100
+    step_bytes = sum(Layout(space).nbytes for space in (*spaces, envs.single_reward_space)) + 100
     modest = max(1, min(_MOST_STEPS, int(0.15 * available_memory()) // step_bytes))
     capacity = job.steps + envs.num_envs if job.steps else modest
     if not (job.out or job.minari):
         capacity = min(capacity, modest)  # nothing is kept, so the oldest steps may go
     try:
-        return ReplayBuffer(job.capacity or capacity, *spaces, seed=job.seed)
+        return ReplayBuffer(job.capacity or capacity, *spaces, seed=job.seed, reward_space=envs.single_reward_space)
     except MemoryError as error:
         raise UsageError(f"{error} (on the command line: fewer --steps, or --capacity)") from error
 
@@ -136,7 +136,7 @@ def _collect(job: Job, envs: VectorEnv, policy: Callable[..., Any] | None, out: 
         "seconds": stats.seconds,
         "steps_per_second": stats.steps_per_second,
         "episodes": len(returns),
-        "mean_return": _finite(returns.mean()) if len(returns) else None,
+        "mean_return": _finite(returns.mean(axis=0)) if len(returns) else None,
         "episode_returns": [_finite(value) for value in returns],
         "episode_lengths": stats.episode_lengths.tolist(),
         "stored_steps": len(buffer),
@@ -162,9 +162,9 @@ def _write_dataset(job: Job, buffer: ReplayBuffer, episodes: int) -> str:
     return str(job.minari)
 
 
-def _finite(value: Any) -> float | None:
-    """JSON has no NaN."""
-    return float(value) if np.isfinite(value) else None
+def _finite(value: Any) -> Any:
+    """A number, or lists of them for a vector reward. JSON has no NaN."""
+    return np.where(np.isfinite(value), np.asarray(value, object), None).tolist()
 
 
 @contextlib.contextmanager

@@ -82,3 +82,14 @@ def test_relative_paths_start_where_the_command_did(command, tmp_path, monkeypat
     assert (tmp_path / "imported/made/acted").is_dir() and "Traceback" not in err, err
     assert_rows_of_mine(tmp_path / "runs/b.vecenv", 6)
     assert (tmp_path / "datasets/mine-v0").is_dir() == minari
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_collect_vector_rewards(tmp_path, capfd):
+    pytest.importorskip("mo_gymnasium")
+    line = ["collect", "mo_gymnasium:deep-sea-treasure-v0", "--episodes", "3", "--backend", "dummy", "--seed", "0"]
+    assert main([*line, "--json", "--out", str(tmp_path / "b.vecenv")]) == 0
+    result, buffer = json.loads(capfd.readouterr().out), vecenv.ReplayBuffer.load(tmp_path / "b.vecenv")
+    assert [-time for _, time in result["episode_returns"]] == result["episode_lengths"]
+    assert buffer.get(buffer.ids()).reward.sum(0) / 3 == pytest.approx(result["mean_return"])
+    assert main(line) == 0 and "mean [{:.2f}, {:.2f}], min [".format(*result["mean_return"]) in capfd.readouterr().out

@@ -9,58 +9,19 @@ from gymnasium import spaces
 from gymnasium.wrappers import vector as wrappers
 
 import vecenv
+from tests.collection.support import (
+    DISABLED,
+    NEXT,
+    SAME,
+    Copying,
+    Vandal,
+    array_library,
+    assert_true_rows,
+    buffer_for,
+    rows_by_env,
+)
 from tests.envs import Counter, Sampler, counters, one_faulty
 from tests.support import MODES, assert_same
-
-NEXT, SAME, DISABLED = MODES
-
-
-class Copying(gym.Wrapper):
-    """Gymnasium's runners need an env that does not reuse its array and dict."""
-
-    def reset(self, **kwargs):
-        obs, info = self.env.reset(**kwargs)
-        return obs.copy(), {"t": info["t"]}
-
-    def step(self, action):
-        obs, *outcome, info = self.env.step(action)
-        return obs.copy(), *outcome, {"t": info["t"]}
-
-
-def buffer_for(envs, **options):
-    return vecenv.ReplayBuffer(10_000, envs.single_observation_space, envs.single_action_space, **options)
-
-
-class Vandal:
-    """Acts on what it sees, then overwrites `obs`; and reuses its output arrays."""
-
-    def __init__(self):
-        self.action, self.seen, self.batches = np.zeros(9, np.int64), np.zeros((9, 3), np.int64), []
-
-    def __call__(self, obs, context):
-        n = len(obs)
-        assert (context.env_ids == obs[:, 0]).all() and (context.first == (obs[:, 2] == 0)).all()
-        assert (context.info["t"] == obs[:, 2]).all() and "final_obs" not in context.info
-        self.batches.append(n)
-        self.action[:n], self.seen[:n] = obs[:, 0] * 10 + obs[:, 2], obs
-        obs[:] = -1
-        return vecenv.Decision(self.action[:n], {"seen": self.seen[:n]})
-
-
-def assert_true_rows(buffer, lengths):
-    """Every row is a step that its env took, and no step is missing between an env's rows."""
-    rows = buffer.get(buffer.ids())
-    env, t = rows.obs[:, 0], rows.obs[:, 2]
-    assert (rows.env_id == env).all() and (rows.next_obs == rows.obs + np.array([0, 0, 1])).all()
-    assert (rows.action == env * 10 + t).all() and np.allclose(rows.reward, t + 1 + rows.action / 100)
-    last = t + 1 == np.array(lengths)[env]
-    assert (rows.terminated == last & (env % 2 == 0)).all() and (rows.truncated == last & (env % 2 == 1)).all()
-    assert (rows.extras["seen"] == rows.obs).all()
-    assert (rows.info["t"] == t).all() and (rows.next_info["t"] == t + 1).all()
-    for i, length in enumerate(lengths):
-        assert (t[env == i] == np.arange((env == i).sum()) % length).all()
-    return rows
-
 
 RUNNERS = {
     "dummy": vecenv.DummyVectorEnv,
@@ -275,3 +236,77 @@ def test_an_envs_own_restarted_key(build):
     assert stats.episode_lengths.tolist() == [5, 5] and stats.restarts == 0
     with pytest.raises(vecenv.EnvError, match="restarted.*Rename"):
         restarting.reset()
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("way", ["lockstep", "wait_num", "groups", "wrapped"])
+def test_every_reset_of_the_collectors_has_the_options_that_were_set(build, mode, way):
+    runner = build("dummy", counters([2, 3]), autoreset_mode=mode)
+    runner.set_reset_options([{"level": 0}, {"level": 1}])
+    envs = wrappers.TransformReward(runner, np.negative) if way == "wrapped" else runner
+    collector = vecenv.Collector(envs, **{"wait_num": {"wait_num": 1}, "groups": {"groups": 2}}.get(way, {}))
+    collector.collect(steps=12), collector.collect(episodes=4), collector.collect(episodes=2)
+    for i, resets in enumerate(runner.get_attr("resets")):
+        assert len(resets) > 4 and all(options == {"level": i} for _, options in resets)
+    collector.reset(options={"level": 9})
+    runner.reset()
+    assert [options for _, options in runner.get_attr("resets")[0][-2:]] == [{"level": 9}, None]
+
+
+@pytest.mark.parametrize("each_env", [False, True])
+def test_normalised_returns_are_warned_of(each_env):
+    envs = vecenv.make("CartPole-v1", 2, backend="dummy", wrappers=[gym.wrappers.NormalizeReward] * each_env)
+    with pytest.warns(UserWarning, match="episode_returns.*RecordEpisodeStatistics"):
+        vecenv.Collector(envs if each_env else wrappers.NormalizeReward(envs))
+
+
+class Legal(spaces.Discrete):
+    def __init__(self, env):
+        super().__init__(100)
+        self.env = env
+
+    def sample(self):
+        return 10 * self.env.t + int(self.np_random.integers(10))
+
+
+class Board(Counter):
+    """Only the moves from 10 t to 10 t + 9 are legal."""
+
+    def __init__(self, index):
+        super().__init__(index, 3 + index)
+        self.action_space = Legal(self)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_random_actions_come_from_each_envs_own_space():
+    def collected(runner, mode, **options):
+        envs = RUNNERS[runner]([lambda i=i: Copying(Board(i)) for i in range(2)], autoreset_mode=mode)
+        buffer = vecenv.ReplayBuffer(99, envs.single_observation_space, spaces.Discrete(100))
+        vecenv.Collector(envs, buffer=buffer, seed=3, **options).collect(episodes=6)
+        envs.close()
+        return rows_by_env(buffer)
+
+    first = _, obs, action, *_ = collected("dummy", NEXT)
+    assert (action // 10 == obs[:, 2]).all() and len(set(action % 10)) > 5
+    for runner, mode in [("shmem", SAME), ("statistics", DISABLED), ("sync", NEXT), ("async", SAME)]:
+        assert_same(collected(runner, mode), first)
+    assert_same(collected("dummy", DISABLED, wait_num=1), first)
+    assert_same(collected("dummy", SAME, groups=2), first)
+
+
+@pytest.mark.parametrize("options", [{}, {"wait_num": 1}, {"groups": 2}])
+@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
+def test_tensors_as_actions_and_extras(library, options):
+    xp = array_library(library)
+
+    def policy(obs):
+        value = xp.asarray(obs[:, :1] * 0 + 0.5, dtype=xp.bfloat16)
+        value = value.requires_grad_() * 1 if library == "torch" else value
+        return vecenv.Decision(value, {"value": value, "deep": {"value": value}})
+
+    envs = vecenv.make("Pendulum-v1", 2, backend="dummy")
+    buffer = buffer_for(envs)
+    vecenv.Collector(envs, policy, buffer, **options).collect(steps=6)
+    rows = buffer.get(buffer.ids())
+    for column in (rows.action, rows.extras["value"], rows.extras["deep"]["value"]):
+        assert_same(column, np.full((6, 1), 0.5, np.float32))

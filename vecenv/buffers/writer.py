@@ -78,6 +78,11 @@ class Writer:
 
         return core.write(steps.count, write)
 
+    def started(self) -> frozenset[int]:
+        """The envs that `append` can go on from."""
+        with self._core.lock:
+            return frozenset(self._streams.open)
+
     def cut(self, env_ids: Any = None) -> None:
         """End these envs' segments (default: all) without ending an episode. No window or sequence crosses a cut."""
         listed = None if env_ids is None else self._core.validator.envs(env_ids)[1]

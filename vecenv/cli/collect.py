@@ -42,12 +42,17 @@ def run(args: argparse.Namespace) -> int:
     return 128 + getattr(signal, result["interrupted"]) if result["interrupted"] else 0
 
 
+def _shown(value: Any) -> str:
+    """A number, or the values of a vector reward."""
+    return f"[{', '.join(map(_shown, value))}]" if np.ndim(value) else f"{value:.2f}"
+
+
 def _render(result: dict[str, Any]) -> str:
     returns = np.array(result["episode_returns"], float)
     rows = {
         "envs": "{num_envs} x {env}, backend {backend}, workers: {num_workers}".format(**result),
         "steps": "{steps:,} in {seconds:.2f} s: {steps_per_second:,.0f} steps per second".format(**result),
-        "returns": f"mean {returns.mean():.2f}, min {returns.min():.2f}, max {returns.max():.2f} over "
+        "returns": f"mean {_shown(returns.mean(0))}, min {_shown(returns.min(0))}, max {_shown(returns.max(0))} over "
         f"{len(returns):,} episodes of {np.mean(result['episode_lengths']):.1f} steps"
         if len(returns)
         else "no episode finished",

@@ -19,7 +19,8 @@ class Collector(Collecting):
     """Steps any Gymnasium vector env with `policy`, and writes the transitions to `buffer`.
 
     `policy(obs)` returns a batch of actions or a `Decision`; None acts at random, from `seed`. With `pass_context` the
-    call is `policy(obs, context)`. With `wait_num`, each batch is the first `wait_num` envs to finish.
+    call is `policy(obs, context)`. With `wait_num`, each batch is the first `wait_num` envs to finish. With `groups`,
+    the policy decides for one of that many fixed sets of envs while the others step.
     """
 
     def __init__(
@@ -30,6 +31,7 @@ class Collector(Collecting):
         *,
         seed: int | None = None,
         wait_num: int | None = None,
+        groups: int = 1,
         pass_context: bool = False,
     ) -> None:
         if not isinstance(envs, gym.vector.VectorEnv):
@@ -37,17 +39,25 @@ class Collector(Collecting):
         if policy is not None and not callable(policy):
             raise TypeError(f"policy must be a function from observations to actions, or None, got {policy!r}")
         traits = probing.traits_of(envs)
-        if wait_num is not None and not traits.bare:
+        groups = 1 if groups is None else arguments.integer("groups", groups, 1, envs.num_envs)
+        if groups > 1 and wait_num is not None:
+            raise ValueError(f"give either groups={groups} or wait_num={wait_num}, not both: each picks the batches")
+        if (wait_num is not None or groups > 1) and not traits.bare:
+            name, value = ("groups", groups) if groups > 1 else ("wait_num", wait_num)
             raise ValueError(
-                f"wait_num={wait_num} needs a vecenv.VectorEnv with no vector wrapper, got {envs}: wrappers know only "
-                "whole steps. Wrap each env instead, with make(..., wrappers=[...]), or leave wait_num out"
+                f"{name}={value} needs a vecenv.VectorEnv with no vector wrapper, got {envs}: wrappers know only "
+                f"whole steps. Wrap each env instead, with make(..., wrappers=[...]), or leave {name} out"
             )
         wait_num = None if wait_num is None else arguments.integer("wait_num", wait_num, 1, envs.num_envs)
         seed = None if seed is None else arguments.integer("seed", seed, 0)
-        self._driver = Driver(envs, traits, policy, seed=seed, wait_num=wait_num, pass_context=pass_context)
+        self._driver = Driver(
+            envs, traits, policy, seed=seed, wait_num=wait_num, groups=groups, pass_context=pass_context
+        )
         super().__init__(self._driver)
         self._warned = False
         self.buffer = buffer
+        if probing.normalises_rewards(envs):
+            warnings.warn(probing.NORMALISED_RETURNS, stacklevel=2)
 
     @property
     def envs(self) -> Any:

@@ -1,14 +1,12 @@
-"""What a policy is given and gives back, and the policy that acts at random."""
+"""What a policy is given and gives back."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from gymnasium.vector.utils import batch_space
 
 from vecenv import infos
 from vecenv.layout import Layout, Misfit, object_array
@@ -35,6 +33,12 @@ class Context:
 def checked(answer: Any, actions: Layout, ids: np.ndarray, first_env: int = 0) -> Decision:
     """What a policy returned for the envs `ids`, as a decision of NumPy arrays with one row for each."""
     action, extras = (answer.action, answer.extras) if isinstance(answer, Decision) else (answer, None)
+    if extras is not None:
+        extras = _checked_extras(extras, len(ids))
+    if not actions.nested and actions.fixed:
+        action = to_numpy(action)
+        if type(action) is np.ndarray and action.shape == (len(ids), *actions.leaves[0].shape):
+            return Decision(action, extras)
     try:
         parts = zip(actions.leaves, actions.flatten(action), strict=True)
         columns = [np.asarray(to_numpy(part)) if leaf.fixed else object_array(part) for leaf, part in parts]
@@ -43,8 +47,6 @@ def checked(answer: Any, actions: Layout, ids: np.ndarray, first_env: int = 0) -
                 raise Misfit(leaf.path, f"shape {shape}, one row for each row of obs", f"shape {column.shape}")
     except Misfit as misfit:
         raise misfit.named("policy's action", ids + first_env, "step") from None
-    if extras is not None:
-        _check_extras(extras, len(ids))
     return Decision(actions.batch(columns), extras)
 
 
@@ -54,13 +56,17 @@ def take_rows(decision: Decision, actions: Layout, rows: np.ndarray) -> Decision
     return Decision(actions.take(decision.action, rows), extras)
 
 
-def _check_extras(extras: Any, rows: int, name: str = "extras") -> None:
-    """Refuse extras whose rows would be given to the wrong envs."""
+def _checked_extras(extras: Any, rows: int, name: str = "extras") -> dict[str, Any]:
+    """With tensors as arrays. Refuses extras whose rows would be given to the wrong envs."""
     if not isinstance(extras, Mapping):
         raise TypeError(f"{name} must be a dict of arrays, got a {type(extras).__name__}")
-    for key, value in extras.items():
-        if isinstance(value, Mapping):
-            _check_extras(value, rows, f"{name}[{key!r}]")
+    plain = {}
+    for key, given in extras.items():
+        value = to_numpy(given)
+        if type(value) is np.ndarray and value.ndim and len(value) == rows:
+            pass
+        elif isinstance(value, Mapping):
+            value = _checked_extras(value, rows, f"{name}[{key!r}]")
         elif isinstance(value, tuple) and any(getattr(item, "ndim", 0) for item in value):
             raise TypeError(f"{name}[{key!r}] is a tuple of arrays. Use a dict, such as {{'h': h, 'c': c}}")
         elif (isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) > 0) and len(value) != rows:
@@ -68,31 +74,5 @@ def _check_extras(extras: Any, rows: int, name: str = "extras") -> None:
                 f"{name}[{key!r}] has {len(value)} rows, but obs had {rows}. Give one for each row of obs; "
                 "with pass_context, context.env_ids says which envs those are"
             )
-
-
-class RandomActions:
-    """Draws from the action space. Each env has a stream of its own, so its actions do not depend on the others'."""
-
-    def __init__(self, layout: Layout, num_envs: int, seed: int | None, first_env: int = 0) -> None:
-        self._layout = layout
-        # A call of Space.sample costs as much as several cheap steps, so each draws many actions ahead.
-        self._ahead = max(1, min(512, 8192 // max(layout.nbytes, 1))) if layout.fixed else 1
-        self._spaces = [batch_space(copy.deepcopy(layout.space), self._ahead) for _ in range(num_envs)]
-        children = np.random.SeedSequence(seed, n_children_spawned=first_env).spawn(num_envs)
-        for space, child in zip(self._spaces, children, strict=True):
-            space.seed(int(child.generate_state(1)[0]))
-        self._drawn = layout.empty(num_envs * self._ahead)
-        self._next = np.arange(num_envs) * self._ahead
-
-    def __call__(self, env_ids: np.ndarray) -> Any:
-        at = self._next[env_ids]
-        offset = at % self._ahead
-        if not offset.all():
-            for i in env_ids[offset == 0].tolist():
-                fresh = self._layout.columns(self._spaces[i].sample(), self._ahead)
-                for drawn, column in zip(self._drawn, fresh, strict=True):
-                    drawn[i * self._ahead : (i + 1) * self._ahead] = column
-                self._next[i] = i * self._ahead
-            at = self._next[env_ids]
-        self._next[env_ids] = at + 1
-        return self._layout.batch([drawn[at] for drawn in self._drawn])
+        plain[key] = value
+    return plain

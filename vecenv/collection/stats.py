@@ -27,7 +27,7 @@ class CollectStats:
     seconds: float
     steps_per_second: float
     restarts: int  # envs rebuilt
-    episode_returns: np.ndarray
+    episode_returns: np.ndarray  # one row for each episode, of the reward's shape
     episode_lengths: np.ndarray
     final_infos: list[dict[str, Any]]  # the info of each episode's last step
 
@@ -52,6 +52,7 @@ class Totals:
 
     def __init__(self, bounded: bool = False) -> None:
         self.steps = self.restarts = 0  # they only grow, so that taking needs no lock
+        self.reward_shape: tuple[int, ...] = ()  # so that the returns have it even where no episode has ended
         self._clock: tuple[float, float | None] = (0.0, None)  # seconds timed so far, and since when it is running
         self._taken = (0, 0, 0.0)
         self._episodes: deque[Episode] = deque(maxlen=_MOST_UNPOLLED if bounded else None)
@@ -91,6 +92,7 @@ class Totals:
             self._bar.update(len(episodes))
 
     def add(self, stats: CollectStats) -> None:
+        self.reward_shape = stats.episode_returns.shape[1:] or self.reward_shape
         self.add_steps(stats.steps)
         self.add_episodes([*zip(stats.episode_returns.tolist(), stats.episode_lengths.tolist(), stats.final_infos)])  # noqa: B905
 
@@ -113,7 +115,7 @@ class Totals:
             seconds,
             steps / seconds if seconds else 0.0,
             restarts,
-            np.array(returns, np.float64),
+            np.array(returns, np.float64) if returns else np.zeros((0, *self.reward_shape)),
             np.array(lengths, np.int64),
             list(final_infos),
         )
@@ -127,7 +129,8 @@ class Tally:
     """The episodes under way, and how far a goal is."""
 
     def __init__(self, num_envs: int) -> None:
-        self._returns = np.zeros(num_envs)
+        self.everyone = np.arange(num_envs)  # as `ids`, this very array is the quickest
+        self._returns = np.zeros(num_envs)  # the first rewards give it their trailing axes
         self._lengths = np.zeros(num_envs, np.int64)
         self.aim(Goal(), Totals())
 
@@ -136,6 +139,7 @@ class Tally:
         self._target = math.inf if goal.steps is None else totals.steps + goal.steps
         self._episodic = goal.episodes is not None
         self.owed = goal.shares(len(self._lengths))  # episodes
+        totals.reward_shape = self._returns.shape[1:] or totals.reward_shape
 
     def reached(self, in_flight: int = 0) -> bool:
         if self._episodic and not self.owed.any():
@@ -148,20 +152,33 @@ class Tally:
             return None
         return owed.nonzero()[0]
 
-    def add_steps(self, ids: np.ndarray, rewards: np.ndarray) -> None:
-        self._returns[ids] += rewards
-        self._lengths[ids] += 1
-        self._totals.add_steps(len(ids))
+    def first(self, ids: np.ndarray) -> np.ndarray:
+        """Which of these envs have yet to take a step in their episode."""
+        return self._lengths[ids] == 0  # type: ignore[no-any-return]
+
+    def add_steps(self, ids: np.ndarray, rewards: np.ndarray) -> np.ndarray | None:
+        """One step of each of these envs. Returns those that count, as `wanted` does."""
+        if rewards.ndim != self._returns.ndim:
+            self._returns = np.zeros((len(self._lengths), *rewards.shape[1:]))
+            self._totals.reward_shape = rewards.shape[1:]
+        if ids is self.everyone:
+            self._returns += rewards
+            self._lengths += 1
+        else:
+            self._returns[ids] += rewards
+            self._lengths[ids] += 1
+        wanted = self.wanted(ids) if self._episodic else None
+        self._totals.add_steps(len(ids if wanted is None else wanted))
+        return wanted
 
     def finish(self, ids: np.ndarray, rows: np.ndarray, last_info: Callable[[int], dict[str, Any]]) -> None:
-        """The episodes in these rows of `ids` have ended. One with no counted step was lost, or is past a share."""
+        """The episodes in these rows of `ids` have ended. One with no step was lost to a restart."""
         for row, i in zip(rows.tolist(), ids[rows].tolist(), strict=True):
-            if not self._lengths[i]:
-                continue
-            self._totals.add_episodes([(self._returns[i], self._lengths[i], last_info(row))])
+            if self._lengths[i] and (not self._episodic or self.owed[i]):
+                self._totals.add_episodes([(self._returns[i].tolist(), self._lengths[i], last_info(row))])
+                if self._episodic:
+                    self.owed[i] -= 1
             self._returns[i] = self._lengths[i] = 0
-            if self._episodic:
-                self.owed[i] -= 1
 
     def abandon(self, ids: np.ndarray, restarted: bool = False) -> None:
         self._returns[ids] = self._lengths[ids] = 0

@@ -29,8 +29,16 @@ class Calls:
 
     def apply(self, env_ids: EnvIds, name: str, function: Callable[..., Any], *args: Any) -> tuple[Any, ...]:
         """`function(env, *args)` for each env."""
-        dispatcher, ids = self._dispatcher, self._listed(env_ids)
-        posts = self._posts(ids, name, function, args, {})
+        ids = self._listed(env_ids)
+        return self._run(ids, name, self._posts(ids, name, function, args, {}))
+
+    def apply_each(self, name: str, function: Callable[..., Any], values: Mapping[int, Any]) -> tuple[Any, ...]:
+        """`function(env, value)` for the envs that `values` names."""
+        packed = {i: self._pack(name, value) for i, value in values.items()}
+        return self._run(list(values), name, self._posts(list(values), name, function, (), packed))
+
+    def _run(self, ids: list[int], name: str, posts: Posts) -> tuple[Any, ...]:
+        dispatcher = self._dispatcher
         with dispatcher.turns.take():
             dispatcher.require_idle("call", ids, queue=True)
             return self.result(dispatcher.wait(dispatcher.submit(Job(ids), posts)), name)

@@ -267,6 +267,24 @@ class Dispatcher:
             self._in_flight.update(request.ids or ())
         self._busy = False
 
+    def send_together(self, ids: list[int], posts: Posts) -> Job:
+        """Post TIMED_STEP requests as one job, for `receive_together`. If that never comes, `receive` takes it."""
+        self._driver, job = threading.get_ident(), self.submit(Job(ids), posts)
+        self._in_flight.update(ids)
+        self._busy = False
+        return job
+
+    def receive_together(self, job: Job, read: Callable[..., _T]) -> _T:
+        self._require_usable()
+        self._busy = True
+        while job.waiting:
+            self._receive(_TICK)
+        self._arrived.remove(job)
+        self._in_flight.difference_update(job.ids or ())
+        result = read(job.ids, job.values)
+        self._busy = False
+        return result
+
     def receive(self, count: int | None, deadline: float | None, read: Callable[..., _T]) -> tuple[list[int], _T]:
         """The `count` envs (None: all in flight) that finish first, or by the deadline, and `read(ids, values)`."""
         self.require_idle("step", ())
@@ -276,8 +294,9 @@ class Dispatcher:
         wanted = flying if count is None else min(count, flying)
         if len(self._arrived) < flying and len(self.workers) > 1:
             self._poll(0.0)  # an env that finished earlier may not have been heard yet
-        while len(self._arrived) < wanted and self._poll(float("inf") if deadline is None else deadline):
-            pass
+        while len(self._arrived) < wanted and any(self._unanswered.values()):
+            if not self._poll(float("inf") if deadline is None else deadline):
+                break
         self._busy = True
         self._arrived.sort(key=lambda job: job.finished)
         jobs, self._arrived = self._arrived[:wanted], self._arrived[wanted:]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from vecenv.workers.results import SPARE, BlockPlan
 
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
+# Set by `driving.as_autoreset`. An argument would not get through a vector wrapper's `reset`.
+AS_AUTORESET = ContextVar("as_autoreset", default=False)
 _FIRST = operator.itemgetter(0)
 
 
@@ -66,7 +69,8 @@ class Stepper:
         else:
             dispatcher.require_idle("reset", ids)
         dispatcher.log.note_seeds(seeds)
-        slot, args = self._block.free_slot() if ids is None else SPARE, ResetArgs(seeds, packed, doubt)
+        args = ResetArgs(seeds, packed, doubt, AS_AUTORESET.get() and not doubt and not options)
+        slot = self._block.free_slot() if ids is None else SPARE
         posts = [(worker, Request(Verb.RESET, args, own, slot)) for worker, own, _ in dispatcher.divide(ids)]
         return dispatcher.submit(Job(ids, slot), posts)
 
@@ -89,10 +93,14 @@ class Stepper:
 
     def send(self, actions: Any, ids: list[int]) -> None:
         self._require_steppable(ids)
+        self._dispatcher.send(self.timed_requests(actions, ids, together=False))
+
+    def timed_requests(self, actions: Any, ids: list[int], together: bool) -> Posts:
+        """A request for each worker if `together`. Else one for each env, so that each is reported as it finishes."""
         self._backend.before_step(len(ids))
-        # A request for each env, so that each is reported as it finishes.
-        shares = [(self._dispatcher.worker_of[i], [i], [row]) for row, i in enumerate(ids)]
-        self._dispatcher.send(self._requests(Verb.TIMED_STEP, SPARE, actions, ids, shares))
+        worker_of = self._dispatcher.worker_of
+        shares = self._dispatcher.divide(ids) if together else [(worker_of[i], [i], [row]) for row, i in enumerate(ids)]
+        return self._requests(Verb.TIMED_STEP, SPARE, actions, ids, shares)
 
     def step_result(self, ids: list[int] | None, values: Values, slot: int = SPARE) -> Step:
         block = self._block

@@ -17,6 +17,7 @@ from vecenv import arguments
 from vecenv.layout import Layout
 from vecenv.runner import calls
 from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher
+from vecenv.runner.driving import Sender
 from vecenv.runner.inputs import EnvIds, check_factories
 from vecenv.runner.spaces import agree
 from vecenv.runner.stepper import Step, Stepper
@@ -225,6 +226,11 @@ class VectorEnv(gym.vector.VectorEnv):
 def calls_of(runner: VectorEnv) -> calls.Calls:
     """For adapters, whose libraries reach attributes by rules of their own."""
     return runner._calls
+
+
+def sender_of(runner: VectorEnv) -> Sender:
+    """For the collector."""
+    return Sender(runner._dispatcher, runner._stepper)
 
 
 def _seconds(timeout: float | None) -> float | None:

@@ -154,7 +154,8 @@ class EnvGroup:
                 if self.ids[k] not in seeds:
                     self._repeat(k, slot)
                     continue
-                info = self._reset(k, slot, Phase.RESET, seeds[self.ids[k]], options)
+                own = self._reset_options[k] if args.standing else None
+                info = self._reset(k, slot, Phase.RESET, seeds[self.ids[k]], own or options)
                 self._set_outcome(k, False, False)
                 self._state[k] = _RUNNING
                 notes.append((self.ids[k], info))

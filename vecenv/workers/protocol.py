@@ -120,6 +120,7 @@ class ResetArgs(NamedTuple):
     seeds: Mapping[int, int | None]  # of the envs to reset; the request's others repeat their last observation
     options: Packed
     doubt: str | None = None  # what is wrong with the options, should an env fail on them
+    standing: bool = False  # an env that has options for its autoresets gets those instead
 
 
 class RebuildSpec(NamedTuple):

@@ -1,0 +1,90 @@
+"""The policy that acts at random. Each env has a stream of its own, so its actions do not depend on the others'."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector.utils import batch_space
+
+from vecenv.layout import Layout, Misfit
+
+# (env ids, a seed for each) -> what `sampled` gives for each of those envs' own action space
+Draw = Callable[[list[int], list[int]], Sequence[Any]]
+
+
+def random_actions(
+    layout: Layout, num_envs: int, seed: int | None, first_env: int = 0, draw: Draw | None = None
+) -> Callable[[np.ndarray], Any]:
+    """A function from env ids to a batch of their next actions."""
+    streams = np.random.SeedSequence(seed, n_children_spawned=first_env).spawn(num_envs)
+    if not _has_own_sample(layout.space):
+        return _DrawnAhead(layout, streams)
+    return _DrawnInTime(layout, streams, draw or _from_copies(layout.space, num_envs), first_env)
+
+
+def sampled(space: gym.Space[Any], seed: int) -> Any:
+    """Seeded for each draw, so that it does not matter which envs share the space, or which were rebuilt."""
+    space.seed(seed)
+    return space.sample()
+
+
+def sampled_by_env(env: gym.Env[Any, Any], seed: int) -> Any:
+    return sampled(env.action_space, seed)
+
+
+def _has_own_sample(space: gym.Space[Any]) -> bool:
+    if not (getattr(space.sample, "__module__", None) or "").startswith("gymnasium."):
+        return True
+    parts: Any = getattr(space, "spaces", ())
+    return any(map(_has_own_sample, parts.values() if isinstance(space, gym.spaces.Dict) else parts))
+
+
+def _from_copies(space: gym.Space[Any], num_envs: int) -> Draw:
+    spaces = [copy.deepcopy(space) for _ in range(num_envs)]
+    return lambda ids, seeds: [sampled(spaces[i], seed) for i, seed in zip(ids, seeds, strict=True)]
+
+
+class _DrawnAhead:
+    """A call of Space.sample costs as much as several cheap steps, so each draws many actions."""
+
+    def __init__(self, layout: Layout, streams: list[np.random.SeedSequence]) -> None:
+        self._layout = layout
+        self._ahead = max(1, min(512, 8192 // max(layout.nbytes, 1))) if layout.fixed else 1
+        self._spaces = [batch_space(copy.deepcopy(layout.space), self._ahead) for _ in streams]
+        for space, stream in zip(self._spaces, streams, strict=True):
+            space.seed(int(stream.generate_state(1)[0]))
+        self._drawn = layout.empty(len(streams) * self._ahead)
+        self._next = np.arange(len(streams)) * self._ahead
+
+    def __call__(self, env_ids: np.ndarray) -> Any:
+        at = self._next[env_ids]
+        offset = at % self._ahead
+        if np.count_nonzero(offset) < len(offset):
+            for i in env_ids[offset == 0].tolist():
+                fresh = self._layout.columns(self._spaces[i].sample(), self._ahead)
+                for drawn, column in zip(self._drawn, fresh, strict=True):
+                    drawn[i * self._ahead : (i + 1) * self._ahead] = column
+                self._next[i] = i * self._ahead
+            at = self._next[env_ids]
+        self._next[env_ids] = at + 1
+        return self._layout.batch([drawn[at] for drawn in self._drawn])
+
+
+class _DrawnInTime:
+    """A space's own `sample` may depend on its env's state, as one of legal moves does. So the env is asked, now."""
+
+    def __init__(self, layout: Layout, streams: list[np.random.SeedSequence], draw: Draw, first_env: int) -> None:
+        self._layout, self._draw, self._first_env = layout, draw, first_env
+        self._generators = [np.random.default_rng(stream) for stream in streams]
+
+    def __call__(self, env_ids: np.ndarray) -> Any:
+        ids = env_ids.tolist()
+        actions = self._draw(ids, [int(self._generators[i].integers(2**31)) for i in ids])
+        try:
+            return self._layout.stack(actions)
+        except Misfit as misfit:
+            raise misfit.named("sample of the action space", env_ids + self._first_env, "step") from None

@@ -1,0 +1,208 @@
+"""Which envs step when: all in lockstep, the first that are ready, or fixed groups in turn.
+
+A schedule owns the envs that are ready and those in flight. Its `run` ends with none in flight and every step stored.
+After `RateLimited` none is in flight either, and the recorder holds the steps that were refused.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from vecenv import infos
+from vecenv.collection import autoreset
+from vecenv.collection.envs import OwnEnvs
+from vecenv.collection.policies import Decision, take_rows
+from vecenv.collection.transitions import Decided, Ready, Transitions
+from vecenv.errors import RateLimited
+from vecenv.runner.vector_env import sender_of
+
+# (the envs, whether those that ended are reset first) -> the real steps among them, and every row's action
+Decide = Callable[[Ready, bool], tuple[list[Decided], Any]]
+
+
+class Refused(Exception):
+    """A limiter has stopped a run at a point from which it can go on. Its cause is the `RateLimited`."""
+
+
+class Schedule(ABC):
+    def __init__(self, envs: OwnEnvs, transitions: Transitions) -> None:
+        self._envs, self._transitions, self._tally = envs, transitions, transitions.tally
+
+    @abstractmethod
+    def restart(self, ready: Ready) -> None:
+        """All the envs have been reset."""
+
+    @abstractmethod
+    def run(self, decide: Decide) -> None: ...
+
+    def _store(self) -> None:
+        try:
+            self._transitions.recorder.flush()
+        except RateLimited as error:
+            self._land_all()
+            raise Refused from error
+
+    def _land_all(self) -> None:  # noqa: B027
+        """Take in every step that is in flight."""
+
+    def _some(self, ready: Ready, rows: np.ndarray) -> Ready:
+        ended = ready.ended[rows] if ready.ended is not None and ready.ended[rows].any() else None
+        return Ready(
+            ready.ids[rows], self._envs.observations.take(ready.obs, rows), infos.take(ready.info, rows), ended
+        )
+
+    def _copied(self, decided: list[Decided], count: int) -> list[Decided]:
+        """The policy may reuse its arrays while these envs are in flight."""
+        actions = self._envs.actions
+        return [
+            (rows, take_rows(one, actions, np.arange(count if rows is None else len(rows)))) for rows, one in decided
+        ]
+
+
+class Lockstep(Schedule):
+    def restart(self, ready: Ready) -> None:
+        self._ready = ready
+
+    def run(self, decide: Decide) -> None:
+        step, absorb, reached = self._envs.step, self._transitions.absorb, self._tally.reached
+        resets = self._envs.traits.mode is AutoresetMode.DISABLED
+        while not reached():
+            decided, actions = decide(self._ready, resets)
+            self._ready = absorb(self._ready.ids, step(actions), decided)
+            self._store()
+
+
+class WaryLockstep(Lockstep):
+    """For envs that declare no autoreset mode. A batch that ends an episode is stored once the next fits NEXT_STEP."""
+
+    _borne_out = False
+
+    def run(self, decide: Decide) -> None:
+        envs, transitions = self._envs, self._transitions
+        # Some env is nearly always at a border if there are many, so a run goes past its goal only for the first.
+        while not self._tally.reached() or (self._ready.ended is not None and not self._borne_out):
+            ended = self._ready.ended
+            decided, actions = decide(self._ready, False)
+            result = envs.step(actions)
+            refusal = None
+            if ended is not None:
+                autoreset.require_fillers(envs.envs, result, ended)
+                self._borne_out = True
+                try:
+                    self._store()
+                except Refused as error:
+                    refusal = error
+            autoreset.require_final_obs(envs.envs, envs.observations, result)
+            self._ready = transitions.absorb(self._ready.ids, result, decided)
+            if refusal:
+                raise refusal
+            if self._ready.ended is None:
+                self._store()
+            else:
+                transitions.recorder.keep()
+        self._store()
+
+
+class FirstReady(Schedule):
+    def __init__(self, envs: OwnEnvs, transitions: Transitions, wait_num: int) -> None:
+        super().__init__(envs, transitions)
+        self._wait_num = wait_num
+
+    def restart(self, ready: Ready) -> None:
+        self._ready = deque([ready])
+        self._flying: dict[int, tuple[Decision, int] | None] = {}  # env -> its decision and row; None for a filler
+
+    def run(self, decide: Decide) -> None:
+        flying, tally, runner = self._flying, self._tally, self._envs.envs
+        # A reset that the caller waits for would stall every other env, so under DISABLED it is a filler step too.
+        send = sender_of(runner).send if self._envs.traits.mode is AutoresetMode.DISABLED else runner.send
+        while flying or not tally.reached():
+            while self._ready and not tally.reached(sum(entry is not None for entry in flying.values())):
+                self._send(self._ready.popleft(), decide, send)
+            if flying:
+                self._land(None if self._ready else self._wait_num)  # at the end, one batch takes all that is left
+                self._store()
+
+    def _send(self, ready: Ready, decide: Decide, send: Callable[[Any, list[int]], None]) -> None:
+        if (wanted := self._tally.wanted(ready.ids)) is not None:
+            if not len(wanted):
+                return
+            ready = self._some(ready, wanted)
+        decided, actions = decide(ready, False)
+        send(actions, ready.ids.tolist())
+        self._flying.update(dict.fromkeys(ready.ids.tolist()))
+        for rows, decision in self._copied(decided, len(ready.ids)):
+            ids = ready.ids if rows is None else ready.ids[rows]
+            self._flying.update((i, (decision, row)) for row, i in enumerate(ids.tolist()))
+
+    def _land(self, count: int | None) -> None:
+        result = self._envs.envs.recv(count)
+        ids = result[4].pop("env_id")
+        del result[4]["_env_id"]
+        by_decision: dict[int, tuple[Decision, list[int], list[int]]] = {}
+        for row, i in enumerate(ids.tolist()):
+            if entry := self._flying.pop(i):
+                _, rows, decided_rows = by_decision.setdefault(id(entry[0]), (entry[0], [], []))
+                rows.append(row)
+                decided_rows.append(entry[1])
+        decided: list[Decided] = [
+            (np.array(rows), take_rows(decision, self._envs.actions, np.array(own)))
+            for decision, rows, own in by_decision.values()
+        ]
+        self._ready.append(self._transitions.absorb(ids, result, decided))
+
+    def _land_all(self) -> None:
+        if self._flying:
+            self._land(None)
+
+
+class Groups(Schedule):
+    """The policy decides for one group while the others step. A round is one step of each group, in order.
+
+    A run stops only between rounds, and at the round where lockstep would, so each env takes the same steps.
+    """
+
+    def __init__(self, envs: OwnEnvs, transitions: Transitions, count: int) -> None:
+        super().__init__(envs, transitions)
+        self._count = count
+
+    def restart(self, ready: Ready) -> None:
+        # A worker's envs are consecutive, so these are spread over all the workers.
+        self._ready = deque(self._some(ready, ready.ids[group :: self._count]) for group in range(self._count))
+        self._flying: deque[tuple[np.ndarray, Any, list[Decided]]] = deque()  # they follow the ready ones in turn
+
+    def run(self, decide: Decide) -> None:
+        self._sender = sender_of(self._envs.envs)
+        while True:
+            if not self._ready:
+                self._land()
+                self._store()
+            if self._ready[0].ids[0] == 0 and self._may_be_reached():
+                self._land_all()
+                self._store()
+                if self._tally.reached():
+                    return
+            ready = self._ready.popleft()
+            decided, actions = decide(ready, False)
+            job = self._sender.send_together(actions, ready.ids.tolist())
+            self._flying.append((ready.ids, job, self._copied(decided, len(ready.ids))))
+
+    def _may_be_reached(self) -> bool:
+        """Whether the steps in flight could be the last that are needed."""
+        wanted = self._tally.wanted(self._ready[0].ids)
+        steps = sum(len(ids if rows is None else rows) for ids, _, decided in self._flying for rows, _ in decided)
+        return self._tally.reached(steps) or (wanted is not None and not len(wanted))
+
+    def _land(self) -> None:
+        ids, job, decided = self._flying.popleft()
+        self._ready.append(self._transitions.absorb(ids, self._sender.receive_together(job), decided))
+
+    def _land_all(self) -> None:
+        while self._flying:
+            self._land()

@@ -1,0 +1,40 @@
+"""What a collector needs of a runner beyond its public API."""
+
+from __future__ import annotations
+
+import contextvars
+from collections.abc import Callable
+from typing import Any
+
+from vecenv.runner.dispatcher import Dispatcher, Job
+from vecenv.runner.stepper import AS_AUTORESET, Step, Stepper
+
+
+def as_autoreset(reset: Callable[..., Any], **arguments: Any) -> Any:
+    """Call `reset`, of a runner or of any wrappers on it. If no options reach it, `set_reset_options` gives them."""
+    context = contextvars.copy_context()
+    context.run(AS_AUTORESET.set, True)
+    return context.run(reset, **arguments)
+
+
+class Sender:
+    """Steps that stay in flight. An env whose episode is over is reset in place of its step, even under DISABLED."""
+
+    def __init__(self, dispatcher: Dispatcher, stepper: Stepper) -> None:
+        self._dispatcher, self._stepper = dispatcher, stepper
+
+    def send(self, actions: Any, ids: list[int]) -> None:
+        """For the runner's `recv`."""
+        with self._dispatcher.turns.take():
+            self._dispatcher.require_idle("step", ids)
+            self._dispatcher.send(self._stepper.timed_requests(actions, ids, together=False))
+
+    def send_together(self, actions: Any, ids: list[int]) -> Job:
+        """With one request for each worker, for `receive_together`."""
+        with self._dispatcher.turns.take():
+            self._dispatcher.require_idle("step", ids)
+            return self._dispatcher.send_together(ids, self._stepper.timed_requests(actions, ids, together=True))
+
+    def receive_together(self, job: Job) -> Step:
+        with self._dispatcher.turns.take():
+            return self._dispatcher.receive_together(job, self._stepper.step_result)
