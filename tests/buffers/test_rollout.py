@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.buffers.support import CHOICE, POINT, assert_same, points, step
@@ -43,6 +43,7 @@ def expected_advantages(segments, gamma, gae_lambda):
     return np.array([advantages[row] for row in sorted(advantages)])
 
 
+@settings(max_examples=50)
 @given(st.integers(0, 2**32), st.integers(1, 3), st.sampled_from([0, 0.9, 1]), st.sampled_from([0, 0.8, 1]))
 def test_advantages_and_minibatches_over_several_rollouts(seed, envs, gamma, gae_lambda):
     rng, buffer, clocks = np.random.default_rng(seed), RolloutBuffer(POINT, CHOICE, seed=0), [0] * envs

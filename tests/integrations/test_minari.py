@@ -13,6 +13,7 @@ from minari.data_collector import EpisodeBuffer
 import vecenv
 from tests.envs import Sampler
 from tests.integrations.envs import Tagged
+from tests.interrupts import each_interrupt
 from tests.support import assert_same
 from vecenv.cli import main
 from vecenv.integrations.minari import from_dataset, to_dataset
@@ -141,6 +142,14 @@ def test_refusals_leave_nothing_behind(datasets):
     with pytest.raises(ValueError, match="cannot store the observation space at 'list'"):
         to_dataset(filled([partial(Sampler, spaces.Dict(list=spaces.Sequence(spaces.Discrete(2))))]), "new-v0")
     assert [path.name for path in datasets.iterdir()] == ["taken-v0"] and len(from_dataset("taken-v0")) == len(buffer)
+
+
+def test_ctrl_c_is_raised_and_leaves_a_whole_dataset_or_none(datasets):
+    buffer = filled([Tagged], amount={"episodes": 2})
+    for ctrl_c in each_interrupt(every=29, within="weakref.py"):  # h5py's registry, whose callbacks cannot raise
+        with ctrl_c:
+            to_dataset(buffer, f"try{ctrl_c.point}-v0")
+    assert {len(from_dataset(path.name)) for path in datasets.iterdir()} == {len(buffer)}
 
 
 def test_collect_writes_a_dataset(capfd):

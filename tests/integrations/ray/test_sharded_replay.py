@@ -462,7 +462,7 @@ def test_a_node_is_removed_in_mid_collection(cluster, sharded, tmp_path):
     stored = len(buffer)
     assert local.collect(steps=300).steps + ray.get(actor.collect.remote(300))[0] == len(buffer) - stored
     after = check_every_row(buffer)
-    assert all(episode.obs[0, 2] == 0 for episode in whole_episodes(buffer))  # none that lost its start
+    assert {episode.obs[0, 2] for episode in whole_episodes(buffer)} == {0}  # none that lost its start
     kept = before.id % 3 != 0
     assert_same(buffer.get(before.id[kept]).obs, before.obs[kept])
     assert set(after.id % 3) == set(buffer.sample(64).id % 3) == set(buffer.map_shards(len)) == {1, 2}
@@ -617,6 +617,13 @@ def test_a_version_1_checkpoint_opens_and_a_bad_one_is_named(cluster, tmp_path):
     for name, message in {"newer": "upgrade vecenv", "short": "truncated", "plain": "ReplayBuffer.load"}.items():
         with pytest.raises(ValueError, match=f"{name}.*{message}"):
             ShardedReplay.load(tmp_path / name)
+    with zipfile.ZipFile(SAMPLE) as old, zipfile.ZipFile(tmp_path / "huge", "w") as new:
+        header = json.loads(old.read("header.json"))
+        header["options"]["observation_space"]["Box"][2] = {"tuple": [20_000_000]}
+        for name in old.namelist():
+            new.writestr(name, json.dumps(header) if name == "header.json" else old.read(name))
+    with pytest.raises(ValueError, match="damaged: its header declares .*20000000"):
+        ShardedReplay.load(tmp_path / "huge")
 
 
 @pytest.mark.parametrize(
