@@ -1,6 +1,8 @@
 """Data that says where it came from, and a comparison that overlooks nothing."""
 
+import contextlib
 import dataclasses
+import tracemalloc
 
 import numpy as np
 from gymnasium import spaces
@@ -35,6 +37,17 @@ def filled(count, capacity=None, episode=10**9, **options):
     buffer = ReplayBuffer(capacity or count, POINT, CHOICE, **{"seed": 0} | options)
     buffer.extend(steps(count, episode))
     return buffer
+
+
+@contextlib.contextmanager
+def traced_memory():
+    """A list, to which the block's peak in bytes is added."""
+    tracemalloc.start()
+    try:
+        yield (peak := [])
+        peak.append(tracemalloc.get_traced_memory()[1])
+    finally:
+        tracemalloc.stop()
 
 
 def assert_same(found, expected, where="batch"):

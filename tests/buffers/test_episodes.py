@@ -1,10 +1,8 @@
 """What drawing an episode costs."""
 
-import tracemalloc
-
 import pytest
 
-from tests.buffers.support import filled, step
+from tests.buffers.support import filled, step, traced_memory
 
 
 @pytest.mark.parametrize("options", [{}, {"max_uses": 1}, {"max_staleness": 1}])
@@ -12,10 +10,8 @@ def test_an_add_and_a_draw_do_not_pass_over_the_buffer(options):
     """Any pass of NumPy's would show as a temporary array."""
     buffer = filled(100_000, episode=2, **options)
     buffer.sample_episodes(1)
-    tracemalloc.start()
-    for t in range(20):
-        buffer.add(*step(t, terminated=t % 2 == 1))
-        assert len(buffer.sample_episodes(2)[1]) == 2
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 100_000
+    with traced_memory() as peak:
+        for t in range(20):
+            buffer.add(*step(t, terminated=t % 2 == 1))
+            assert len(buffer.sample_episodes(2)[1]) == 2
+    assert peak[0] < 100_000

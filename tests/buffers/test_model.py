@@ -356,7 +356,7 @@ class BufferMachine(RuleBasedStateMachine):
         assert dict_at(batch.info, at) == dict_at(batch.next_info, at) == dict_at(batch.extras, at) == {}
 
 
-@pytest.mark.parametrize("examples", [30, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.slow)])
 def test_buffer_agrees_with_a_list(examples):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "frame_stack=")

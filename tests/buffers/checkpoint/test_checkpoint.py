@@ -9,14 +9,13 @@ import resource
 import signal
 import subprocess
 import sys
-import tracemalloc
 import zipfile
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tests.buffers.support import CHOICE, POINT, assert_same, filled, points, step
+from tests.buffers.support import CHOICE, POINT, assert_same, filled, points, step, traced_memory
 from tests.buffers.test_replay import VARIABLE
 from tests.support import ROOT
 from vecenv import Prioritized, RateLimiter, ReplayBuffer
@@ -166,12 +165,10 @@ def test_saving_and_loading_need_no_second_copy(tmp_path, name):
     buffer, frame = ReplayBuffer(60, spaces.Box(0, 255, (10**6,), np.uint8), CHOICE), np.ones((1, 10**6), np.uint8)
     for _ in range(60):
         buffer.add(frame, [0], [0], frame, [0], [0])
-    tracemalloc.start()  # which does not see the buffers' own mappings
-    buffer.save(tmp_path / name)
-    assert len(ReplayBuffer.load(tmp_path / name)) == 60
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 30e6
+    with traced_memory() as peak:  # which does not see the buffers' own mappings
+        buffer.save(tmp_path / name)
+        assert len(ReplayBuffer.load(tmp_path / name)) == 60
+    assert peak[0] < 30e6
 
 
 @FORMATS

@@ -2,13 +2,12 @@
 
 import os
 import stat
-import tracemalloc
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tests.buffers.support import CHOICE, assert_same, filled
+from tests.buffers.support import CHOICE, assert_same, filled, traced_memory
 from vecenv import ReplayBuffer
 from vecenv.buffers.checkpoint.containers import Array, write_file
 
@@ -54,14 +53,12 @@ def test_a_huge_box_in_a_small_file_is_refused_before_it_takes_memory(tmp_path, 
         box[0] = {"array": ["|u1", [1], "AA=="]}
     arrays = [Array(key, array.shape, array.dtype, [array]) for key, array in state["arrays"].items()]
     write_file(str(tmp_path / "small"), state["header"], arrays)
-    tracemalloc.start()
-    with pytest.raises(ValueError, match=r"is damaged: .*20000000"):
-        ReplayBuffer.load(tmp_path / "small")
-    with pytest.raises(ValueError, match="20000000"):
-        buffer.load_state_dict(state)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2e6
+    with traced_memory() as peak:
+        with pytest.raises(ValueError, match=r"is damaged: .*20000000"):
+            ReplayBuffer.load(tmp_path / "small")
+        with pytest.raises(ValueError, match="20000000"):
+            buffer.load_state_dict(state)
+    assert peak[0] < 2e6
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (2, 3)])

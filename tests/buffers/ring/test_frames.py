@@ -2,7 +2,6 @@
 
 import gc
 import resource
-import tracemalloc
 import warnings
 import weakref
 
@@ -13,7 +12,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
-from tests.buffers.support import CHOICE, POINT, assert_same, step
+from tests.buffers.support import CHOICE, POINT, assert_same, step, traced_memory
 from vecenv import Batch, Prioritized, RateLimiter, ReplayBuffer
 from vecenv.machine import available_memory
 
@@ -96,13 +95,11 @@ def test_a_writer_makes_no_temporary_copy():
     buffer, frames = ReplayBuffer(5, IMAGE, CHOICE), np.ones((3, 1000, 1000), np.uint8)
     writer, ends = buffer.writer(), np.array([False, True, False])
     writer.start(frames)
-    tracemalloc.start()
-    for _ in range(9):
-        writer.append([0, 0, 0], [0, 0, 0], frames, ends, ends, env_ids=[2, 0, 1])
-        writer.start(frames[:1])
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 500_000
+    with traced_memory() as peak:
+        for _ in range(9):
+            writer.append([0, 0, 0], [0, 0, 0], frames, ends, ends, env_ids=[2, 0, 1])
+            writer.start(frames[:1])
+    assert peak[0] < 500_000
 
 
 @pytest.mark.parametrize("compress", [False, True])
