@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -80,6 +80,13 @@ def columns(table: Table) -> tuple[list[int], dict[str, tuple[type, np.ndarray]]
     return list(ids), {key: (kind, records[key]) for key, kind in zip(keys, kinds, strict=True)}
 
 
+def dicts(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each env's id and info, with the types that it gave."""
+    ids, keys, kinds, _ = _read(table[0])
+    rows = _rows(table[0]).iter_unpack(table[1])
+    return zip(ids, [{key: kind(value) for key, kind, value in zip(keys, kinds, row)} for row in rows])  # noqa: B905
+
+
 def reporters(table: Table, key: str) -> list[int]:
     ids, keys, _, _ = _read(table[0])
     return list(ids) if key in keys else []
@@ -89,6 +96,11 @@ def reporters(table: Table, key: str) -> list[int]:
 def _read(header: bytes) -> tuple[range, list[str], list[type], np.dtype[Any]]:
     ids, keys, kinds = pickle.loads(header)
     return ids, keys, kinds, np.dtype({"names": keys, "formats": [_CODES[kind][1] for kind in kinds]})
+
+
+@functools.lru_cache(1024)
+def _rows(header: bytes) -> struct.Struct:
+    return struct.Struct("=" + "".join(_CODES[kind][0] for kind in _read(header)[2]))
 
 
 @functools.lru_cache(64)

@@ -38,7 +38,11 @@ def merge(packs: Sequence[Any], rows: int, row_of: Mapping[int, int] | None = No
 def split(packs: Sequence[PackedInfos | Table], rows: int, row_of: Mapping[int, int] | None = None) -> dict[Any, Any]:
     """In place of `merge`: under "each", one dict for each row, with the values as that env gave them."""
     each: list[dict[Any, Any]] = [{} for _ in range(rows)]
-    for one in map(untabled, packs):
+    for one in packs:
+        if isinstance(one, tuple):
+            for env_id, info in tables.dicts(one):
+                each[env_id if row_of is None else row_of[env_id]] = info
+            continue
         for key, piece in one.items():
             for env_id, value in zip(piece[0], values_of(key, *piece), strict=True):
                 each[env_id if row_of is None else row_of[env_id]][key] = value
