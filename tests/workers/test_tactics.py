@@ -166,12 +166,15 @@ def test_torchs_threads_are_parked_and_left_as_they_were(tmp_path, two_cores):
         tmp_path,
         """
         import os, threading, time
+        from unittest import mock
         os.environ["GOMP_SPINCOUNT"] = "infinite"
         import numpy as np, psutil, torch, vecenv
         from tests.envs import counters
         from tests.interrupts import each_interrupt
         from tests.support import eventually
         from vecenv.system import thread_pools
+        from vecenv.workers.process.chooser import Chooser
+        from vecenv.workers.process.tactics import ALL_SLEEP
 
         torch.set_num_threads(2)
         threads, data = psutil.Process().num_threads, torch.rand(1 << 17)
@@ -203,6 +206,16 @@ def test_torchs_threads_are_parked_and_left_as_they_were(tmp_path, two_cores):
         if not (pid := os.fork()):
             os._exit(thread_pools.OpenMP().active())
         assert os.waitpid(pid, 0)[1] == 0 and as_it_was()
+
+        # Beside a crowd the threads rest after an operation. It leaves when it is not kept, or with its runner.
+        crowd, before = thread_pools.Crowd(), threads()
+        assert eventually(lambda: crowd.keep() or (as_it_was() and others_cpu(0.05) < 0.002))
+        assert eventually(lambda: threads() == before) and as_it_was() and others_cpu(0.2) > 0.005
+        with mock.patch.object(Chooser, "choose", lambda *_: ALL_SLEEP), vecenv.make("CartPole-v1") as envs:
+            envs.reset()
+            envs.step(np.zeros(1, int))
+            assert threading.active_count() == 2
+        assert threading.active_count() == 1 and eventually(lambda: threads() == before)
 
         # A runner finds the pool by itself.
         parked, without = [], thread_pools.OpenMP.without

@@ -1,27 +1,31 @@
 """The idle threads of torch and NumPy, which spin for milliseconds after each operation in case another follows.
 
-They hold the cores that workers need. Each class here takes one library's threads off them for the length of a wait,
-and changes none of its settings.
+They hold the cores that workers need. Each class here is a way to take one library's threads off them, and none
+changes its settings.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import operator
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from threading import get_ident
 from typing import Any, TypeVar
 
 import psutil
 
+from vecenv.system import posix
+
 _T = TypeVar("_T")
 _SOFT_PAUSE = 1
 _LOOK_EVERY = 1.0  # seconds between looks for a pool
+_CROWD_STAYS = 0.1  # seconds with no step, and at most twice that
 _FORKED_WITH_NO_EXEC = 0x40  # among a Linux process's flags
 _SEMAPHORE_WORDS = 8  # room for any C library's sem_t
 
@@ -45,19 +49,19 @@ class OpenMP:
         library = None if self.inherited else _openmp()
         if library is None or (helpers := library.omp_get_max_threads() - 1) < 1:
             return False
-        if self._thread != get_ident() and time.monotonic() > self._next_look:
+        if self._thread != threading.get_ident() and time.monotonic() > self._next_look:
             self._next_look, process = time.monotonic() + _LOOK_EVERY, psutil.Process()
             before = process.num_threads()
             self._parked(bool, 0.0)
             if process.num_threads() - before < helpers:
-                self._thread = get_ident()
+                self._thread = threading.get_ident()
             else:
                 self.end()
-        return self._thread == get_ident()
+        return self._thread == threading.get_ident()
 
     def without(self, wait: Callable[[float], _T], timeout: float) -> _T:
         """`wait(timeout)`, which must run none of the user's code: torch would have one thread there."""
-        return self._parked(wait, timeout) if self._thread == get_ident() else wait(timeout)
+        return self._parked(wait, timeout) if self._thread == threading.get_ident() else wait(timeout)
 
     def _parked(self, wait: Callable[[float], _T], timeout: float) -> _T:
         library, libc = _openmp(), _libc()
@@ -85,6 +89,42 @@ class OpenMP:
         """End the threads. The next parallel operation starts them again."""
         if not cls.inherited and (library := _openmp()):
             library.omp_pause_resource_all(_SOFT_PAUSE)
+
+
+class Crowd:
+    """Makes GNU OpenMP's threads sleep whenever they wait, also for each other, as they should beside other load.
+
+    OpenMP does that by itself while it has more threads than cores, and cannot know of other processes. So a thread of
+    ours holds a team that only sleeps. It leaves when steps stop coming.
+    """
+
+    def __init__(self) -> None:
+        self._holder: tuple[threading.Thread, threading.Event] | None = None
+        self._wanted = False
+
+    def keep(self) -> None:
+        self._wanted = True
+        if not (self._holder and self._holder[0].is_alive()):
+            leave = threading.Event()
+            size = max(len(posix.allowed_cores()) - _openmp().omp_get_max_threads(), 0) + 2
+            holder = threading.Thread(target=self._hold, args=(size, leave), name="vecenv-crowd", daemon=True)
+            self._holder = (holder, leave)
+            with contextlib.suppress(RuntimeError):  # no thread can be started, so the tactic gains nothing
+                holder.start()
+
+    def dismiss(self) -> None:
+        if self._holder:
+            holder, leave = self._holder
+            leave.set()
+            if holder.is_alive() and holder is not threading.current_thread():  # a finalizer may run anywhere
+                holder.join()
+            self._holder = None
+
+    def _hold(self, size: int, leave: threading.Event) -> None:
+        _openmp().GOMP_parallel(_libc().getpid, None, size, 0)
+        while not leave.wait(_CROWD_STAYS) and self._wanted:
+            self._wanted = False
+        OpenMP.end()
 
 
 class OpenBLAS:

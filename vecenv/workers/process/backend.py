@@ -10,6 +10,7 @@ from typing import Any
 
 from vecenv import interrupts, system
 from vecenv.machine import available_memory, describe_bytes, usable_cores
+from vecenv.system.thread_pools import Crowd
 from vecenv.workers.base import Backend, Report, Worker
 from vecenv.workers.local import LocalWorker
 from vecenv.workers.options import Options
@@ -35,6 +36,7 @@ class ProcessBackend(Backend):
         self._processes = ProcessSet(options)
         self._local: LocalWorker | None = None
         self._block_fd = -1
+        self._crowd = Crowd()
         self._frees: Any = None  # the threads that the tactic keeps off the cores
 
     def start(self) -> None:
@@ -77,6 +79,7 @@ class ProcessBackend(Backend):
         if (processes := self._processes).workers:
             tactic = self._chooser.choose(perf_counter(), processes.waiter.returned, count)
             processes.steer(tactic)
+            self._crowd.keep() if tactic.crowd else self._crowd.dismiss()
             self._frees = tactic.frees
             if self._local and self._frees:
                 self._frees.end()  # the caller is about to step envs, and not to wait
@@ -138,5 +141,6 @@ class ProcessBackend(Backend):
             if self._block_fd >= 0:
                 fd, self._block_fd = self._block_fd, -1  # a second `stop` finishes an interrupted one
                 os.close(fd)
+            self._crowd.dismiss()
             own = self._local.close() if self._local else []
         return own + failures, complaints

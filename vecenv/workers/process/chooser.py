@@ -16,14 +16,18 @@ _T = TypeVar("_T", bound=Hashable)
 
 # A stint lasts this many of its longest steps, to hold a fair share of stalls and of a learner's short updates.
 _STEPS = 4
-_SHORTEST_STINT, _LONGEST_STINT = 0.008, 0.1  # seconds; slow steps make it longer still
+_SHORTEST_STINT, _LONGEST_STINT = 0.008, 0.06  # seconds; slow steps make it longer still
+# The steps after a change are partly the old tactic's, since a worker reads its orders only between two of them.
+_SETTLING = 2
 # A caller that stays away this many seconds, and far longer than the last time, has paused. That step is not counted.
 _PAUSE = 0.03
-# A rival's lead is the sum of the logarithms of its speed-ups. One stint may be luck, so it can add only so much.
-_MOST_GAIN, _WINNING_LEAD, _LOSING_LEAD = 0.3, 0.5, -0.15
+# A rival's lead is the sum of the logarithms of its speed-ups. One stint may be luck, so a large gain counts half.
+_PLAUSIBLE, _WINNING_LEAD, _LOSING_LEAD = 0.3, 0.4, -0.2
 _MOST_ROUNDS, _NARROW_LEAD = 8, 0.15  # after that many, this is enough
-# The share of the loop's time that trials of one rival may lose, while the loop's pace stays the same.
-_BUDGET = 0.004
+# The share of the loop's time that one rival's trials may lose, once its defeats add up to `_BEATEN`.
+_BUDGET, _BEATEN = 0.004, 1.0
+_SHORTEST_REST = 10  # times the length of its last trial
+_DRIFT = 1.3  # the factor by which a pace changes with the machine's own speed
 
 
 @dataclass
@@ -36,18 +40,16 @@ class _Stint:
 
 @dataclass
 class _Trial(Generic[_T]):
+    """A rival's turns against the best tactic, and once they are over, what decides when it gets more."""
+
     rival: _T
     began: float
+    behind: float = 0.0  # the sum of its defeats in these conditions
     lead: float = 0.0
     rounds: int = 0
-    lost: float = 0.0  # seconds that the rival has cost
-
-
-@dataclass
-class _Rest:
-    since: float
-    seconds: float
-    pace: float  # the loop's, when the rest began
+    lost: float = 0.0  # seconds that it has cost
+    ended: float = 0.0
+    pace: float = 0.0  # the loop's, at that time
 
 
 class Chooser(Generic[_T]):
@@ -58,22 +60,23 @@ class Chooser(Generic[_T]):
         self._offers = offers
         self._stint, self._length = _Stint(), _SHORTEST_STINT
         self._trial: _Trial[_T] | None = None
-        self._rests: dict[_T, _Rest] = {}
+        self._past: dict[_T, _Trial[_T]] = {}  # each rival's last
+        self._charged = _Trial(first, 0.0)  # the one that caused the last change
         self._pace = self._usual_pace = 0.0  # the best tactic's seconds for a unit of work: last, and smoothed
         self._limit = math.inf  # the pace against which a stint can be cut short
         self._clock = 0.0  # the loop's seconds, in stints that are over
         self._began, self._away, self._work = -math.inf, 0.0, 0  # of the last step
-        self._settling = True  # the step after a change is partly the old tactic's
+        self._settling = _SETTLING
 
     def choose(self, now: float, returned: float, work: int = 1) -> _T:
         """The tactic for a step that begins `now`, of `work` envs. The runner last stopped waiting at `returned`."""
         seconds, away, done = now - self._began, now - returned, self._work
         paused = min(away, seconds) > _PAUSE + _STEPS * self._away
         self._began, self._away, self._work = now, away, work
-        if self._settling or paused:
-            if self._trial and not paused:
-                self._trial.lost += seconds - done * self._pace
-            self._settling = False
+        if paused or self._settling:
+            if not paused:
+                self._charged.lost += seconds - done * self._pace
+                self._settling -= 1
             return self._current
         stint = self._stint
         stint.seconds += seconds
@@ -90,7 +93,7 @@ class Chooser(Generic[_T]):
 
     def _use(self, tactic: _T) -> None:
         self._limit = math.inf if tactic == self.best else self._pace
-        self._settling, self._current = tactic != self._current, tactic
+        self._settling, self._current = _SETTLING * (tactic != self._current), tactic
 
     def _after_best(self, stint: _Stint) -> _T:
         self._pace = pace = stint.seconds / max(stint.work, 1)
@@ -99,34 +102,40 @@ class Chooser(Generic[_T]):
         wanted = min(max(_STEPS * stint.longest, 0.8 * self._length), _LONGEST_STINT)
         self._length = max(_SHORTEST_STINT, wanted, (_STEPS - 0.5) * step)
         if not self._trial:
-            rivals = [one for one in self._offers(step) if one != self.best and self._rested(one) >= 1]
-            if not rivals:
+            rival = next((one for one in self._offers(step) if one != self.best and self._rested(one)), None)
+            if rival is None:
                 return self.best
-            self._trial = _Trial(max(rivals, key=self._rested), self._clock)
+            behind = past.behind / self._change(past) if (past := self._past.get(rival)) else 0.0
+            self._trial = self._charged = _Trial(rival, self._clock, behind)
         return self._trial.rival
 
     def _after_rival(self, stint: _Stint, trial: _Trial[_T]) -> _T:
         pace = stint.seconds / max(stint.work, 1)
         trial.rounds += 1
-        trial.lead += min(math.log(self._pace / pace), _MOST_GAIN)
+        gain = math.log(self._pace / pace)
+        trial.lead += gain - max(gain - _PLAUSIBLE, 0.0) / 2
         trial.lost += stint.seconds - stint.work * self._pace
         over = trial.rounds >= _MOST_ROUNDS
         if trial.lead >= (_NARROW_LEAD if over else _WINNING_LEAD):
-            # A win may have been luck, so the loser's rest is the shortest.
-            loser, lost = self.best, 0.0
-            self.best, self._pace, self._usual_pace = trial.rival, pace, pace
+            trial, self.best = _Trial(self.best, trial.began), trial.rival  # a win may be luck: the loser is soon back
+            self._pace = self._usual_pace = pace
         elif over or trial.lead <= _LOSING_LEAD:
-            # One stall of the env's own must not bar a rival for minutes.
-            loser, lost = trial.rival, min(trial.lost, _STEPS * self._length)
+            trial.behind += max(-trial.lead, 0.0)
         else:
             return self.best
-        rest = max(lost / _BUDGET, _STEPS * (self._clock - trial.began))
-        self._rests[loser], self._trial = _Rest(self._clock, rest, self._usual_pace), None
+        trial.ended, trial.pace = self._clock, self._usual_pace
+        self._past[trial.rival], self._trial = trial, None
         return self.best
 
-    def _rested(self, tactic: _T) -> float:
-        """The share of its rest that it has had. A change of pace tells of new conditions, and cuts the rest short."""
-        if (rest := self._rests.get(tactic)) is None:
-            return math.inf
-        change = max(self._usual_pace / rest.pace, rest.pace / self._usual_pace)
-        return (self._clock - rest.since) * change**3 / rest.seconds
+    def _rested(self, rival: _T) -> bool:
+        """A rest repays the last trial: in full, unless that may have been bad luck."""
+        if (past := self._past.get(rival)) is None:
+            return True
+        lost = min(past.lost, _STEPS * self._length)  # one stall of the env's own must not bar a rival for minutes
+        rest = max(lost / _BUDGET * min(past.behind / _BEATEN, 1.0) ** 2, _SHORTEST_REST * (past.ended - past.began))
+        return (self._clock - past.ended) * self._change(past) >= rest
+
+    def _change(self, past: _Trial[_T]) -> float:
+        """How many times less an old trial counts. A new pace tells of new conditions."""
+        ratio = max(self._usual_pace / past.pace, past.pace / self._usual_pace)
+        return max(ratio / _DRIFT, 1.0) ** 4

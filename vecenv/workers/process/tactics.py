@@ -30,12 +30,14 @@ class Tactic:
     spin: bool  # whether a wait first polls the mailbox, yielding, or sleeps at once
     place: Place
     frees: OpenMP | OpenBLAS | None = None  # threads that are kept off the cores while the workers step
+    crowd: bool = False  # whether OpenMP's threads are made to sleep in the policy too
 
 
 SLEEP = Tactic(spin=False, place=Place.ANY)  # is never far from the best, so it comes first
 SPIN = Tactic(spin=True, place=Place.OWN)  # for free cores
 APART = Tactic(spin=False, place=Place.OWN)  # for slow steps beside other load
 TOGETHER = Tactic(spin=True, place=Place.CALLERS)  # for quick steps beside other load
+ALL_SLEEP = Tactic(spin=False, place=Place.ANY, crowd=True)  # for a torch policy beside other load
 
 
 class Repertoire:
@@ -43,20 +45,27 @@ class Repertoire:
 
     def __init__(self, workers: int, homes: bool, movable: bool) -> None:
         self._workers, self._homes, self._movable = workers, homes, movable
-        self._freeing = [Tactic(True, Place.OWN, pool) for pool in (OpenMP(), OpenBLAS())]
+        self._openmp, self._openblas = OpenMP(), OpenBLAS()
+        self._park, self._end = (Tactic(True, Place.OWN, pool) for pool in (self._openmp, self._openblas))
         self._looked = (time.perf_counter(), _others_seconds())
 
     def offers(self, step: float) -> Iterator[Tactic]:
         """Those that could win now, where a step takes this many seconds."""
         (then, before), self._looked = self._looked, (time.perf_counter(), _others_seconds())
-        if self._looked[1] - before > _SPINNING * (self._looked[0] - then):
-            yield from (tactic for tactic in self._freeing if tactic.frees and tactic.frees.active())
-        yield SPIN
+        spinning = self._looked[1] - before > _SPINNING * (self._looked[0] - then)
+        if spinning and self._openmp.active():
+            yield from (ALL_SLEEP, self._park)
+        if spinning and self._openblas.active():
+            yield self._end
+        if not spinning:
+            yield SPIN
         if self._movable and step * self._workers < _SHORT_STEP:
             yield TOGETHER
         yield SLEEP
         if self._homes:
             yield APART
+        if spinning:
+            yield SPIN
 
 
 def _others_seconds() -> float:
