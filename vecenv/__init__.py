@@ -2,6 +2,7 @@
 
 from vecenv import moved
 from vecenv.buffers import Batch, Normalizer, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
+from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.collection.policies import Decision
 from vecenv.errors import EnvError, EnvTimeout, NotEnoughData, RateLimited, SpaceMismatch, VecEnvError, WorkerDied
@@ -11,6 +12,7 @@ from vecenv.runner.backends import DummyVectorEnv, RayVectorEnv, ShmemVectorEnv,
 moved.register()
 
 __all__ = [
+    "Actors",
     "Batch",
     "Collector",
     "Decision",

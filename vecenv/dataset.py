@@ -19,6 +19,7 @@ import psutil
 from vecenv import arguments
 from vecenv.buffers import ReplayBuffer
 from vecenv.buffers.checkpoint.containers import is_hdf5
+from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.layout import Layout
 from vecenv.machine import available_memory, process_tree_memory
@@ -28,6 +29,8 @@ from vecenv.targets import Target, UsageError, resolve
 
 # With --episodes the number of steps is not known beforehand. Memory is taken only as the buffer fills.
 _MOST_STEPS = 10_000_000
+
+Envs = VectorEnv | Actors
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Job:
     capacity: int | None
     out: Path | None
     minari: str | None
+    actors: bool
 
 
 def collect(job: Job) -> dict[str, Any]:
@@ -55,10 +59,16 @@ def collect(job: Job) -> dict[str, Any]:
     policy = resolve("--policy", job.policy) if job.policy else None
     _check_destinations(job, out)
     with job.target.construction_errors():
-        envs = BACKENDS[job.backend]([factory] * job.num_envs)
+        envs = _actors(job, factory) if job.actors else BACKENDS[job.backend]([factory] * job.num_envs)
     with contextlib.closing(envs):
         _check_spaces(job, envs)
         return _collect(job, envs, policy, out)
+
+
+def _actors(job: Job, factory: Callable[[], Any]) -> Actors:
+    name = job.policy  # each actor imports it for itself, so it need not pickle
+    make_policy = (lambda actor: resolve("--policy", name)) if name else None
+    return Actors(factory, job.num_envs, make_policy, seed=job.seed, backend=job.backend)
 
 
 def _check_destinations(job: Job, out: Path | None) -> None:
@@ -76,7 +86,7 @@ def _check_destinations(job: Job, out: Path | None) -> None:
         raise UsageError(str(error)) from error
 
 
-def _check_spaces(job: Job, envs: VectorEnv) -> None:
+def _check_spaces(job: Job, envs: Envs) -> None:
     if job.minari:
         from vecenv.integrations.minari import check_spaces
 
@@ -86,7 +96,7 @@ def _check_spaces(job: Job, envs: VectorEnv) -> None:
             raise UsageError(f"--minari {job.minari!r} cannot be written: {error}") from error
 
 
-def _buffer(job: Job, envs: VectorEnv) -> ReplayBuffer:
+def _buffer(job: Job, envs: Envs) -> ReplayBuffer:
     spaces = envs.single_observation_space, envs.single_action_space
     step_bytes = sum(Layout(space).nbytes for space in (*spaces, envs.single_reward_space)) + 100
     modest = max(1, min(_MOST_STEPS, int(0.15 * available_memory()) // step_bytes))
@@ -99,9 +109,10 @@ def _buffer(job: Job, envs: VectorEnv) -> ReplayBuffer:
         raise UsageError(f"{error} (on the command line: fewer --steps, or --capacity)") from error
 
 
-def _collect(job: Job, envs: VectorEnv, policy: Callable[..., Any] | None, out: Path | None) -> dict[str, Any]:
+def _collect(job: Job, envs: Envs, policy: Callable[..., Any] | None, out: Path | None) -> dict[str, Any]:
     buffer = _buffer(job, envs)
-    collector = Collector(envs, policy, buffer, seed=job.seed)
+    collector = envs if isinstance(envs, Actors) else Collector(envs, policy, seed=job.seed)
+    collector.buffer = buffer
     with _signals() as caught:
         stats = None
         try:
@@ -164,7 +175,7 @@ def _write_dataset(job: Job, buffer: ReplayBuffer, episodes: int) -> str:
 
 def _finite(value: Any) -> Any:
     """A number, or lists of them for a vector reward. JSON has no NaN."""
-    return np.where(np.isfinite(value), np.asarray(value, object), None).tolist()
+    return np.where(np.isfinite(value), np.asarray(value, object), np.array(None)).tolist()
 
 
 @contextlib.contextmanager

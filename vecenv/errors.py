@@ -9,7 +9,7 @@ class VecEnvError(RuntimeError):
     """A failure of one or more envs.
 
     `env_ids` lists the envs at fault. `phase` is what they were doing: "construct", "reset", "step", "autoreset",
-    "call", "render", "close" or "idle"; a buffer that refuses a value says "add".
+    "call", "render", "close" or "idle". An actor's policy says "policy", and a buffer that refuses a value "add".
     """
 
     def __init__(self, message: str = "", env_ids: Iterable[int] = (), phase: str = "") -> None:

@@ -16,8 +16,9 @@ def assert_rows_of_mine(path, count):
     assert (rows.action == rows.obs[:, 2] + 5).all() and (rows.next_obs - rows.obs == [0, 0, 1]).all()
 
 
-def test_collect_from_a_factory(command, tmp_path):
-    line = "collect mine:make --episodes 5 --num-envs 2 --policy mine:act --out b.vecenv --json --kwargs"
+@pytest.mark.parametrize("flag", ["", "--actors"])
+def test_collect_from_a_factory(command, tmp_path, flag):
+    line = f"collect mine:make {flag} --episodes 5 --num-envs 2 --policy mine:act --out b.vecenv --json --kwargs"
     out, err = command(line, '{"length": 4}').communicate()
     result = json.loads(out)
     assert result["episode_lengths"] == [4] * 5 and result["mean_return"] == pytest.approx(10.26)

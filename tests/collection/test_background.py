@@ -12,14 +12,21 @@ from tests.support import eventually, run_script
 LENGTHS = [3, 5, 4, 7]
 
 
-@pytest.fixture(params=["collector", "first_ready"])
+@pytest.fixture(params=["collector", "first_ready", "groups", "actors"])
 def collecting(request, build):
     """`collecting(factories, **buffer_options)` gives something that fills a new buffer with random steps."""
+    schedules = {"first_ready": {"wait_num": 2}, "groups": {"groups": 2}}
 
     def make(factories, **options):
+        if request.param == "actors":
+            own = iter(factories)
+            actors = vecenv.Actors(lambda: next(own)(), len(factories), backend="dummy", seed=0)
+            pair = actors.single_observation_space, actors.single_action_space
+            actors.buffer = vecenv.ReplayBuffer(1_000_000, *pair, **options)
+            return actors
         envs = build("dummy", factories)
         buffer = vecenv.ReplayBuffer(1_000_000, envs.single_observation_space, envs.single_action_space, **options)
-        return vecenv.Collector(envs, None, buffer, seed=0, wait_num=2 if request.param == "first_ready" else None)
+        return vecenv.Collector(envs, None, buffer, seed=0, **schedules.get(request.param, {}))
 
     return make
 

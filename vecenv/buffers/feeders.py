@@ -11,6 +11,8 @@ import threading
 import weakref
 from typing import Any
 
+from vecenv import system
+
 
 class Feeder:
     def __init__(self, buffer: Any) -> None:
@@ -48,6 +50,15 @@ class Feeder:
 _feeders: weakref.WeakSet[Feeder] = weakref.WeakSet()
 _lock = threading.Lock()
 _thread = threading.local()
+
+
+def _after_fork() -> None:
+    """No feeder's thread comes along, and one may have held the lock."""
+    global _feeders, _lock
+    _feeders, _lock = weakref.WeakSet(), threading.Lock()
+
+
+system.at_fork(after_in_child=_after_fork)
 
 
 def current_feeder() -> Feeder | None:

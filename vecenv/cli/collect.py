@@ -18,7 +18,7 @@ from vecenv.runner.backends import BACKENDS
 from vecenv.targets import Target
 
 _DEFAULT_ENVS = 8
-_JOB_FLAGS = ("backend", "steps", "episodes", "policy", "seed", "capacity", "out", "minari")
+_JOB_FLAGS = ("backend", "steps", "episodes", "policy", "seed", "capacity", "out", "minari", "actors")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--policy", metavar="MODULE:NAME", help="a function from observations to actions; else random")
     parser.add_argument("--seed", type=between(0, math.inf), metavar="S", help="seeds the envs and the random policy")
     parser.add_argument("--backend", choices=list(BACKENDS), default="shmem")
+    parser.add_argument("--actors", action="store_true", help="run the policy in every worker, beside its envs")
     parser.add_argument("--capacity", type=between(1, MOST_STEPS), metavar="N", help="keep only the newest N steps")
     parser.add_argument("--out", metavar="FILE", type=Path, help="save the buffer, for ReplayBuffer.load")
     parser.add_argument("--minari", metavar="ID", help="write the whole episodes as a Minari dataset, such as mine-v0")

@@ -9,7 +9,6 @@ from typing import Any
 import gymnasium as gym
 
 from vecenv import arguments
-from vecenv.buffers import RolloutBuffer
 from vecenv.collection import probing
 from vecenv.collection.base import Collecting
 from vecenv.collection.driver import Driver
@@ -85,15 +84,7 @@ class Collector(Collecting):
             raise TypeError(f"buffer must be a vecenv.ReplayBuffer, a vecenv.RolloutBuffer or None, got {buffer!r}")
         with self._paused():
             self._driver.buffer = buffer
-            replays = buffer is not None and not isinstance(buffer, RolloutBuffer)
-            if replays and not self._warned and probing.has_running_normalisation(self.envs):
-                self._warned = True
-                warnings.warn(
-                    "a wrapper normalises with running statistics, so old rows of the replay buffer will keep old "
-                    "scales. Store raw values and normalise each sampled batch, or set the wrapper's "
-                    "update_running_mean=False",
-                    stacklevel=3,
-                )
+            self._warned = self._warned or probing.warn_of_old_scales(self.envs, buffer)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Start fresh episodes in all envs. The episodes under way stay in the buffer, cut where they are."""

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
+from vecenv.buffers import RolloutBuffer
 from vecenv.collection.random_actions import Draw, sampled, sampled_by_env
 from vecenv.runner import VectorEnv
 from vecenv.runner.vector_env import calls_of
@@ -93,19 +94,32 @@ def _draw_from_attribute(runner: Any, ids: list[int], seeds: list[int]) -> Seque
     return [sampled(spaces[i], seed) for i, seed in zip(ids, seeds, strict=True)]
 
 
-def has_running_normalisation(envs: gym.vector.VectorEnv) -> bool:
+def warn_of_old_scales(envs: Any, buffer: Any) -> bool:
+    """Says whether it warned. `envs` is a vector env or `Actors`, here and below."""
+    if buffer is None or isinstance(buffer, RolloutBuffer) or not _has_running_normalisation(envs):
+        return False
+    warnings.warn(
+        "a wrapper normalises with running statistics, so old rows of the replay buffer will keep old scales. Store "
+        "raw values and apply a vecenv.Normalizer to each sampled batch, or set the wrapper's "
+        "update_running_mean=False",
+        stacklevel=4,
+    )
+    return True
+
+
+def _has_running_normalisation(envs: Any) -> bool:
     """Whether a wrapper, of the vector or of its envs, scales by statistics that are still changing."""
     if any(getattr(layer, "update_running_mean", False) for layer in wrappers(envs)):
         return True
-    base: Any = envs.unwrapped
+    base = getattr(envs, "unwrapped", envs)
     present = _envs_with(base, "update_running_mean")
     return any(present) and (not all(present) or any(base.call("update_running_mean")))
 
 
-def normalises_rewards(envs: gym.vector.VectorEnv) -> bool:
+def normalises_rewards(envs: Any) -> bool:
     """Whether Gymnasium's NormalizeReward, or a wrapper made after it, is on the vector or on its envs."""
     return any(hasattr(layer, "return_rms") for layer in wrappers(envs)) or any(
-        _envs_with(envs.unwrapped, "return_rms")
+        _envs_with(getattr(envs, "unwrapped", envs), "return_rms")
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,12 +10,13 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
 from vecenv.runner.vector_env import VectorEnv
 from vecenv.workers.base import Backend
 from vecenv.workers.local import LocalBackend
-from vecenv.workers.options import Options
+from vecenv.workers.options import Options, check_options
 from vecenv.workers.process.backend import ProcessBackend
 
 # Packages that register their ids only when they are imported.
@@ -74,17 +76,20 @@ class RayVectorEnv(VectorEnv):
         placement_timeout: float | None = None,
         **options: Any,
     ) -> None:
-        self._actor_options = dict(actor_options or {})
-        if placement_timeout is not None:
-            placement_timeout = arguments.number("placement_timeout", placement_timeout, above=True)
-        self._placement_timeout = placement_timeout
+        self._placement = actor_options, placement_timeout
         super().__init__(env_fns, **options)
 
     def _make_backend(self, options: Options) -> Backend:
-        arguments.require("ray", "ray", "RayVectorEnv")
-        from vecenv.workers.ray.backend import RayBackend
+        return _ray_backend(self.env_fns, options, *self._placement)
 
-        return RayBackend(self.env_fns, options, self._actor_options, self._placement_timeout)
+
+def _ray_backend(factories: Sequence[Any], options: Options, actor_options: Any, placement_timeout: Any) -> Backend:
+    if placement_timeout is not None:
+        placement_timeout = arguments.number("placement_timeout", placement_timeout, above=True)
+    arguments.require("ray", "ray", "the Ray backend")
+    from vecenv.workers.ray.backend import RayBackend
+
+    return RayBackend(factories, options, dict(actor_options or {}), placement_timeout)
 
 
 BACKENDS: dict[str, type[VectorEnv]] = {
@@ -116,6 +121,19 @@ def runner_class(backend: str) -> type[VectorEnv]:
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {list(BACKENDS)}, got {backend!r}")
     return BACKENDS[backend]
+
+
+def hosting_backend(backend: str, factories: Sequence[Any], host: bytes, options: dict[str, Any]) -> Backend:
+    """Workers whose env groups are driven by what `host` makes of them. No result leaves them, so they share no block.
+
+    The groups reset in the same step. That gives the same rows as any other mode, and batches of all their envs.
+    """
+    kind = runner_class(backend)
+    placement = [options.pop(name, None) for name in ("actor_options", "placement_timeout") if kind is RayVectorEnv]
+    checked = dataclasses.replace(check_options(**options), autoreset_mode=AutoresetMode.SAME_STEP, host=host)
+    if kind is RayVectorEnv:
+        return _ray_backend(factories, checked, *placement)
+    return LocalBackend(factories, checked) if kind is DummyVectorEnv else ProcessBackend(factories, checked, False)
 
 
 def env_factory(env: Any, wrappers: Any = (), env_kwargs: Mapping[str, Any] | None = None) -> Callable[[], Any]:

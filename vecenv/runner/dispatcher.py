@@ -147,6 +147,14 @@ class Dispatcher:
         """Whether an `*_async` call stands that the caller has not given up on."""
         return bool(self._deferred) and not (self._timed_out or self._busy)
 
+    def interrupted(self) -> bool:
+        return self._busy and not (self.closed or self._failure)
+
+    def require_sound(self) -> None:
+        """Raise if it is closed or has failed."""
+        if self.closed or self._failure:
+            self._require_usable()
+
     def _require_usable(self) -> None:
         if self.closed:
             forked = ", as it is in any forked child" if os.getpid() != self._pid else ""
@@ -161,8 +169,7 @@ class Dispatcher:
 
     def settle(self) -> None:
         """Wait out and drop what is in flight, and recover from an interrupt. A full reset must be submitted next."""
-        if self.closed or self._failure:
-            self._require_usable()
+        self.require_sound()
         if self._busy:
             self._recover()
         self._busy = True  # and so it stays, until that reset is done
@@ -170,6 +177,11 @@ class Dispatcher:
         self._in_flight.clear()
         self._drain()
         self._arrived.clear()
+
+    def mend(self) -> None:
+        """`settle`, for workers that reset their envs themselves."""
+        self.settle()
+        self._busy = False
 
     # Requests
 
@@ -193,6 +205,17 @@ class Dispatcher:
             self._unanswered[worker].append((job, request))
             job.waiting += 1
         return job
+
+    def post(self, worker: Worker, request: Request) -> Job:
+        """Leave one request with a worker. Any later `poll` or wait may finish its job."""
+        self._require_usable()
+        job, self._busy = self.submit(Job(), ((worker, request),)), False
+        return job
+
+    def poll(self) -> None:
+        """Take in replies, waiting a tick at most for one."""
+        self._require_usable()
+        self._poll(float("inf"))
 
     def change(self, posts: Posts, note: Callable[[Job], None]) -> Job:
         """Change the envs, and have `note` log the change. After an interrupt, the next reset sees it through."""
@@ -350,6 +373,15 @@ class Dispatcher:
         values, objects, failures, job.finished = reply
         if values:
             job.values.append((worker.ids.start, values))
+        if request.verb is Verb.COLLECT:
+            self.log.note_steps(values.stepped if values else [])
+            for failure in failures:
+                self._charge(failure)
+            if failed := [i for failure in failures for i in failure.env_ids]:
+                self._restart(worker, failed, [], failed)
+            for failure in failures:
+                announce_restart(failure.env_ids, str(failure))
+            return
         if request.verb not in WRITES_ROWS:
             for failure in failures:
                 if request.verb is Verb.BUILD:
@@ -366,8 +398,7 @@ class Dispatcher:
         for failure in failures:
             if not failure.ours and (mistake := self._mistake(request, failure)):
                 raise _noted(failure.exception(), mistake)  # left as by an interrupt: a reset mends it
-            if failure.ours or not self._restarts or not self.log.charge(failure.env_ids, failure.phase):
-                self.fail(failure)
+            self._charge(failure)
         if self._restarts:
             failed = [i for failure in failures for i in failure.env_ids]
             self.log.note_reply(request, [i for i in request.ids or worker.ids if i not in failed], values)
@@ -384,6 +415,11 @@ class Dispatcher:
         """Raise it, and refuse all later calls."""
         self._failure = (EnvError, str(failure), failure.env_ids, failure.phase)
         raise failure.exception() if failure.ours else self._counted(failure.exception())
+
+    def _charge(self, failure: Failure) -> None:
+        """`fail`, unless a restart may answer it."""
+        if failure.ours or not self._restarts or not self.log.charge(failure.env_ids, failure.phase):
+            self.fail(failure)
 
     def _mistake(self, request: Request, failure: Failure) -> str | None:
         """What the caller did wrong, if that explains an env's exception. Some envs accept it, so it is let through."""

@@ -27,6 +27,7 @@ class RestartLog:
         self._seeds = [np.random.SeedSequence() for _ in range(n)]
         self._observed, self._mid_episode, self._flags = np.zeros(n, bool), np.zeros(n, bool), np.zeros((n, 2), bool)
         self._never_reset = set(range(n))
+        self.restarts = 0  # envs rebuilt after a failure
         self._own_failures = np.zeros(n, int)
         self._idle_failures = np.zeros(n, int)  # deaths of its worker that were no env's doing
 
@@ -70,9 +71,12 @@ class RestartLog:
         self._flags[ids, 0], self._flags[ids, 1], self._observed[ids] = terminated, truncated, True
         if stepped:
             # Only a true step clears the count, or an env that can be built and reset but not stepped would never stop.
-            healthy = [i for i in ids if self._mid_episode[i] and i not in restarted]
-            self._own_failures[healthy] = self._idle_failures[healthy] = 0
+            self.note_steps([i for i in ids if self._mid_episode[i] and i not in restarted])
         self._mid_episode[ids] = self._same_step or ~(terminated | truncated)
+
+    def note_steps(self, ids: list[int]) -> None:
+        """These envs have taken a real step, which clears their counts of failures in a row."""
+        self._own_failures[ids] = self._idle_failures[ids] = 0
 
     def charge(self, ids: list[int], phase: str) -> bool:
         """Count a failure, and say whether a restart may answer it."""
@@ -83,6 +87,7 @@ class RestartLog:
         return bool(counts[ids].max() <= self._limit)
 
     def rebuild_request(self, ids: list[int], pack: Packer, announce: bool) -> Request:
+        self.restarts += announce * len(ids)
         return Request(Verb.REBUILD, {i: self._spec(i, pack, announce) for i in ids}, ids)
 
     def _spec(self, i: int, pack: Packer, announce: bool) -> RebuildSpec:

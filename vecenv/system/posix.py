@@ -74,6 +74,22 @@ def anonymous_file() -> int:
         return _past_stdio(os.dup(file.fileno()))
 
 
+def share_file(fd: int) -> Any:
+    """A handle that other processes of this machine may be able to open, for as long as `fd` is open here."""
+    return f"/proc/{os.getpid()}/fd/{fd}"
+
+
+def open_shared(handle: Any) -> int:
+    """Raises `OSError` where the system has no such handles, or keeps them from this process."""
+    return _past_stdio(os.open(handle, os.O_RDWR))
+
+
+def extend_file(fd: int, size: int) -> None:
+    """Add zeros, which take no memory until they are written."""
+    if size > os.fstat(fd).st_size:
+        os.ftruncate(fd, size)
+
+
 def reserve(fd: int, size: int) -> None:
     """Give a new file its pages now, or raise `OSError`: running out later would be a SIGBUS."""
     if hasattr(os, "posix_fallocate"):

@@ -374,6 +374,12 @@ class EnvGroup:
         return Failure(error, ids, phase, doing)
 
 
+def make_group(ids: range, factories: Any, rules: Rules, status: Any, remote: bool) -> Any:
+    """What answers a worker's requests: an env group, or the actor that drives it."""
+    group = EnvGroup(ids, factories, rules, status, remote)
+    return group if rules.host is None else unpack(rules.host)(group, rules, status, remote)
+
+
 _HANDLERS: dict[Verb, Callable[..., Reply | None]] = {
     Verb.BUILD: EnvGroup.build,
     Verb.APPLY: EnvGroup.apply,

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from vecenv.packing import pack_copy, pack_data
 from vecenv.workers.base import Answer, Backend, Report, Worker
-from vecenv.workers.env_group import EnvGroup
+from vecenv.workers.env_group import make_group
 from vecenv.workers.failures import Failure
 from vecenv.workers.protocol import Request
 from vecenv.workers.results import ResultBlock
@@ -23,7 +23,7 @@ class LocalWorker(Worker):
                 "cannot be stopped. Use backend='shmem' at its defaults, or leave env_timeout out"
             )
         super().__init__(range(count))
-        self.group = EnvGroup(self.ids, backend.factories.__getitem__, backend.options.rules, [0], remote=False)
+        self.group = make_group(self.ids, backend.factories.__getitem__, backend.options.rules, [0, 0], remote=False)
         self._requests: deque[Request] = deque()
         self._answers: list[Answer] = []  # to requests that were run at once
 

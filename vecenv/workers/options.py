@@ -25,10 +25,11 @@ class Options:
     info_keys: frozenset[Any] | None  # None keeps all
     context: str | None
     info_format: Callable[..., dict[Any, Any]]  # `infos.merge`, or `infos.split` under an adapter
+    host: bytes | None = None  # see `Rules`
 
     @property
     def rules(self) -> Rules:
-        return Rules(self.autoreset_mode, self.info_keys, keep_going=self.max_restarts > 0)
+        return Rules(self.autoreset_mode, self.info_keys, self.max_restarts > 0, self.host)
 
 
 def check_options(

@@ -30,6 +30,9 @@ class Verb(IntEnum):
     SETUP = 7  # Setup
     ATTACH = 8  # Attachment
     ECHO = 9  # bytes, to be written back with no framing
+    # For an actor. Their payloads are in `collection/actors/messages.py`.
+    PREPARE = 10
+    COLLECT = 11  # its reply's values are `Collected`
 
 
 WRITES_ROWS = frozenset({Verb.RESET, Verb.STEP, Verb.TIMED_STEP})  # their results are in the block
@@ -71,6 +74,11 @@ class Reply(NamedTuple):
         return tuple.__new__(cls, pickle.loads(data))
 
 
+class Collected(NamedTuple):
+    stepped: list[int]  # the envs that took a real step
+    harvest: bytes
+
+
 class Phase(IntEnum):
     """What a worker is doing. It writes a `mark` before each call of an env, which outlives a crash or a hang."""
 
@@ -82,6 +90,8 @@ class Phase(IntEnum):
     CALL = 5
     RENDER = 6
     CLOSE = 7
+    POLICY = 8
+    MAKE_POLICY = 9
 
     def mark(self, env_id: int) -> int:
         return env_id * _PHASES + self
@@ -89,7 +99,7 @@ class Phase(IntEnum):
     @property
     def label(self) -> str:
         """As in an error's `phase`."""
-        return self.name.lower()
+        return self.name.lower().removeprefix("make_")
 
 
 _PHASES = len(Phase)
@@ -105,6 +115,7 @@ class Rules(NamedTuple):
     autoreset_mode: AutoresetMode
     info_keys: frozenset[Any] | None
     keep_going: bool  # after one env fails, go on to the others: the parent will restart it
+    host: bytes | None = None  # a packed `host(group, rules, status, remote)`, which stands in for the group
 
 
 class Call(NamedTuple):

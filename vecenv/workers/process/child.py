@@ -18,7 +18,7 @@ import threadpoolctl
 
 from vecenv import system
 from vecenv.packing import unpack
-from vecenv.workers.env_group import EnvGroup
+from vecenv.workers.env_group import make_group
 from vecenv.workers.failures import Failure
 from vecenv.workers.process.channel import EMPTY, Channel, frame
 from vecenv.workers.process.origin import Origin
@@ -141,7 +141,7 @@ class _Server:
     def _set_up(self, setup: Setup) -> None:
         sys.argv = setup.argv
         factories = setup.factories or self._inherited
-        self._group = EnvGroup(setup.ids, factories, setup.rules, self._status.words, remote=True)
+        self._group = make_group(setup.ids, factories, setup.rules, self._status.words, remote=True)
 
     def _attach(self, plan: BlockPlan) -> None:
         ids = self._group.ids

@@ -19,7 +19,7 @@ from vecenv.workers.process import child
 from vecenv.workers.process.channel import Channel
 from vecenv.workers.process.origin import Origin
 from vecenv.workers.process.status import BEGUN, DOING, StatusFile
-from vecenv.workers.protocol import read_mark
+from vecenv.workers.protocol import Phase, read_mark
 
 # Seconds that a process which has been killed gets to be gone.
 _EXIT_GRACE = 0.5
@@ -77,10 +77,11 @@ class Child:
         return True
 
     def doing(self) -> tuple[list[int], str]:
-        """The env that the group is in and the phase; all of its envs when it is in none."""
+        """The env that the group is in and the phase; all of its envs when it is in none, or in the policy."""
         mark, begun = self.status.words[DOING], self.status.words[BEGUN]
         env_id, phase = read_mark(mark)
-        return ([env_id], phase.label) if mark else (list(self.ids), "idle" if begun else "construct")
+        ids = [env_id] if mark and phase.label != "policy" else list(self.ids)
+        return ids, phase.label if mark or begun else "construct"
 
     def _dump(self) -> str:
         text = self.status.dumps()
@@ -99,7 +100,7 @@ class Child:
     def check_progress(self, rebuild_grace: float) -> None:
         """Raise `EnvTimeout` if the status has not changed for `env_timeout`. That costs the worker no clock reads.
 
-        Constructing an env gets `rebuild_grace` seconds more.
+        Constructing an env or a policy gets `rebuild_grace` seconds more.
         """
         if self._timeout is None:
             return
@@ -109,12 +110,13 @@ class Child:
         if not self._seen[1].over():
             return
         ids, phase = self.doing()
-        if phase == "idle" or (phase == "construct" and not self._seen[1].over(rebuild_grace)):
+        building = phase == "construct" or read_mark(status[DOING])[1] is Phase.MAKE_POLICY
+        if phase == "idle" or (building and not self._seen[1].over(rebuild_grace)):
             if self._identity.status() != psutil.STATUS_STOPPED:
                 return
             raise EnvTimeout(f"{name_envs(ids)}, {phase}: worker process {self.pid} is stopped by a signal", ids, phase)
         if self.status.words.tolist() == status:
-            more = f" and {rebuild_grace:.0f} s for a rebuild" if phase == "construct" else ""
+            more = f" and {rebuild_grace:.0f} s for a rebuild" if building else ""
             text = f"{name_envs(ids)}, in {phase}: no answer within env_timeout={self._timeout:g} s{more}."
             raise EnvTimeout(text + self._stack(), ids, phase)
 

@@ -1,0 +1,472 @@
+import os
+import signal
+import threading
+import time
+from functools import partial
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+from gymnasium import spaces
+
+import vecenv
+from tests.collection.policies import Indexed, Marking, Pictured, pictured, weights_of
+from tests.interrupts import each_interrupt
+from tests.support import alive, assert_same, eventually, printed, run_script, start_script
+from vecenv.buffers.base import core_of
+
+STACKED = {"frame_stack": {"stack": 3}}
+
+
+@pytest.fixture
+def actors_of():
+    """Four `Indexed` envs on two actors, which are closed afterwards."""
+    made = []
+
+    def actors_of(make_policy=Marking, env=Indexed, num_envs=4, backend="shmem", **options):
+        context = "forkserver" if backend in ("subproc", "shmem") else None
+        options = {"seed": 0, "num_workers": 2, "context": context, **options}
+        made.append(vecenv.Actors(env, num_envs, make_policy, backend=backend, **options))
+        if env is Indexed and "wrappers" not in options:
+            made[-1].set_attr("index", list(range(num_envs)))  # which a rebuilt env gets too
+        return made[-1]
+
+    yield actors_of
+    for actors in made:
+        actors.close(terminate=True)
+
+
+def fill(actors, capacity=100_000, **options):
+    pair = actors.single_observation_space, actors.single_action_space
+    actors.buffer = vecenv.ReplayBuffer(capacity, *pair, **options)
+    return actors.buffer
+
+
+def true_rows(buffer, gaps=False):
+    """All the rows, each checked to be a step that its env took. Unless `gaps`, none is missing between an env's."""
+    rows = buffer.get(buffer.ids())
+    obs, next_obs = rows.obs, rows.next_obs
+    if isinstance(obs, dict):
+        for batch in (obs, next_obs):
+            for row in range(len(rows)):
+                assert_same({key: part[row] for key, part in batch.items()}, pictured(batch["small"][row]))
+        obs, next_obs = obs["small"], next_obs["small"]
+    env, t = obs[:, 0], obs[:, 2]
+    assert (rows.env_id == env).all() and (next_obs == obs + np.array([0, 0, 1])).all()
+    assert (rows.action == env * 10 + t).all() and np.allclose(rows.reward, t + 1 + rows.action / 100)
+    last = t + 1 == env + 3
+    assert (rows.terminated == last & (env % 2 == 0)).all() and (rows.truncated == last & (env % 2 == 1)).all()
+    for i in () if gaps else set(env.tolist()):
+        assert (np.diff(obs[env == i, 1] * (i + 3) + t[env == i]) == 1).all()
+    steps = buffer.get(buffer.ids(), n_step=2).steps
+    following = buffer.get(buffer.ids(), n_step=2).next_obs
+    following = following["small"] if isinstance(following, dict) else following
+    assert (following[:, :2] == obs[:, :2]).all() and (following[:, 2] == t + steps).all()
+    return rows
+
+
+def memory_of(buffer):
+    return [type(storage).__name__ for pool in core_of(buffer).store.pools for storage in pool.storages]
+
+
+# What is collected
+
+
+def test_steps_and_episodes_on_every_backend(actors_of, backend):
+    actors = actors_of(backend=backend, pass_context=True)
+    buffer = fill(actors, info_keys=["t"])
+    actors.set_weights(weights_of(7))
+    first, second = actors.collect(steps=9), actors.collect(steps=2400)
+    rows = true_rows(buffer)
+    assert (first.steps, second.steps) == (12, 2400) and np.bincount(rows.env_id).tolist() == [603] * 4
+    assert (rows.extras["weights"] == 7).all() and (rows.next_info["t"] == rows.next_obs[:, 2]).all()
+    assert first.episode_lengths.tolist() == [3] and first.episode_returns == pytest.approx([6.03])
+    assert first.final_infos[0]["t"] == 3 and len(second.episode_lengths) == sum(603 // n for n in (3, 4, 5, 6)) - 1
+    buffer.clear()
+    stats = actors.collect(episodes=7)
+    assert sorted(stats.episode_lengths) == [3, 3, 4, 4, 5, 5, 6] and len(true_rows(buffer)) == stats.steps == 30
+    assert actors.get_attr("index") == (0, 1, 2, 3) and actors.call("run", lambda env: env.length) == (3, 4, 5, 6)
+
+
+@pytest.mark.parametrize("make_policy", [None, lambda actor: lambda obs: (obs[:, 2] > 0).astype(int)])
+def test_each_envs_rows_are_the_collectors(actors_of, make_policy):
+    actors = actors_of(make_policy, "CartPole-v1", 5, seed=3)
+    ours = fill(actors)
+    actors.collect(steps=3000)
+    with vecenv.make("CartPole-v1", 5, backend="dummy") as envs:
+        theirs = vecenv.ReplayBuffer(10_000, envs.single_observation_space, envs.single_action_space)
+        vecenv.Collector(envs, make_policy and make_policy(None), theirs, seed=3).collect(steps=4000)
+    for i in range(5):
+        a, b = (one.get(one.ids()[one.get(one.ids()).env_id == i][:600]) for one in (ours, theirs))
+        for name in ("obs", "action", "reward", "next_obs", "terminated", "truncated"):
+            assert_same(getattr(a, name), getattr(b, name))
+
+
+def test_a_seed_gives_one_buffer_however_the_actors_are_delayed(actors_of):
+    def make_policy(slow, actor):
+        def policy(obs):
+            time.sleep(0.002 * (actor.index == slow))
+            return np.random.randint(2, size=len(obs))
+
+        return policy
+
+    batches = []
+    for slow in (0, 1):
+        actors = actors_of(partial(make_policy, slow), "CartPole-v1")
+        buffer = fill(actors)
+        returns = [actors.collect(steps=1200).episode_returns, actors.collect(episodes=5).episode_returns]
+        rows = buffer.get(buffer.ids())
+        batches.append([rows.obs, rows.action, rows.env_id, returns])
+    assert_same(*batches)
+
+
+@pytest.mark.parametrize(
+    ("backend", "options", "memory"),
+    [
+        ("shmem", {}, ["Shared", "Plain", "Shared", "Objects"]),
+        ("shmem", STACKED | {"sampler": vecenv.Prioritized()}, ["Shared", "Plain", "Objects", "Shared"]),
+        ("shmem", STACKED | {"compress": True}, ["Compressed", "Plain", "Objects", "Compressed"]),
+        ("shmem", {"directory": True}, ["OnDisk"] * 3 + ["Objects"]),
+        ("subproc", {}, ["Plain"] * 3 + ["Objects"]),
+    ],
+)
+def test_large_frames_through_wrap_around(actors_of, tmp_path, backend, options, memory):
+    actors, evicted = actors_of(backend=backend, wrappers=[Pictured]), []
+    options = options | ({"directory": tmp_path} if "directory" in options else {})
+    buffer = fill(actors, 100, on_evict=lambda batch: evicted.append(len(batch)), **options)
+    assert memory_of(buffer) == memory
+    sizes = []
+    for _ in range(6):
+        actors.collect(steps=200)
+        true_rows(buffer)
+        sizes.append(len(core_of(buffer).store.pools[0].in_use()))
+    assert sum(evicted) == 1100 and sizes[-1] < 220
+    buffer.save(tmp_path / "saved")
+    true_rows(vecenv.ReplayBuffer.load(tmp_path / "saved"))
+
+
+def test_a_buffer_keeps_its_rows_when_its_frames_become_shared_and_after_a_load(actors_of):
+    first, second = actors_of(wrappers=[Pictured], backend="dummy"), actors_of(wrappers=[Pictured])
+    buffer = fill(first, 200)
+    first.collect(steps=40)
+    state, second.buffer = buffer.state_dict(), buffer
+    for actors in (second, first, second):
+        actors.collect(steps=20)
+    assert len(true_rows(buffer, gaps=True)) == 100 and "Shared" in memory_of(buffer)
+    buffer.load_state_dict(state)
+    second.collect(steps=20)
+    with second.running():
+        for _ in range(5):
+            buffer.load_state_dict(state)
+            assert eventually(lambda: len(buffer) > 40)
+    second.close()
+    true_rows(buffer, gaps=True)
+
+
+def test_a_forked_copy_reads_shared_frames_until_they_change(tmp_path):
+    source = """
+        import os, vecenv
+        from tests.collection.policies import Indexed, Pictured
+        actors = vecenv.Actors(Indexed, 1, seed=0, wrappers=[Pictured])
+        actors.buffer = buffer = vecenv.ReplayBuffer(9, actors.single_observation_space, actors.single_action_space)
+        actors.collect(steps=3)
+        (read, go), (ready, done) = os.pipe(), os.pipe()
+        if not os.fork():
+            print(buffer.get([2]).obs["frame"][0, :3])
+            os.write(done, b"x"), os.read(read, 1)
+            try:
+                buffer.get([2])
+            except RuntimeError as error:
+                print(error)
+            os._exit(0)
+        os.read(ready, 1), actors.collect(steps=30), os.write(go, b"x"), os.read(ready, os.close(done) or 1)
+    """
+    assert run_script(tmp_path, source).startswith("[0 0 2]\nthe buffer was added to after this process forked")
+
+
+def test_rollouts(actors_of):
+    def policy(obs):
+        return vecenv.Decision(obs["small"][:, 0] * 10 + obs["small"][:, 2], {"value": np.zeros(len(obs["small"]))})
+
+    actors = actors_of(lambda actor: policy, wrappers=[Pictured])
+    actors.buffer = buffer = vecenv.RolloutBuffer(actors.single_observation_space, actors.single_action_space)
+    for _ in range(3):
+        buffer.clear()
+        actors.collect(steps=48)
+        buffer.compute_advantages(lambda batch: np.zeros(len(batch)), gamma=1, gae_lambda=1)
+        rows = true_rows(buffer)
+        assert len(rows) == 48 and rows.advantage[rows.env_id == 0][0] == pytest.approx(6.03)
+
+
+def test_settings_reach_the_envs_in_the_background_too(actors_of):
+    actors = actors_of()
+    actors.set_reset_options([{"n": i} for i in range(4)])
+    actors.collect(episodes=4)
+    assert [resets[0] for resets in actors.get_attr("resets")] == [(i, {"n": i}) for i in range(4)]
+    with actors.running():
+        actors.set_reset_options({"n": 9})
+        assert eventually(lambda: set(actors.call("run", lambda env: env.resets[-1][1]["n"])) == {9})
+        with pytest.raises(AttributeError):
+            actors.get_attr("nothing")
+
+
+def test_a_limiter_that_refuses_loses_nothing(actors_of):
+    actors = actors_of()
+    buffer, steps = fill(actors, limiter=vecenv.RateLimiter(1, min_size=8, tolerance=16, timeout=0)), 0
+    for _ in range(10):
+        with pytest.raises(vecenv.RateLimited):
+            actors.collect(steps=100)
+        assert len(buffer) > steps
+        steps = len(buffer)
+        while buffer.can_sample(4):
+            buffer.sample(4)
+    true_rows(buffer)
+
+
+# Weights
+
+
+@pytest.mark.parametrize("backend", ["shmem", "subproc"])
+def test_rows_have_whole_weights_and_their_version(actors_of, backend):
+    actors = actors_of(backend=backend)
+    buffer = fill(actors, 1_000_000, max_staleness=2)
+    actors.set_weights(weights_of(0, 100_000))
+    with actors.running():
+        for version in range(1, 30):
+            buffer.version = version
+            time.sleep(0.003)
+            actors.set_weights(weights_of(version, 100_000))
+            time.sleep(0.01)
+    actors.collect(steps=4)
+    seen = true_rows(buffer).extras["weights"]
+    versions = core_of(buffer).store.rows.field["version"][: len(buffer)]
+    assert (seen == versions[:, None]).all() and len(set(versions)) > 2 and (seen[-4:] == 29).all()
+    assert buffer.stats().eligible == (versions >= 27).sum() and buffer.sample(999).extras["weights"].min() >= 27
+
+
+@pytest.mark.slow
+def test_torch_weights(actors_of):
+    import torch
+
+    def make_policy(actor):
+        net = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 2)).to(torch.bfloat16).eval()
+
+        def policy(obs):
+            return net(torch.from_numpy(obs).bfloat16()).argmax(1)
+
+        policy.load_state_dict, policy.net = net.load_state_dict, net
+        return policy
+
+    actors, net = actors_of(make_policy, "CartPole-v1", num_workers=1), make_policy(None).net
+    buffer = fill(actors)
+    with pytest.raises(RuntimeError, match=r"size mismatch for 1\.bias") as caught:
+        actors.set_weights(net.state_dict() | {"1.bias": torch.zeros(3)})
+    assert caught.value.phase == "policy"
+    for action in (0, 1):
+        net[1].bias.data[action], net[1].bias.data[1 - action] = 99, -99
+        actors.set_weights(net.state_dict(keep_vars=True))
+        net[1].bias.data[:] = 0
+        actors.collect(steps=40)
+    assert buffer.get(buffer.ids()).action.tolist() == [0] * 40 + [1] * 40
+
+
+def test_refusals(actors_of):
+    lock = threading.Lock()
+    with pytest.raises(vecenv.EnvError, match="make_policy=.*cannot be pickled.*lock"):
+        actors_of(lambda actor: lock)
+    with pytest.raises(TypeError, match="make_policy must return a function.*got 3"):
+        actors_of(lambda actor: 3, backend="dummy")
+    with pytest.raises(TypeError, match="unknown option colour"):
+        actors_of(colour=3)
+    with pytest.raises(TypeError, match="load_state_dict"):
+        actors_of(None, backend="dummy").set_weights({})
+    actors = actors_of(backend="dummy")
+    buffer, box = fill(actors), actors.single_observation_space
+    actors.set_weights(weights_of(1))
+    for weights, text in [
+        (weights_of(2, 5), r"weights\['a'\] has shape \(5,\), but had shape \(1,\)"),
+        ({"a": np.ones(1)}, r"weights\['b/0'\] is missing"),
+        (weights_of(2) | {"c": 1}, r"weights\['c'\] is new"),
+    ]:
+        with pytest.raises(ValueError, match=text):
+            actors.set_weights(weights)
+    for pair, name in [((spaces.Box(0, 1, (4,)), spaces.Discrete(100)), "observation"), ((box, box), "action")]:
+        with pytest.raises(vecenv.SpaceMismatch, match=f"the buffer's {name}_space is Box"):
+            actors.buffer = vecenv.ReplayBuffer(9, *pair)
+    with pytest.raises(TypeError, match=r"buffer must be.*got \[\]"):
+        actors.buffer = []
+    actors.collect(steps=4)
+    assert (true_rows(buffer).extras["weights"] == 1).all()
+    actors.close()
+    for call in (partial(actors.collect, 1), partial(actors.set_weights, weights_of(1)), partial(actors.call, "pid")):
+        with pytest.raises(gym.error.ClosedEnvironmentError):
+            call()
+
+
+# Failures
+
+FAULTS = [("raise", ZeroDivisionError), ("segfault", vecenv.WorkerDied), ("hang", vecenv.EnvTimeout)]
+
+
+def faulty(actors_of, where, fault, at=2, budget=None, **options):
+    options |= {"env_timeout": 1} if fault == "hang" else {}
+    if where == "policy":
+        return actors_of(partial(Marking, fault=fault, at=at, budget=budget), **options)
+    return actors_of(env_kwargs={"culprit": 3, "phase": where, "fault": fault, "at": at, "budget": budget}, **options)
+
+
+@pytest.mark.parametrize(("where", "ids"), [("step", [3]), ("policy", [2, 3])])
+@pytest.mark.parametrize(("fault", "kind"), FAULTS)
+def test_a_failure_is_named(actors_of, where, ids, fault, kind):
+    actors = faulty(actors_of, where, fault)
+    buffer = fill(actors)
+    with pytest.raises(kind) as caught:
+        actors.collect(steps=100)
+    assert (caught.value.env_ids, caught.value.phase) == (ids, where) and "in strike" in printed(caught.value)
+    assert actors.poll().steps == len(buffer) and (not len(buffer) or true_rows(buffer))
+    with pytest.raises(vecenv.VecEnvError, match="failed earlier"):
+        actors.collect(steps=1)
+
+
+@pytest.mark.parametrize(("fault", "kind"), FAULTS[:2])
+def test_a_failure_in_make_policy_is_named(actors_of, fault, kind):
+    with pytest.raises(kind) as caught:
+        faulty(actors_of, "policy", fault, at=0, max_restarts=2)
+    assert (caught.value.env_ids, caught.value.phase) == ([2, 3], "policy")
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.parametrize("where", ["step", "autoreset", "policy"])
+@pytest.mark.parametrize("fault", ["raise", "sigkill", pytest.param("hang", marks=pytest.mark.slow)])
+def test_restarts(actors_of, tmp_path, where, fault):
+    for name in "ab":
+        (tmp_path / name).touch()
+    actors = faulty(actors_of, where, fault, at=3, budget=tmp_path, max_restarts=1)
+    buffer = fill(actors)
+    actors.set_weights(weights_of(5))
+    with pytest.warns(RuntimeWarning, match=f"restarting env.*in {where}"):
+        stats = actors.collect(steps=400)
+    rows, alone = true_rows(buffer, gaps=True), where != "policy" and fault == "raise"
+    assert stats.restarts == (2 if alone else 4) and stats.steps == len(rows) and (rows.extras["weights"] == 5).all()
+    assert np.bincount(rows.env_id).min() == 100 and set(stats.episode_lengths) == {3, 4, 5, 6}
+    if alone:
+        assert rows.obs[rows.env_id == 2, 1:].tolist()[:100] == [[*divmod(n, 5)] for n in range(100)]
+    (tmp_path / "c").touch()
+    assert sorted(actors.collect(episodes=8).episode_lengths) == [3, 3, 4, 4, 5, 5, 6, 6]
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+def test_restarts_run_out(actors_of):
+    with pytest.raises(ZeroDivisionError) as caught:
+        faulty(actors_of, "step", "raise", at=0, max_restarts=2).collect(steps=100)
+    assert "max_restarts=2" in printed(caught.value)
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+def test_killed_actors_leave_no_wrong_row_and_no_lost_slot(actors_of):
+    actors = actors_of(wrappers=[Pictured], max_restarts=3)
+    actors.set_attr("index", [0, 1, 2, 3])
+    buffer = fill(actors, 400, frame_stack={"stack": 3})
+    with actors.running():
+        for turn in range(6):
+            pid = actors.call("pid")[turn % 4]
+            os.kill(pid, signal.SIGKILL)
+            newest = lambda: buffer.get(buffer.ids()[-50:]).extras.get("pid", [])  # noqa: E731
+            assert eventually(lambda: actors.call("pid")[turn % 4] in set(newest()) - {pid})  # noqa: B023
+    actors.collect(steps=40)
+    assert len(true_rows(buffer, gaps=True)) == 400
+    actors.close()
+    pool = core_of(buffer).store.pools[0]
+    assert (pool.in_use() == pool.in_rows()).all() and len(pool.in_use()) < 900
+
+
+def test_a_slow_policy_does_not_trip_the_timeout(actors_of):
+    def make_policy(actor):
+        time.sleep(0.5)
+        return lambda obs: time.sleep(0.01) or np.zeros(len(obs), int)
+
+    assert actors_of(make_policy, env_timeout=0.2, num_workers=1).collect(steps=200).steps == 200
+
+
+@pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.parametrize("backend", ["dummy", pytest.param("shmem", marks=pytest.mark.slow)])
+def test_ctrl_c_anywhere(actors_of, backend):
+    actors = actors_of(backend=backend, wrappers=[Pictured], num_envs=2)
+    actors.collect(steps=1)
+    buffer = fill(actors, 16)
+    for ctrl_c in each_interrupt(every=11 if backend == "dummy" else 3):
+        with ctrl_c:
+            actors.set_weights(weights_of(1))
+            actors.collect(steps=2)
+        assert actors.collect(steps=4).steps == 4
+        true_rows(buffer, gaps=True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_the_parent(tmp_path, number):
+    source = """
+        import time, vecenv
+        actors = vecenv.Actors("CartPole-v1", 2, num_workers=2)
+        actors.start()
+        print("ready")
+        time.sleep(60)
+    """
+    with start_script(tmp_path, source) as process:
+        assert process.stdout.readline() == "ready\n"
+        children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        process.send_signal(number)
+        assert process.communicate(timeout=20)[1].count("Traceback") == (number == signal.SIGINT)
+    assert len(children) == 3 and eventually(lambda: not any(map(alive, children)))
+
+
+def test_close_ends_a_background_that_hangs_and_frees_every_descriptor(actors_of):
+    actors_of().close()
+    before = psutil.Process().num_fds()
+    actors = faulty(actors_of, "policy", "hang", at=5)
+    actors.set_weights(weights_of(1))
+    actors.start()
+    actors.close(terminate=True)
+    assert eventually(lambda: not any(thread.name == "vecenv-collector" for thread in threading.enumerate()))
+    assert psutil.Process().num_fds() == before
+
+
+def test_vector_rewards_legal_moves_and_a_warning_of_old_scales(actors_of):
+    class Legal(spaces.Discrete):
+        def sample(self):
+            return self.env.t
+
+    def make():
+        env = gym.wrappers.TransformReward(Indexed(), lambda reward: np.array([reward, 1.0]))
+        env.reward_space, env.action_space = spaces.Box(0, 99, (2,)), Legal(100)
+        env.action_space.env, env.update_running_mean = env.unwrapped, True
+        return env
+
+    actors = actors_of(None, make, num_envs=1, backend="dummy")
+    with pytest.raises(vecenv.SpaceMismatch, match="reward_space=actors.single_reward_space"):
+        fill(actors)
+    with pytest.warns(UserWarning, match="Normalizer"):
+        buffer = fill(actors, reward_space=actors.single_reward_space)
+    assert actors.collect(steps=3).episode_returns == pytest.approx(np.array([[6.03, 3]]))
+    assert buffer.get(buffer.ids()).action.tolist() == [0, 1, 2] and actors.collect(1).episode_returns.shape == (0, 2)
+
+
+@pytest.mark.parametrize("backend", ["shmem", "ray"])
+def test_into_a_sharded_buffer(actors_of, cluster, backend):
+    from vecenv.integrations.ray import ShardedReplay
+
+    actors = actors_of(backend=backend, wrappers=[Pictured])
+    pair, limiter = (actors.single_observation_space, actors.single_action_space), vecenv.RateLimiter(1, 40, timeout=20)
+    with ShardedReplay(2, 10_000, *pair, compress=True, limiter=limiter, max_staleness=0, **STACKED) as buffer:
+        actors.buffer = buffer
+        actors.set_weights(weights_of(0))
+        buffer.version = 1
+        assert actors.collect(steps=20).steps == len(buffer) == 20 and buffer.stats().eligible == 0
+        actors.set_weights(weights_of(1))
+        with actors.running():
+            assert all((buffer.sample(8).extras["weights"] == 1).all() for _ in range(10))
+        assert 20 + actors.poll().steps == len(true_rows(buffer, gaps=True)) < 200
+        actors.set_attr("fault", "raise"), actors.set_attr("culprit", 3), actors.set_attr("phase", "step")
+        with pytest.raises(ZeroDivisionError), actors.running():
+            for _ in range(100):
+                buffer.sample(8)

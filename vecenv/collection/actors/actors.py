@@ -1,0 +1,241 @@
+"""`Actors`: collecting with a policy in every worker."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing.util
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import gymnasium as gym
+from gymnasium import spaces
+from gymnasium.envs.registration import EnvSpec
+
+from vecenv import arguments, system
+from vecenv.buffers.destinations import destination_of, require_destination
+from vecenv.collection import probing
+from vecenv.collection.actors.actor import Actor
+from vecenv.collection.actors.messages import ActorInfo, Prepare
+from vecenv.collection.actors.scheduler import Scheduler
+from vecenv.collection.actors.weights import WeightStore
+from vecenv.collection.base import Collecting
+from vecenv.errors import EnvError, SpaceMismatch
+from vecenv.layout import Layout, Leaf
+from vecenv.packing import pack_for_worker
+from vecenv.runner import calls
+from vecenv.runner.backends import env_factory, hosting_backend
+from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher, Job
+from vecenv.runner.inputs import EnvIds
+from vecenv.runner.spaces import agree
+from vecenv.workers.protocol import Request, Verb
+from vecenv.workers.results import BlockPlan, ResultBlock
+
+_Self = TypeVar("_Self")
+
+
+class Actors(Collecting):
+    """Workers that each step a slice of the envs with a policy of their own, and fill `buffer`.
+
+    `make_policy(actor)` runs once in each, and returns a policy as `Collector` takes; `actor` has `index`, `seed` and
+    `env_ids`. None acts at random. `env`, `backend` and `options` are as in `make`.
+    """
+
+    def __init__(
+        self,
+        env: str | EnvSpec | Callable[..., gym.Env[Any, Any]],
+        num_envs: int,
+        make_policy: Callable[[ActorInfo], Callable[..., Any]] | None = None,
+        buffer: Any = None,
+        *,
+        seed: int | None = None,
+        num_workers: int | None = None,
+        backend: str = "shmem",
+        pass_context: bool = False,
+        wrappers: Sequence[Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]] = (),
+        env_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self.num_envs = arguments.integer("num_envs", num_envs)
+        self._seed = None if seed is None else arguments.integer("seed", seed, 0)
+        factories = [env_factory(env, wrappers, env_kwargs)] * self.num_envs
+        host = pack_for_worker(functools.partial(Actor, _shipped(make_policy), bool(pass_context)))
+        if "caller_steps" in options:
+            raise TypeError("caller_steps cannot be used with Actors, which leave your process to the learner")
+        workers = hosting_backend(backend, factories, host, options | {"num_workers": num_workers})
+        self._dispatcher = dispatcher = Dispatcher(workers, "Actors")
+        self._calls = calls.Calls(dispatcher)
+        self._finalizer = multiprocessing.util.Finalize(self, dispatcher.stop, exitpriority=10)
+        try:
+            self._connect(backend == "shmem", buffer)
+        except BaseException:
+            dispatcher.stop(1.0)
+            self._finalizer.cancel()
+            raise
+
+    def _connect(self, may_share: bool, buffer: Any) -> None:
+        dispatcher = self._dispatcher
+        agreed = agree("Actors", dispatcher.build(), dispatcher.backend.options.observation_mode)
+        self.single_observation_space = agreed.single_observation_space
+        self.single_action_space = agreed.single_action_space
+        self.single_reward_space = agreed.single_reward_space
+        self.num_workers = len(dispatcher.workers)
+        self._require_fit(buffer)
+        with _probe(may_share) as probe:
+            takes_weights, opened = zip(*self._prepare(probe=probe), strict=True)
+        self._takes_weights, self._shared = all(takes_weights), all(opened)
+        layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
+        dispatcher.attach(ResultBlock(BlockPlan(*layouts, 1, 1, self.single_reward_space.shape)))  # for its layouts
+        if self._seed is not None:
+            dispatcher.log.note_seeds({i: self._seed + i for i in range(self.num_envs)})
+        self._weights = WeightStore(self._shared)
+        self._scheduler = Scheduler(dispatcher, self._weights, self._shared, self._takes_weights)
+        super().__init__(self._scheduler)
+        self._warned = False
+        self.buffer = buffer
+        if probing.normalises_rewards(self):
+            warnings.warn(probing.NORMALISED_RETURNS, stacklevel=3)
+
+    def _prepare(self, **arguments: Any) -> list[Any]:
+        dispatcher = self._dispatcher
+        requests = [Request(Verb.PREPARE, Prepare(i, self._seed, **arguments)) for i in range(self.num_workers)]
+        job = dispatcher.wait(dispatcher.submit(Job(), [*zip(dispatcher.workers, requests, strict=True)]))
+        return job.unpacked([worker.ids.start for worker in dispatcher.workers], "its answer", "policy")
+
+    @property
+    def buffer(self) -> Any:
+        return self._scheduler.buffer
+
+    @buffer.setter
+    def buffer(self, buffer: Any) -> None:
+        self._require_fit(buffer)
+        with self._paused():
+            self._scheduler.use(buffer, None if buffer is None else destination_of(buffer, self._shared))
+            self._warned = self._warned or probing.warn_of_old_scales(self, buffer)
+
+    def _require_fit(self, buffer: Any) -> None:
+        if buffer is None:
+            return
+        require_destination(buffer)
+        for what in ("observation", "action", "reward"):
+            ours, theirs = getattr(self, f"single_{what}_space"), getattr(buffer, f"{what}_space")
+            if not (ours.shape == theirs.shape if what == "reward" else _stores(theirs, ours)):
+                raise SpaceMismatch(
+                    f"the buffer's {what}_space is {theirs}, but the envs have {ours}. "
+                    f"Make the buffer with {what}_space=actors.single_{what}_space",
+                    range(self.num_envs),
+                    "add",
+                )
+
+    def set_weights(self, weights: Any) -> None:
+        """Give each policy this nesting of arrays or tensors, through its `load_state_dict`, between two steps.
+
+        Rows made with them are stamped with the `buffer.version` of this moment. The first set is loaded before this
+        returns. Later ones must have its names and shapes, and cost one copy.
+        """
+        if not self._takes_weights:
+            raise TypeError(
+                "set_weights needs a make_policy whose policy has a method load_state_dict(weights), such as a torch "
+                "Module. For a function, set that attribute: policy.load_state_dict = net.load_state_dict"
+            )
+        self._dispatcher.require_sound()
+        written = self._weights.write(weights, self._scheduler.version())
+        if self._weights.newest is not None:
+            self._weights.newest = written
+            return
+        with self._turn():
+            self._dispatcher.require_idle("call", None)
+            self._prepare(weights=written.shipped())
+            self._weights.newest = written
+
+    # The envs. In the background, these take effect between two chunks.
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """Each env's attribute `name`, found through its wrappers, and called with the arguments if it is callable."""
+        with self._turn():
+            return self._calls.apply(None, name, calls.call, name, args, kwargs)
+
+    def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        with self._turn():
+            return self._calls.apply(env_ids, name, calls.call, name, (), {})
+
+    def set_attr(self, name: str, values: Any, env_ids: EnvIds = None, broadcast: bool = False) -> None:
+        """Set an attribute through the wrappers. A list or tuple has one value for each env, unless `broadcast`."""
+        with self._turn():
+            self._calls.assign(env_ids, name, calls.set_attr, values, broadcast)
+
+    def set_reset_options(self, options: Any, env_ids: EnvIds = None) -> None:
+        """Have every later reset of these envs pass `options`: one dict or None for all, or a list, one each."""
+        with self._turn():
+            self._calls.set_reset_options(env_ids, options)
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        with self._dispatcher.turns.take():
+            self._scheduler.recover()
+            yield
+
+    # Closing
+
+    @property
+    def closed(self) -> bool:
+        return self._dispatcher.closed
+
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """Stop the background, give the envs `timeout` seconds (3 by default) to close, and end the workers."""
+        grace = 0.0 if terminate else CLOSE_GRACE if timeout is None else arguments.number("timeout", timeout)
+        try:
+            self._abandon_background(grace)
+        finally:
+            self._dispatcher.close(grace)
+            self._finalizer.cancel()
+            self._scheduler.release()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("Actors cannot be pickled or copied. Make them in the process that uses them")
+
+
+def _shipped(make_policy: Any) -> bytes | None:
+    if make_policy is None:
+        return None
+    if not callable(make_policy):
+        raise TypeError(f"make_policy must be a function from an actor to its policy, or None, got {make_policy!r}")
+    try:
+        return pack_for_worker(make_policy)
+    except Exception as error:
+        raise EnvError(
+            f"make_policy={make_policy!r} cannot be pickled for the actors ({type(error).__name__}: {error}). "
+            "Create that object inside make_policy, and send weights with set_weights",
+            (),
+            "policy",
+        ) from error
+
+
+@contextlib.contextmanager
+def _probe(wanted: bool) -> Iterator[Any]:
+    """The handle of a file, to find out whether the actors can open this process's."""
+    file = system.anonymous_file()
+    try:
+        yield system.share_file(file) if wanted else None
+    finally:
+        os.close(file)
+
+
+def _stores(buffers: gym.Space[Any], envs: gym.Space[Any]) -> bool:
+    """Whether a buffer of one space takes the values of the other. It may round floats, and have other bounds."""
+    ours, theirs = ({leaf.path: leaf for leaf in Layout(space).leaves} for space in (buffers, envs))
+    return ours.keys() == theirs.keys() and all(_leaf_stores(ours[path], theirs[path]) for path in ours)
+
+
+def _leaf_stores(one: Leaf, other: Leaf) -> bool:
+    if isinstance(one.space, spaces.Box) and isinstance(other.space, spaces.Box):
+        return one.shape == other.shape and (one.dtype == other.dtype or one.dtype.kind == other.dtype.kind == "f")
+    return one.space == other.space if one.fixed else type(one.space) is type(other.space)

@@ -1,0 +1,66 @@
+"""What the parent and an actor say to each other, as the payloads and values of PREPARE and COLLECT."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv.buffers.chunks import Chunk
+from vecenv.buffers.ring.sharing import Slots
+from vecenv.collection.actors.weights import Shipped
+from vecenv.collection.stats import CollectStats
+from vecenv.packing import Packed
+
+
+@dataclass(frozen=True)
+class ActorInfo:
+    """The argument of `make_policy`."""
+
+    index: int
+    seed: int  # its own, and another after a restart
+    env_ids: np.ndarray
+
+
+class Prepare(NamedTuple):
+    """Make the policy, and load these weights. The answer is whether it takes weights, and whether `probe` opened."""
+
+    actor: int  # its index
+    seed: int | None
+    probe: Any = None  # the handle of a shared file
+    weights: Shipped | None = None
+
+
+class Quota(NamedTuple):
+    """An actor's part of one `collect`, or of a run in the background. A round is one step of each of its envs."""
+
+    number: int
+    rounds: float
+    block: int  # a chunk never spans a multiple of this many rounds
+    seconds: float  # nor takes much longer than this
+    fresh: bool  # start new episodes first
+    # How far it has got. Only an actor that does not know this quota's number reads them.
+    done: int = 0
+    owed: np.ndarray | None = None  # episodes of each env, or None where steps are counted
+
+
+class Collect(NamedTuple):
+    """Collect one chunk. What an actor was told before is left out; if it is new since, it answers `untold`."""
+
+    actor: int
+    quota: Quota
+    sink_number: int
+    sink: Packed | None  # a SinkPlan, or None for no buffer
+    weights: Shipped | None
+    granted: Slots
+
+
+class Harvest(NamedTuple):
+    held: Slots
+    untold: bool = False
+    chunk: Chunk | None = None
+    stats: CollectStats | None = None
+    done: int = 0
+    owed: np.ndarray | None = None
+    finished: bool = False  # the quota is met

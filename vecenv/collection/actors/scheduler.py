@@ -1,0 +1,279 @@
+"""The parent's side of collecting with actors: keeping each supplied with requests, and storing their chunks.
+
+An actor has up to two requests, so it starts the next chunk while the parent stores the last. Under `collect`, chunks
+are stored in a fixed order, a block of rounds from each actor in turn; in the background, as they come.
+
+All state is guarded by the dispatcher's turn. Only the storing of a chunk, which a limiter may hold up, is outside it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv.buffers.destinations import Destination, Inlet, Superseded, destination_of
+from vecenv.buffers.ring.sharing import Slots
+from vecenv.collection.actors.messages import Collect, Harvest, Quota
+from vecenv.collection.actors.weights import WeightSet, WeightStore
+from vecenv.collection.stats import Goal, Totals
+from vecenv.errors import RateLimited
+from vecenv.packing import pack_for_worker, unpack
+from vecenv.runner.dispatcher import Dispatcher, Job
+from vecenv.workers.base import Worker
+from vecenv.workers.protocol import Request, Verb
+
+_DEPTH = 2  # requests that an actor may have
+_BLOCK = 256  # rounds, at the most
+# Seconds of an actor's work in one chunk. In the background, new weights and calls wait for two of them.
+_SECONDS, _BACKGROUND_SECONDS = 0.25, 0.04
+
+
+class _Flight(NamedTuple):
+    job: Job
+    inlet: Inlet | None
+    granted: Slots
+    weights: WeightSet | None  # which keeps its slot
+    version: int | None  # for the rows; None for the buffer's own
+
+
+@dataclass
+class _Actor:
+    """What the parent knows of one."""
+
+    index: int
+    worker: Worker
+    inlet: Inlet | None = None
+    quota: Quota | None = None  # with how far it has got, as of its last reply; None once that is met
+    told: bool = False  # of the sink
+    weights: int = 0  # the number of the last set that it was sent
+    held: Slots = field(default_factory=dict)  # as of its last reply
+    stored: int = 0  # rounds of the quota
+    flights: deque[_Flight] = field(default_factory=deque)
+    in_hand: deque[tuple[_Flight, Harvest]] = field(default_factory=deque)  # answered, and not yet stored
+
+
+class Scheduler:
+    def __init__(self, dispatcher: Dispatcher, weights: WeightStore, shared: bool, takes_weights: bool) -> None:
+        self._dispatcher, self._weights, self._shared, self._takes_weights = dispatcher, weights, shared, takes_weights
+        self._actors = [_Actor(index, worker) for index, worker in enumerate(dispatcher.workers)]
+        self._numbers = itertools.count(1)
+        self.buffer: Any = None
+        self._first_version: int | None = None  # of rows made with the weights that the policies came with
+        self._ordered, self._block = False, 1
+        self._attach(None, None)
+        self._torn = False  # a run ended in an error: what is in flight is dropped, and the episodes with it
+        self._fresh = False
+        self._restarts = 0  # reported so far
+
+    def version(self) -> int | None:
+        return None if self._destination is None else self._destination.version
+
+    def goes_on(self) -> bool:
+        return not self._torn
+
+    def use(self, buffer: Any, destination: Destination | None) -> None:
+        """Fill this buffer from now on. Steps that the last one's limiter refused are dropped."""
+        with self._dispatcher.turns.take():
+            self._drop_flights()
+            self._attach(buffer, destination)
+        self.run(Goal(steps=0), Totals())  # so that the actors let go of the last one's memory
+
+    def release(self) -> None:
+        """Once the workers have ended, and cannot write to their slots any more."""
+        self._attach(self.buffer, None)
+        for actor in self._actors:
+            actor.flights.clear()
+            actor.in_hand.clear()
+        self._weights.release()
+
+    def recover(self) -> None:
+        """If an interrupt has left the workers in an unknown state, mend that. The caller holds the turn."""
+        if self._dispatcher.interrupted():
+            self._torn = True
+            self._dispatcher.mend()
+
+    def run(self, goal: Goal, totals: Totals) -> None:
+        try:
+            with self._dispatcher.turns.take():
+                self._dispatcher.require_sound()
+                self._repair()
+            self._finish(totals)  # what a limiter refused
+            self._aim(goal)
+            self._pump(goal, totals)
+            self._finish(totals)
+        except RateLimited:
+            self._torn |= goal.episodes is not None
+            raise
+        except BaseException:
+            self._torn = True
+            raise
+
+    # Setting up
+
+    def _attach(self, buffer: Any, destination: Destination | None) -> None:
+        sink = pack_for_worker(destination and destination.plan)
+        for actor in self._actors:
+            actor.inlet = destination.inlet(actor.worker.ids.start) if destination else None
+            actor.told, actor.held = False, {}
+        if buffer is not self.buffer:
+            # Versions are the buffer's own, so the weights in use are as old as their arrival in this one.
+            self._first_version = destination.version if destination else None
+            if self._weights.newest is not None:
+                self._weights.newest.version = self._first_version
+        self.buffer, self._destination, self._sink, self._sink_number = buffer, destination, sink, next(self._numbers)
+
+    def _repair(self) -> None:
+        """After an error, an interrupt, or a load into the buffer: begin again with new sinks."""
+        self.recover()
+        if self._needs_repair():
+            self._fresh |= self._torn
+            self._drop_flights()
+            self._attach(self.buffer, None if self.buffer is None else destination_of(self.buffer, self._shared))
+            self._torn = False
+
+    def _drop_flights(self) -> None:
+        """The actors are idle afterwards, so their slots may be freed."""
+        self.recover()
+        self._dispatcher.mend()
+        for actor in self._actors:
+            actor.flights.clear()
+            actor.in_hand.clear()
+
+    def _aim(self, goal: Goal) -> None:
+        count = self._dispatcher.num_envs
+        rounds = math.inf if goal.steps is None else -(-goal.steps // count)
+        rows = _BLOCK * count if self._destination is None else self._destination.chunk_rows(len(self._actors))
+        self._block = block = int(np.clip(rows // len(self._actors[0].worker.ids), 1, _BLOCK))
+        self._ordered = goal.steps is not None or goal.episodes is not None
+        quota = Quota(next(self._numbers), rounds, block, _SECONDS if self._ordered else _BACKGROUND_SECONDS, False)
+        shares = None if goal.episodes is None else goal.shares(count)
+        for actor in self._actors:
+            owed = None if shares is None else shares[actor.worker.rows]
+            actor.quota, actor.stored = quota._replace(fresh=self._fresh, owed=owed), 0
+        self._fresh = False
+
+    # Running
+
+    def _pump(self, goal: Goal, totals: Totals) -> None:
+        while not goal.halted() and any(actor.quota for actor in self._actors):
+            with self._dispatcher.turns.take():
+                if self._needs_repair():  # by what another thread did meanwhile
+                    self._repair()
+                    self._aim(goal)
+                for actor in self._actors:
+                    while self._wants_request(actor):
+                        self._request(actor)
+            self._store_or_wait(totals)
+
+    def _finish(self, totals: Totals) -> None:
+        while any(actor.flights or actor.in_hand for actor in self._actors):
+            if self._needs_repair():
+                with self._dispatcher.turns.take():
+                    self._repair()
+            else:
+                self._store_or_wait(totals, ending=True)
+        if self._destination is not None:
+            self._destination.flush()
+
+    def _needs_repair(self) -> bool:
+        superseded = self._destination is not None and self._destination.superseded()
+        return self._torn or superseded or self._dispatcher.interrupted()
+
+    def _wants_request(self, actor: _Actor) -> bool:
+        quota, flying = actor.quota, len(actor.flights)
+        if quota is None or flying >= _DEPTH or (flying and not actor.told):
+            return False
+        if not self._ordered:
+            return flying + len(actor.in_hand) < _DEPTH
+        if flying and not quota.done and quota.rounds <= quota.block:
+            return False  # one request will probably do
+        turn = min(other.stored for other in self._actors if other.quota or other.in_hand) // quota.block
+        return quota.done // quota.block <= turn + 1
+
+    def _request(self, actor: _Actor) -> None:
+        quota, weights, granted = actor.quota, self._weights.newest, {}
+        if quota is None:
+            return
+        if actor.inlet is not None:
+            rounds = int(min((len(actor.flights) + 1) * quota.block, quota.rounds - quota.done))
+            in_hand = [actor.held, *(flight.granted for flight in actor.flights)]
+            granted = actor.inlet.grant(rounds, len(actor.worker.ids), in_hand)
+        shipped = weights.shipped(known=actor.told and actor.weights == weights.number) if weights else None
+        request = Collect(actor.index, quota, self._sink_number, None if actor.told else self._sink, shipped, granted)
+        job = self._dispatcher.post(actor.worker, Request(Verb.COLLECT, request))
+        version = weights.version if weights else self._first_version if self._takes_weights else None
+        actor.flights.append(_Flight(job, actor.inlet, granted, weights, version))
+        actor.told, actor.weights = True, weights.number if weights else 0
+
+    def _store_or_wait(self, totals: Totals, ending: bool = False) -> None:
+        try:
+            with self._dispatcher.turns.take():
+                self._take_replies()
+                if (actor := self._next_to_store(ending)) is None and not self._needs_repair():
+                    self._dispatcher.poll()
+                    self._take_replies()
+                    actor = self._next_to_store(ending)
+                self._count_restarts(totals)
+                delivery = actor and actor.in_hand[0]
+        except Exception:
+            self._salvage(totals)
+            raise
+        if actor is not None and delivery:
+            self._store(actor, *delivery, totals)
+
+    def _count_restarts(self, totals: Totals) -> None:
+        restarts = self._dispatcher.log.restarts
+        totals.restarts, self._restarts = totals.restarts + restarts - self._restarts, restarts
+
+    def _take_replies(self) -> None:
+        for actor in self._actors:
+            while actor.flights and not actor.flights[0].job.waiting:
+                flight = actor.flights.popleft()
+                harvest = unpack(flight.job.values[0][1].harvest) if flight.job.values else Harvest({}, untold=True)
+                actor.in_hand.append((flight._replace(job=Job(), weights=None), harvest))
+                actor.held, actor.told = harvest.held, actor.told and not harvest.untold
+                if actor.quota and not harvest.untold:
+                    rest = actor.quota._replace(done=harvest.done, owed=harvest.owed)
+                    actor.quota = None if harvest.finished else rest
+
+    def _next_to_store(self, ending: bool) -> _Actor | None:
+        if not self._ordered:
+            waiting = [actor for actor in self._actors if actor.in_hand]
+            return min(waiting, key=lambda actor: actor.stored, default=None)
+        unfinished = [actor for actor in self._actors if actor.in_hand or actor.flights or (actor.quota and not ending)]
+        actor = min(unfinished, key=lambda actor: actor.stored // self._block, default=None)
+        return actor if actor is not None and actor.in_hand else None
+
+    def _store(self, actor: _Actor, flight: _Flight, harvest: Harvest, totals: Totals) -> None:
+        inlet, chunk, destination, stored = flight.inlet, harvest.chunk, self._destination, True
+        try:
+            if inlet is not None and chunk is not None and destination is not None:
+                stored = False
+                destination.store(inlet, chunk, flight.version)
+        except Superseded:
+            pass  # the next repair drops it
+        finally:
+            # A failing `on_evict` raises after the rows have gone in.
+            if stored or (inlet is not None and chunk is not None and inlet.has(chunk)):
+                actor.in_hand.popleft()
+                actor.stored = max(actor.stored, harvest.done)
+                if inlet is not None:
+                    inlet.settle(harvest.held)
+                if harvest.stats is not None:
+                    totals.add(harvest.stats)
+
+    def _salvage(self, totals: Totals) -> None:
+        """An actor has failed. The steps that have come are good."""
+        with contextlib.suppress(Exception):
+            self._take_replies()
+            for actor in self._actors:
+                for delivery in list(actor.in_hand):
+                    self._store(actor, *delivery, totals)
+            if self._destination is not None:
+                self._destination.flush()
