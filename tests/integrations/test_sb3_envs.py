@@ -54,8 +54,12 @@ def test_terminal_observation_survives_an_env_that_reuses_its_array():
 @pytest.mark.parametrize("options", [{"level": 1}, [{"level": 1}, {}, {"level": 3}, {"level": 1}]])
 def test_seeds_and_options_reach_only_the_next_reset(options):
     def given(envs):
+        envs.reset()
+        envs.step_async(np.array([envs.action_space.sample()] * 4))  # which the reset drops
         envs.seed(7)
         envs.set_options(options)
+        if isinstance(envs, DummyVecEnv):
+            envs.step_wait()  # it steps only when waited for
         return [(envs.reset(), list(envs.reset_infos), envs.get_attr("given")) for _ in range(2)]
 
     assert_same(given(VecEnv(tagged(kind="dict"), backend="dummy")), given(DummyVecEnv(tagged(kind="dict"))))

@@ -15,7 +15,7 @@ from vecenv import arguments, buffers
 from vecenv.integrations import adapting
 from vecenv.layout import Layout
 from vecenv.runner.inputs import check_factories
-from vecenv.runner.vector_env import calls_of
+from vecenv.runner.vector_env import calls_of, settle
 
 arguments.require("stable_baselines3", "sb3", "vecenv.integrations.sb3")
 
@@ -79,6 +79,7 @@ class VecEnv(vec_env.VecEnv):
             obs, info = self._runner.reset(seed=seeds, options=options[0])
             self.reset_infos = adapting.own_infos(info, self.num_envs)
         else:
+            settle(self._runner)
             layout = Layout(self.observation_space)
             values: list[Any] = []
             for i, one in enumerate(options):

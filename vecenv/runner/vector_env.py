@@ -16,7 +16,7 @@ from gymnasium.vector.utils import batch_space
 from vecenv import arguments
 from vecenv.layout import Layout
 from vecenv.runner import calls
-from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher
+from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher, Job
 from vecenv.runner.driving import Sender
 from vecenv.runner.inputs import EnvIds, check_factories
 from vecenv.runner.spaces import agree
@@ -226,6 +226,13 @@ class VectorEnv(gym.vector.VectorEnv):
 def calls_of(runner: VectorEnv) -> calls.Calls:
     """For adapters, whose libraries reach attributes by rules of their own."""
     return runner._calls
+
+
+def settle(runner: VectorEnv) -> None:
+    """What a full reset does first, for an adapter that goes on to reset every env by itself."""
+    with runner._dispatcher.turns.take():
+        runner._dispatcher.settle()
+        runner._dispatcher.wait(Job())  # stands in for that reset
 
 
 def sender_of(runner: VectorEnv) -> Sender:
