@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vecenv import arguments
-from vecenv.bench import env, sb3, standard
+from vecenv.bench import actors, env, sb3, standard
 from vecenv.bench.conditions import CONDITIONS, HEADLINE, PLAIN, Condition, Inference
 from vecenv.bench.measure import Plan, machine
 from vecenv.bench.workloads import WORKLOADS
@@ -39,6 +39,7 @@ _SUITES = {
     "sb3": _Suite("measure training and replay memory under Stable-Baselines3", "threads busy only warm_up timeout"),
     "startup": _Suite("measure the start-up time and memory of 64 envs", "timeout", timeout=600.0),
     "groups": _Suite("measure a collector in two groups beside one in lockstep", "busy warm_up timeout", seconds=0.4),
+    "actors": _Suite("measure actors that collect with a policy into a buffer", "busy warm_up timeout", seconds=0.5),
     "charts": _Suite("draw throughput against size and against step cost", "warm_up timeout"),
 }
 _OF_AN_ENV = _Suite("", "policy policy_ms threads busy only warm_up timeout")
@@ -74,6 +75,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--workloads", nargs="+", choices=list(WORKLOADS), metavar="NAME", help=", ".join(WORKLOADS))
     values: dict[str, dict[str, Any]] = {
         "sb3": {"nargs": "*", "choices": sb3.ENVS, "metavar": "ID"},
+        "actors": {"nargs": "*", "choices": actors.NAMES, "metavar": "NAME"},
         "charts": {"nargs": 1, "type": _absolute, "metavar": "DIR"},
     }
     for name, suite in _SUITES.items():
