@@ -25,6 +25,7 @@ from scipy import stats as scipy_stats
 
 import vecenv
 from tests.envs import Counter, Sampler, counters
+from tests.interrupts import each_interrupt
 from tests.ray_cluster import add_node, running_cluster
 from tests.support import ROOT, assert_same, eventually, run_script
 from vecenv.buffers.base import core_of
@@ -546,6 +547,19 @@ def test_an_interrupted_extend_leaves_nothing_for_the_next(sharded, monkeypatch)
         buffer.extend(second)
     assert_same(buffer.get(buffer.extend(third)).obs, third.obs)
     assert len(check_every_row(buffer)) == 16
+
+
+def test_an_interrupted_flush_loses_no_step_and_cuts_no_episode(sharded):
+    buffer = sharded(1)
+    steps, writer = steps_of(0, [0], 999), buffer.writer()
+    writer.start(steps.obs[:1])
+    for t, ctrl_c in enumerate(each_interrupt(within="senders.py")):
+        writer.append(steps.action[[t]], steps.reward[[t]], steps.next_obs[[t]], [False], [False])
+        with ctrl_c:
+            writer.flush()
+        writer.flush()
+    batch = buffer.get(buffer.ids(), n_step=999)
+    assert_same([batch.obs, batch.steps], [steps.obs[: t + 1], np.arange(t + 1, 0, -1)])
 
 
 def test_overlapping_saves_do_not_mix(sharded, tmp_path, monkeypatch):

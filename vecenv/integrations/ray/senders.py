@@ -28,6 +28,7 @@ from vecenv.errors import ShardLost
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.limits import SharedGate
 from vecenv.integrations.ray.shard import ENV_BITS
+from vecenv.interrupts import deferred
 
 IN_FLIGHT = 2  # rounds of chunks that a sender may have unanswered: one being stored, and one on its way
 _LINGER_SECONDS = 1.0  # after this, a writer's next step sends its chunks although they are not full
@@ -111,14 +112,15 @@ class Sender:
             here = shards == shard
             chunk = self.sink.pack(self._sent[shard] + 1, ids[here], fresh[here])
             chunks.append((shard, (chunk, None if priorities is None else priorities[:count][here]), ids[here]))
-        # In this order, an interrupt cannot send a row twice, or leave a route to a chunk that was not sent.
-        self._routes = {}
-        rows.evict(rows.oldest + count)
-        self._flying.append([])
-        for shard, load, own in chunks:
-            self._sent[shard] += 1
-            self._flying[-1].append((shard, self.fleet.call(shard, "store", sender, *load, version), own))
-        self._routes = routes
+        # In this order, a failure cannot send a row twice, or leave a route to a chunk that was not sent.
+        with deferred():
+            self._routes = {}
+            rows.evict(rows.oldest + count)
+            self._flying.append([])
+            for shard, load, own in chunks:
+                self._sent[shard] += 1
+                self._flying[-1].append((shard, self.fleet.call(shard, "store", sender, *load, version), own))
+            self._routes = routes
 
     def wait(self, rounds: int) -> None:
         """Wait until at most this many rounds are unanswered. This is what slows a sender down."""
