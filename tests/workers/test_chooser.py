@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 
+from tests.interrupts import each_interrupt
 from vecenv.workers.process.chooser import Chooser
 
 
@@ -96,6 +97,14 @@ def test_a_learners_updates_are_charged_to_no_tactic(every, pause):
     assert share(loop.run(5, away)[0], "b") > 0.9
 
 
+@pytest.mark.parametrize("every", [300, 701, 1500])
+def test_one_stall_does_not_dislodge_the_best(every):
+    loop = Loop(a=1e-4, b=2e-4, c=2.1e-4)
+    for _ in range(500):
+        loop.run(0.01, lambda step: 0.02 * (step % every == 0))
+        assert loop.chooser.best == "a"
+
+
 def test_a_slow_policy_is_no_pause():
     loop = Loop(a=0.05, b=0.01)
     loop.run(2, lambda step: 0.1)
@@ -106,6 +115,18 @@ def test_steps_of_some_envs_count_for_what_they_do():
     loop = Loop(a=2e-4, b=1e-4)
     loop.run(0.5, work=lambda tactic: 4 if tactic == "b" else 1)
     assert loop.chooser.best == "b"
+
+
+def test_it_goes_on_choosing_after_an_interrupt():
+    for ctrl_c in each_interrupt(within="process/chooser.py"):
+        loop = Loop(a=0.02, b=0.01)
+        with ctrl_c:
+            loop.run(0.5)
+        loop.run(2)
+        assert loop.chooser.best == "b"
+        loop.costs["b"] = 0.06
+        loop.run(5)
+        assert loop.chooser.best == "a"
 
 
 def test_a_clock_too_coarse_to_see_a_step_does_no_harm():

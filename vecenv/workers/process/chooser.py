@@ -8,8 +8,10 @@ and by their means, since a bad tactic is often quick but for a few long stalls.
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
+from statistics import median_high, median_low
 from typing import Generic, TypeVar
 
 _T = TypeVar("_T", bound=Hashable)
@@ -21,13 +23,15 @@ _SHORTEST_STINT, _LONGEST_STINT = 0.008, 0.06  # seconds; slow steps make it lon
 _SETTLING = 2
 # A caller that stays away this many seconds, and far longer than the last time, has paused. That step is not counted.
 _PAUSE = 0.03
-# A rival's lead is the sum of the logarithms of its speed-ups. One stint may be luck, so a large gain counts half.
-_PLAUSIBLE, _WINNING_LEAD, _LOSING_LEAD = 0.3, 0.4, -0.2
-_MOST_ROUNDS, _NARROW_LEAD = 8, 0.15  # after that many, this is enough
+# A rival's lead is the sum of the logarithms of its speed-ups. One stint may be luck, so it cannot win alone.
+_MOST_GAIN, _WINNING_LEAD, _LOSING_LEAD = 0.3, 0.4, -0.2
+_MOST_ROUNDS, _NARROW_LEAD = 5, 0.15  # after that many, this is enough
 # The share of the loop's time that one rival's trials may lose, once its defeats add up to `_BEATEN`.
 _BUDGET, _BEATEN = 0.004, 1.0
-_SHORTEST_REST = 10  # times the length of its last trial
+_SHORTEST_REST = 6  # times the length of its last trial
+_RECENT = 5  # stints whose medians describe the loop, so that one stall tells of no change
 _DRIFT = 1.3  # the factor by which a pace changes with the machine's own speed
+_FORGOTTEN = 2.0  # a trial that counts this many times less is no evidence
 
 
 @dataclass
@@ -36,6 +40,10 @@ class _Stint:
     work: int = 0
     steps: int = 0
     longest: float = 0.0
+
+    @property
+    def pace(self) -> float:
+        return self.seconds / max(self.work, 1)
 
 
 @dataclass
@@ -62,7 +70,8 @@ class Chooser(Generic[_T]):
         self._trial: _Trial[_T] | None = None
         self._past: dict[_T, _Trial[_T]] = {}  # each rival's last
         self._charged = _Trial(first, 0.0)  # the one that caused the last change
-        self._pace = self._usual_pace = 0.0  # the best tactic's seconds for a unit of work: last, and smoothed
+        self._pace = self._usual_pace = 0.0  # the best tactic's seconds for a unit of work: last, and of late
+        self._recent: deque[_Stint] = deque(maxlen=_RECENT)
         self._limit = math.inf  # the pace against which a stint can be cut short
         self._clock = 0.0  # the loop's seconds, in stints that are over
         self._began, self._away, self._work = -math.inf, 0.0, 0  # of the last step
@@ -96,29 +105,29 @@ class Chooser(Generic[_T]):
         self._settling, self._current = _SETTLING * (tactic != self._current), tactic
 
     def _after_best(self, stint: _Stint) -> _T:
-        self._pace = pace = stint.seconds / max(stint.work, 1)
-        self._usual_pace = (self._usual_pace or pace) ** 0.7 * pace**0.3
-        step = stint.seconds / stint.steps
-        wanted = min(max(_STEPS * stint.longest, 0.8 * self._length), _LONGEST_STINT)
-        self._length = max(_SHORTEST_STINT, wanted, (_STEPS - 0.5) * step)
-        if not self._trial:
-            rival = next((one for one in self._offers(step) if one != self.best and self._rested(one)), None)
-            if rival is None:
+        self._recent.append(stint)
+        self._pace, self._usual_pace = stint.pace, median_low(one.pace for one in self._recent)
+        step = median_low(one.seconds / one.steps for one in self._recent)
+        longest = median_high(one.longest for one in self._recent)
+        self._length = max(_SHORTEST_STINT, min(_STEPS * longest, _LONGEST_STINT), (_STEPS - 0.5) * step)
+        if not self._trial or self._trial.rival == self.best:  # or an interrupt has cut a win short
+            rivals = [one for one in self._offers(step) if one != self.best and self._rested(one)]
+            if not rivals:
                 return self.best
-            behind = past.behind / self._change(past) if (past := self._past.get(rival)) else 0.0
-            self._trial = self._charged = _Trial(rival, self._clock, behind)
+            rival = min(rivals, key=self._behind)
+            self._trial = self._charged = _Trial(rival, self._clock, self._behind(rival))
         return self._trial.rival
 
     def _after_rival(self, stint: _Stint, trial: _Trial[_T]) -> _T:
-        pace = stint.seconds / max(stint.work, 1)
         trial.rounds += 1
-        gain = math.log(self._pace / pace)
-        trial.lead += gain - max(gain - _PLAUSIBLE, 0.0) / 2
+        trial.lead += min(math.log(self._pace / stint.pace), _MOST_GAIN)
         trial.lost += stint.seconds - stint.work * self._pace
         over = trial.rounds >= _MOST_ROUNDS
         if trial.lead >= (_NARROW_LEAD if over else _WINNING_LEAD):
-            trial, self.best = _Trial(self.best, trial.began), trial.rival  # a win may be luck: the loser is soon back
-            self._pace = self._usual_pace = pace
+            # A win may be luck, so the loser is soon back.
+            trial, self.best = _Trial(self.best, self._clock - stint.seconds), trial.rival
+            self._recent.extend([stint] * _RECENT)
+            self._pace = self._usual_pace = stint.pace
         elif over or trial.lead <= _LOSING_LEAD:
             trial.behind += max(-trial.lead, 0.0)
         else:
@@ -134,6 +143,11 @@ class Chooser(Generic[_T]):
         lost = min(past.lost, _STEPS * self._length)  # one stall of the env's own must not bar a rival for minutes
         rest = max(lost / _BUDGET * min(past.behind / _BEATEN, 1.0) ** 2, _SHORTEST_REST * (past.ended - past.began))
         return (self._clock - past.ended) * self._change(past) >= rest
+
+    def _behind(self, rival: _T) -> float:
+        """By its old defeats, unless conditions have changed since."""
+        past = self._past.get(rival)
+        return past.behind if past and self._change(past) < _FORGOTTEN else 0.0
 
     def _change(self, past: _Trial[_T]) -> float:
         """How many times less an old trial counts. A new pace tells of new conditions."""
