@@ -1,7 +1,7 @@
 """Fast, exact parallel Gymnasium environments, with a collector and a replay buffer."""
 
 from vecenv import moved
-from vecenv.buffers import Batch, Normalizer, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
+from vecenv.buffers import Batch, Hindsight, Normalizer, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.collection.policies import Decision
@@ -19,6 +19,7 @@ __all__ = [
     "DummyVectorEnv",
     "EnvError",
     "EnvTimeout",
+    "Hindsight",
     "Normalizer",
     "NotEnoughData",
     "Prioritized",

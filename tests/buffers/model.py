@@ -8,8 +8,13 @@ from gymnasium import spaces
 DEPTH = 3
 STACK = spaces.Box(0, 2**16 - 1, (DEPTH, 8, 8), np.uint16)
 OBSERVATIONS = spaces.Dict(
-    cameras=spaces.Dict(left=STACK, right=STACK), state=spaces.Box(-np.inf, np.inf, (2,)), mission=spaces.Text(20)
+    cameras=spaces.Dict(left=STACK, right=STACK, last=spaces.Box(0, 2**16 - 1, (5, 8, 2 * DEPTH), np.uint16)),
+    state=spaces.Box(-np.inf, np.inf, (2,)),
+    mission=spaces.Text(20),
+    achieved_goal=spaces.Box(-np.inf, np.inf, (1,), np.float64),
+    desired_goal=spaces.Box(-np.inf, np.inf, (1,)),
 )
+ARRAYS = ("state", "achieved_goal", "desired_goal")
 ACTIONS = spaces.Tuple((spaces.Discrete(10**6), spaces.Text(20)))
 
 
@@ -18,19 +23,27 @@ class Seen:
     """An observation, told by the serial numbers of its frames. Frame 0 is all zeros."""
 
     frames: tuple[int, ...]
+    goal: int = -1
 
     def value(self):
         stack = np.array(self.frames, np.uint16)[:, None, None] * np.ones((8, 8), np.uint16)
         serial = self.frames[-1]
         state = np.float32([serial, np.nan])  # NaN must not look like a break in the stream
-        return {"cameras": {"left": stack, "right": stack * 2}, "state": state, "mission": f"go{serial}"}
+        last = np.concatenate([np.arange(80, dtype=np.uint16).reshape(5, 8, 2) * frame for frame in self.frames], -1)
+        return {
+            "cameras": {"left": stack, "right": stack * 2, "last": last},
+            "state": state,
+            "mission": f"go{serial}",
+            "achieved_goal": np.float64([serial]),
+            "desired_goal": np.float32([self.goal]),
+        }
 
 
 def batch_of(seen):
     values = [each.value() for each in seen]
     return {
-        "cameras": {side: np.stack([each["cameras"][side] for each in values]) for side in ("left", "right")},
-        "state": np.stack([each["state"] for each in values]),
+        "cameras": {side: np.stack([each["cameras"][side] for each in values]) for side in ("left", "right", "last")},
+        **{key: np.stack([each[key] for each in values]) for key in ARRAYS},
         "mission": tuple(each["mission"] for each in values),
     }
 
@@ -78,10 +91,11 @@ class Row:
     version: int = 0
     priority: float = 1.0
     uses: int = 0
+    new_reward: float | None = None  # in hindsight
 
     @property
     def reward(self):
-        return self.id % 7 - 2.5
+        return self.id % 7 - 2.5 if self.new_reward is None else self.new_reward
 
     @property
     def done(self):
@@ -132,6 +146,17 @@ class Model:
         """The stored rows that a window from `row` can reach: those before it, and those from it on."""
         kin = [each for each in self.stored if (each.chain is row.chain if cross else each.segment is row.segment)]
         return [each for each in kin if each.id < row.id], [each for each in kin if each.id >= row.id]
+
+    def timesteps(self, row):
+        """From the `obs` of `row` on: each entry's row, whether it is that row's final observation, and its reward."""
+        before, after = self.around(row, cross=True)
+        if not row.first and not before:
+            return []  # the reward that led here has left
+        entries = []
+        for earlier, each in zip([*before[-1:], None][:1] + after, after, strict=False):
+            entries.append((each, False, 0 if each.first else earlier.reward))
+            entries += [(each, True, each.reward)] * each.done
+        return entries
 
     def episodes(self):
         segments = [self.around(row)[1] for row in self.stored if row.first and not row.headless]

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import TransformAction
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common import buffers
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNormalize
 
 import vecenv
@@ -148,3 +149,17 @@ def test_a_loaded_buffer_names_its_number_of_envs(tmp_path):
 def test_refused_options(options, error, message):
     with pytest.raises(error, match=message):
         ReplayBuffer(10, spaces.Box(0, 1, (3,)), spaces.Discrete(2), **options)
+
+
+def test_hindsight_in_place_of_her(tmp_path):
+    env, goal = BitFlippingEnv(4), spaces.Box(0, 1, (4,))
+    kwargs = {"hindsight": vecenv.Hindsight(lambda *goals: env.compute_reward(*goals), ratio=1)}
+    options = {"replay_buffer_class": ReplayBuffer, "learning_starts": 2, "buffer_size": 99, "seed": 0}
+    model = DQN("MultiInputPolicy", env, replay_buffer_kwargs=kwargs, **options).learn(40)
+    model.save_replay_buffer(tmp_path / "buffer")
+    model.load_replay_buffer(tmp_path / "buffer")
+    batch = model.replay_buffer.sample(200)
+    reached = (batch.next_observations["achieved_goal"] == batch.observations["desired_goal"]).all(dim=1)
+    assert batch.rewards[:, 0].tolist() == (reached.float() - 1).tolist() and reached.sum() > 70
+    with pytest.raises(ValueError, match="hindsight cannot be used with a frame_stack of 'achieved_goal'"):
+        ReplayBuffer(9, spaces.Dict(achieved_goal=goal, desired_goal=goal), goal, frame_stack=2, **kwargs)

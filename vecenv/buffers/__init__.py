@@ -1,6 +1,7 @@
 """Replay and rollout buffers over one store: a ring of rows that point into pools of frames."""
 
-from vecenv.buffers.batch import Batch
+from vecenv.buffers.batch import Batch, Timesteps
+from vecenv.buffers.hindsight import Hindsight
 from vecenv.buffers.limits import RateLimiter
 from vecenv.buffers.monitor import Monitor
 from vecenv.buffers.normalizer import Normalizer
@@ -8,4 +9,14 @@ from vecenv.buffers.replay import ReplayBuffer
 from vecenv.buffers.rollout import RolloutBuffer
 from vecenv.buffers.samplers import Prioritized
 
-__all__ = ["Batch", "Monitor", "Normalizer", "Prioritized", "RateLimiter", "ReplayBuffer", "RolloutBuffer"]
+__all__ = [
+    "Batch",
+    "Hindsight",
+    "Monitor",
+    "Normalizer",
+    "Prioritized",
+    "RateLimiter",
+    "ReplayBuffer",
+    "RolloutBuffer",
+    "Timesteps",
+]

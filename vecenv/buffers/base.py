@@ -10,6 +10,7 @@ from gymnasium import spaces
 from vecenv.arguments import integer, number
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.core import Core
+from vecenv.buffers.flat import flatten_for
 from vecenv.buffers.ring import reading
 from vecenv.buffers.values import id_array
 from vecenv.buffers.writer import Writer
@@ -98,6 +99,15 @@ class Buffer(Generic[CoreT]):
         with self._core.lock:
             self._core.require_stored(ids)
             return reading.transitions(self._core.store, ids, n_step, gamma)
+
+    def update_extras(self, ids: Any, extras: dict[Any, Any]) -> None:
+        """Overwrite or add some keys of stored rows' extras, such as a latent state. `ids` may have any shape.
+
+        Ids that have left are skipped, and so is -1. Of a repeated id, the last value stays.
+        """
+        ids, flat = flatten_for("extras", extras, ids)
+        with self._core.lock:
+            self._core.update_extras(ids, flat)
 
 
 def core_of(buffer: Buffer[CoreT]) -> CoreT:

@@ -212,10 +212,12 @@ def _is_text_or_objects(value: Any) -> bool:
     return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "OSUmM"
 
 
-def nested(layout: Layout, columns: list[np.ndarray]) -> Any:
+def nested(layout: Layout, columns: list[Any]) -> Any:
     """Columns in their space's nesting."""
     if not layout.fixed:
-        return layout.unflatten([_items(column) if column.dtype.hasobject else column for column in columns])
+        return layout.unflatten(
+            [each if each is None or not each.dtype.hasobject else _items(each) for each in columns]
+        )
     return layout.unflatten(columns) if layout.nested else columns[0]
 
 

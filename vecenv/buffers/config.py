@@ -15,7 +15,7 @@ from vecenv.arguments import info_key_set, integer
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.limits import RateLimiter, require_compatible
 from vecenv.buffers.memory import assign_together
-from vecenv.buffers.ring.frames import LeafGroup, groups_of
+from vecenv.buffers.ring.groups import LeafGroup, groups_of
 from vecenv.buffers.ring.storage import lz4
 from vecenv.buffers.samplers import Prioritized
 from vecenv.layout import Layout
@@ -24,7 +24,7 @@ Path = str | os.PathLike[str]
 OnEvict = Callable[[Batch], object] | None
 
 # The options that say what a row is. The others say where rows are kept, how they are drawn, and when they leave.
-_ROW_OPTIONS = ("observation_space", "action_space", "reward_space", "frame_stack", "info_keys")
+_ROW_OPTIONS = ("observation_space", "action_space", "reward_space", "frame_stack", "stack_axis", "info_keys")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +45,7 @@ class Config:
     seed: int | np.random.SeedSequence | None = None
     limiter: RateLimiter | None = None
     reward_space: Any = None  # becomes a Box
+    stack_axis: Any = None  # becomes {leaf's name: axis}, for the stacked leaves that are not [k, *frame]
 
     observations: Layout = field(init=False)
     actions: Layout = field(init=False)
@@ -54,7 +55,8 @@ class Config:
         capacity = integer("capacity", self.capacity)
         observations = _layout("observation_space", self.observation_space)
         actions, keys = _layout("action_space", self.action_space), info_key_set(self.info_keys)
-        groups = groups_of(observations, self.frame_stack)
+        groups = groups_of(observations, self.frame_stack, self.stack_axis)
+        stacked = {observations.leaves[group.places[0]].name: group for group in groups if group.stack}
         if self.sampler is not None and not isinstance(self.sampler, Prioritized):
             raise TypeError(f"sampler must be None (uniform) or a vecenv.Prioritized(), got {self.sampler!r}")
         if not isinstance(self.compress, (bool, np.bool_)):
@@ -64,7 +66,8 @@ class Config:
         assign_together(
             self,
             capacity=capacity,
-            frame_stack={observations.leaves[group.places[0]].name: group.stack[0] for group in groups if group.stack},
+            frame_stack={name: group.stack[0] for name, group in stacked.items()},
+            stack_axis={name: group.axis for name, group in stacked.items() if group.axis is not None},
             compress=bool(self.compress),
             directory=None if self.directory is None else os.path.abspath(self.directory),
             info_keys="all" if keys is None else tuple(sorted(keys, key=repr)),

@@ -13,14 +13,16 @@ from typing import Any, cast
 
 import numpy as np
 
-from vecenv.buffers import forks
+from vecenv.buffers import filters, forks
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.config import Config
 from vecenv.buffers.episodes import Episodes
 from vecenv.buffers.evictions import Evictions
+from vecenv.buffers.flat import Flat, sliced
 from vecenv.buffers.limits import Gate
 from vecenv.buffers.memory import assign_together
 from vecenv.buffers.ring import reading
+from vecenv.buffers.ring.runs import Kind, Runs, Window
 from vecenv.buffers.ring.steps import Steps, StepValidator
 from vecenv.buffers.ring.store import Leaving, Store
 from vecenv.buffers.samplers import Sampler, TreeSampler, checked_priorities
@@ -34,7 +36,9 @@ class Core:
 
     def __init__(self, config: Config, *, grows: bool = False) -> None:
         self.config, self.grows = config, grows
-        self.validator = StepValidator(config.observations, config.actions, config.reward_shape, config.info_keys)
+        self.validator = StepValidator(
+            config.observations, config.actions, config.reward_shape, config.groups, config.info_keys
+        )
         self.store = self.new_store()
         self.streams = self.store.new_streams()  # those of `add` and `extend`
         self.rng = np.random.Generator(np.random.PCG64(config.seed))
@@ -86,6 +90,17 @@ class Core:
         if evictions is not None:
             self._report_after_write()
         return ids
+
+    def update_extras(self, ids: np.ndarray, flat: Flat) -> None:
+        """The caller holds the lock."""
+        rows, table = self.store.rows, self.store.rows.sparse[2]
+        kept = ((ids >= rows.oldest) | (ids < -1)).nonzero()[0]
+        self.require_stored(ids[kept])
+        table.require_shapes("extras", flat)
+        if len(kept):
+            flat = sliced(flat, kept)
+            with deferred():
+                table.update(ids[kept] % rows.capacity, table.admit(flat, rows.stored_slots))
 
     def report(self) -> None:
         """Offer `on_evict` the rows that it has not yet taken. The caller does not hold the lock."""
@@ -140,11 +155,14 @@ class ReplayCore(Core):
         super().__init__(config)
         self.sampler = self.new_sampler(self.store, self.rng)
         self.draws = Draws()
+        self.runs_by_env = False  # set in a shard, which gets only some of each env's episodes, and no links between
         self._episodes: Episodes | None = None
+        self._runs: dict[Kind, Runs] = {}
 
     @property
     def nbytes(self) -> int:
-        return self.store.nbytes + self.sampler.nbytes + (0 if self._episodes is None else self._episodes.nbytes)
+        parts = (self.store, self.sampler, self._episodes, *self._runs.values())
+        return sum(part.nbytes for part in parts if part is not None)
 
     @property
     def tree(self) -> TreeSampler:
@@ -156,6 +174,14 @@ class ReplayCore(Core):
         if self._episodes is None:
             self._episodes = Episodes(self.store.rows, self.config.max_uses)
         return self._episodes
+
+    def runs(self, kind: Kind) -> Runs:
+        if kind not in self._runs:
+            self._runs[kind] = Runs(self.store.rows, kind, self.runs_by_env)
+        return self._runs[kind]
+
+    def having(self, window: Window) -> filters.Accept:
+        return functools.partial(self.runs(window.kind).fits, window)
 
     def new_sampler(self, store: Store, rng: np.random.Generator) -> Sampler:
         config = self.config
@@ -169,23 +195,28 @@ class ReplayCore(Core):
         for streams in old.sources:
             streams.cut()
             store.sources.add(streams)
-        assign_together(self, store=store, sampler=sampler, rng=sampler.rng, draws=draws, _episodes=None)
+        assign_together(self, store=store, sampler=sampler, rng=sampler.rng, draws=draws, _episodes=None, _runs={})
         store.resume(self.streams)
         old.close()
         if self.gate is not None:
             self.gate.reset(**limiter_counts)
 
     def draw(
-        self, count: int, steps: int, within: slice | None
+        self, count: int, steps: int, within: slice | None, window: Window | None = None
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
-        """The ids, slots, records and weights of `count` rows, which the limiter counts as `steps`."""
+        """The ids, slots, records and weights of `count` rows, which the limiter counts as `steps`.
+
+        With a `window`, only rows that have all of it around them are drawn.
+        """
         if self.gate is not None:
             self.gate.wait_to_sample(lambda: steps, self)
         self.require_open()
         try:
-            ids, slots, weight = self.sampler.draw(count, within)
+            ids, slots, weight = (
+                self.sampler.draw(count, within) if window is None else self._fit(count, within, window)
+            )
         except NotEnoughData:
-            if within is None or not self.sampler.can_draw(count):  # an empty range is the caller's own choice
+            if within is None or window or not self.sampler.can_draw(count):  # an empty range is the caller's choice
                 self._starve()
             raise
         return ids, slots, self._note(steps, slots), weight
@@ -206,6 +237,12 @@ class ReplayCore(Core):
         if not (possible := self.sampler.can_draw(count)):
             self._starve()
         return possible
+
+    def episode_ids(self) -> list[np.ndarray]:
+        """Of every whole episode, oldest first."""
+        runs = self._runs.get(Kind.SEGMENTS) or Runs(self.store.rows, Kind.SEGMENTS)  # not kept for this alone
+        _, starts, stops = runs.locate(self.episodes.whole(self.store.rows.oldest)[0])
+        return [runs.cells[start:stop].copy() for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
     def whole_episodes(self) -> Iterator[Batch]:
         """Every whole episode, oldest first, whatever the limits; not a draw. One that leaves meanwhile is skipped."""
@@ -247,6 +284,15 @@ class ReplayCore(Core):
             if self.gate is not None:
                 self.gate.close()
         self.report()
+
+    def _fit(
+        self, count: int, within: slice | None, window: Window
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        ids = filters.choose(self.sampler, count, within, self.having(window))
+        if ids is None:
+            raise filters.too_few(count, len(self), self.sampler.eligible(), window, within)
+        slots = ids % self.config.capacity
+        return ids, slots, self.sampler.take(slots)
 
     def _note(self, steps: int, slots: np.ndarray) -> np.ndarray:
         """Count a draw, and return its rows' records."""

@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 
 from vecenv.buffers.memory import zeros
+from vecenv.buffers.ring.lineage import climb
 from vecenv.buffers.ring.rows import MID_EPISODE, Rows
 from vecenv.buffers.staleness import nth, size_of
 from vecenv.buffers.sumtree.tree import SumTree
@@ -136,11 +137,3 @@ class Episodes:
         tail = np.concatenate([bounds[:, place:], new], axis=1)
         self._count = place + tail.shape[1]
         self._bounds[:, place : self._count] = tail[:, tail[0].argsort(kind="stable")]
-
-
-def climb(parents: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For chains given as each member's parent (itself at the top): each member's top, and its distance from there."""
-    distances = (parents != np.arange(len(parents))).astype(np.int64)
-    while distances[parents].any():  # each pass doubles the distance covered
-        distances, parents = distances + distances[parents], parents[parents]
-    return parents, distances

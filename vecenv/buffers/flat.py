@@ -60,7 +60,7 @@ def _column(name: str, path: tuple[Any, ...], value: Any, shape: tuple[int, ...]
         array = object_array(value)
     if array.shape[: len(shape)] != shape:
         raise ValueError(
-            f"{name}[{path_name(path)!r}] must have one row for each of the {shape[0]} rows given, "
+            f"{name}[{path_name(path)!r}] must have one row for each of the {' x '.join(map(str, shape))} rows given, "
             f"got shape {array.shape}"
         )
     if array.dtype.kind in "biufc":
@@ -72,6 +72,17 @@ def _column(name: str, path: tuple[Any, ...], value: Any, shape: tuple[int, ...]
 
 def sliced(flat: Flat, where: slice | np.ndarray) -> Flat:
     return {key: (values[where], mask[where]) for key, (values, mask) in flat.items()}
+
+
+def flatten_for(name: str, tree: Any, ids: Any) -> tuple[np.ndarray, Flat]:
+    """Check columns that go with ids of any shape, and return both with one axis of rows."""
+    array = np.asarray(to_numpy(ids))
+    if not array.ndim or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"ids must be integers, such as batch.step_id, got {array.dtype} of shape {array.shape}")
+    return array.astype(np.int64).ravel(), {
+        key: (values.reshape(array.size, *values.shape[array.ndim :]), mask.ravel())
+        for key, (values, mask) in flatten(name, tree, array.shape).items()
+    }
 
 
 def nest(flat: Flat) -> dict[Any, Any]:
@@ -110,6 +121,16 @@ def joined(flats: Sequence[Flat], shapes: Sequence[tuple[int, ...]]) -> Flat:
         key: (np.concatenate(unified([flat[key] for flat in full])), np.concatenate([flat[key][1] for flat in full]))
         for key in every
     }
+
+
+def either(flat: Flat, other: Flat, shape: tuple[int, ...]) -> Flat:
+    """The keys of both, where no row is masked in by both."""
+    merged, seconds = {}, with_keys_of(other, flat, shape)
+    for key, (values, mask) in with_keys_of(flat, other, shape).items():
+        (values, more), has_more = unified([(values, mask), seconds[key]]), seconds[key][1]
+        values[has_more] = more[has_more]
+        merged[key] = values, mask | has_more
+    return merged
 
 
 def unified(columns: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:

@@ -14,6 +14,7 @@ from vecenv import system
 
 _HUGE_PAGE = 2 << 20
 CHUNK_BYTES = 4 << 20  # the most that a pass over a whole buffer holds at a time
+_CACHED_BYTES = 1 << 18  # temporaries up to this size stay in the cache and cost little
 
 
 class Block:
@@ -75,6 +76,12 @@ def extended(array: np.ndarray, rows: int) -> np.ndarray:
 def assign_together(target: object, **attributes: Any) -> None:
     """Set several attributes in one call, which an interrupt cannot split."""
     vars(target).update(attributes)
+
+
+def pieces(count: int, column: np.ndarray) -> list[slice]:
+    """Slices of `count` rows, each so few rows of `column` that a copy of them stays in the cache."""
+    step = max(1, _CACHED_BYTES * len(column) // max(column.nbytes, 1))
+    return [slice(low, low + step) for low in range(0, count, step)]
 
 
 def spans(start: int, stop: int, row_bytes: int = 64) -> Iterator[tuple[int, int]]:

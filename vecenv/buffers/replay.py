@@ -10,13 +10,16 @@ from gymnasium import spaces
 
 from vecenv.arguments import integer, number
 from vecenv.buffers.base import Buffer
-from vecenv.buffers.batch import Batch
+from vecenv.buffers.batch import Batch, Timesteps
 from vecenv.buffers.budget import require_room
 from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.config import Config, OnEvict, Path, require_unsaved
 from vecenv.buffers.core import ReplayCore
+from vecenv.buffers.filters import sequence_window
+from vecenv.buffers.hindsight import Hindsight, draw_goals, plan_of, relabel
 from vecenv.buffers.limits import RateLimiter
 from vecenv.buffers.ring import reading
+from vecenv.buffers.ring.runs import Kind, Window
 from vecenv.buffers.samplers import Prioritized
 from vecenv.buffers.stats import ReplayStats
 from vecenv.buffers.values import extremes, id_array, warn
@@ -29,7 +32,8 @@ class ReplayBuffer(Buffer[ReplayCore]):
 
     - `reward_space`: a Box with the shape of one env's reward; by default a single number.
     - `sampler`: None for uniform draws, or a `Prioritized`.
-    - `frame_stack`: k, or `{"cameras/left": k}`. Those leaves are k frames on axis 0, and each frame is stored once.
+    - `frame_stack`: k, or `{"cameras/left": k}`. Those leaves are stacks of k frames, and each is stored once.
+    - `stack_axis`: the axis that is k equal parts, for all of them or by name: 0 by default, -1 for (84, 84, 9).
     - `compress`, `directory`: keep frames LZ4-compressed, or in scratch files in that folder, or both.
     - `info_keys`: the top-level info keys to keep, or "all".
     - `max_uses`, `max_staleness`: a row drawn that often, or more than that far behind `version`, is drawn no more.
@@ -46,6 +50,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
         reward_space: spaces.Box | None = None,
         sampler: Prioritized | None = None,
         frame_stack: int | dict[str, int] | None = None,
+        stack_axis: int | dict[str, int] | None = None,
         compress: bool = False,
         directory: Path | None = None,
         info_keys: Any = (),
@@ -58,7 +63,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
         config = Config(
             capacity, observation_space, action_space, sampler=sampler, frame_stack=frame_stack, compress=compress,
             directory=directory, info_keys=info_keys, max_uses=max_uses, max_staleness=max_staleness,
-            on_evict=on_evict, seed=seed, limiter=limiter, reward_space=reward_space,
+            on_evict=on_evict, seed=seed, limiter=limiter, reward_space=reward_space, stack_axis=stack_axis,
         )  # fmt: skip
         if config.directory is not None:
             os.makedirs(config.directory, exist_ok=True)
@@ -91,11 +96,18 @@ class ReplayBuffer(Buffer[ReplayCore]):
         return f"<ReplayBuffer of {len(self)} rows, capacity {self._core.config.capacity}>"
 
     def sample(
-        self, batch_size: int, *, n_step: int = 1, gamma: float = reading.GAMMA, sample_range: slice | None = None
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float = reading.GAMMA,
+        sample_range: slice | None = None,
+        hindsight: Hindsight | None = None,
     ) -> Batch:
         """Draw n-step transitions, with replacement. `sample_range` is a slice of `ids()`: `slice(-1000, None)`.
 
-        A window shortens at an episode's end, a cut and the newest row; `batch.steps` gives its length.
+        A window shortens at an episode's end, a cut and the newest row; `batch.steps` gives its length. With
+        `hindsight`, the rows in `batch.relabelled` have another goal, and the rewards for that.
         """
         if not (type(batch_size) is type(n_step) is int and batch_size > 0 < n_step):
             batch_size, n_step = integer("batch_size", batch_size), integer("n_step", n_step)
@@ -103,9 +115,16 @@ class ReplayBuffer(Buffer[ReplayCore]):
             gamma = number("gamma", gamma, 0, 1)
         if sample_range is not None:
             _require_slice(sample_range)
-        with self._core.lock:
-            ids, slots, records, weight = self._core.draw(batch_size, batch_size, sample_range)
-            return reading.windows(self._core.store, ids, slots, records, weight, n_step, gamma)
+        core = self._core
+        if hindsight is not None:
+            plan = plan_of(hindsight, core.config.observations, n_step)
+        with core.lock:
+            ids, slots, records, weight = core.draw(batch_size, batch_size, sample_range)
+            batch = reading.windows(core.store, ids, slots, records, weight, n_step, gamma)
+            if hindsight is None:
+                return batch
+            outcomes = draw_goals(core.store, core.runs(Kind.SEGMENTS), core.rng, batch, plan)
+        return relabel(batch, outcomes, hindsight, gamma)
 
     def sample_sequences(
         self,
@@ -115,16 +134,40 @@ class ReplayBuffer(Buffer[ReplayCore]):
         burn_in: int = 0,
         cross_episodes: bool = False,
         gamma: float = reading.GAMMA,
+        padding: str = "zero",
+        sample_range: slice | None = None,
     ) -> Batch:
-        """Draw sequences shaped `[batch_size, burn_in + length, ...]`, zero-padded where their stream has no row.
+        """Draw sequences shaped `[batch_size, burn_in + length, ...]`.
 
-        The row drawn, whose `id` and `weight` the sequence has, is at time `burn_in`. `gamma` only fills `discount`.
+        The row drawn, whose `id` and `weight` the sequence has, is at time `burn_in`, and lies in `sample_range`.
+        Where its stream has no row, `padding` is "zero", or "edge" for the nearest real step; with "none", only full
+        sequences are drawn. `gamma` only fills `discount`.
         """
         batch_size, length = integer("batch_size", batch_size), integer("length", length)
-        burn_in, gamma = integer("burn_in", burn_in, 0), number("gamma", gamma, 0, 1)
+        burn_in, gamma, cross = integer("burn_in", burn_in, 0), number("gamma", gamma, 0, 1), bool(cross_episodes)
+        window = sequence_window(padding, length, burn_in, cross)
+        if sample_range is not None:
+            _require_slice(sample_range)
         with self._core.lock:
-            ids, _, _, weight = self._core.draw(batch_size, batch_size * length, None)
-            return reading.sequences(self._core.store, ids, weight, length, burn_in, bool(cross_episodes), gamma)
+            ids, _, _, weight = self._core.draw(batch_size, batch_size * length, sample_range, window)
+            return reading.sequences(self._core.store, ids, weight, length, burn_in, cross, gamma, padding == "edge")
+
+    def sample_timesteps(self, batch_size: int, length: int, *, sample_range: slice | None = None) -> Timesteps:
+        """Draw runs of observations shaped `[batch_size, length, ...]`, final ones included, as a world model needs.
+
+        Each starts at the `obs` of the row drawn, and goes on across episodes. None is padded, or crosses a cut.
+        """
+        batch_size, window = integer("batch_size", batch_size), Window(Kind.TIMESTEPS, integer("length", length))
+        if sample_range is not None:
+            _require_slice(sample_range)
+        with self._core.lock:
+            ids, _, _, weight = self._core.draw(batch_size, batch_size * window.length, sample_range, window)
+            return reading.timesteps(self._core.store, self._core.runs(Kind.TIMESTEPS), ids, weight, window.length)
+
+    def episodes(self) -> list[np.ndarray]:
+        """The ids of each whole episode, oldest first, for `get`. This is not a draw, and no limit applies."""
+        with self._core.lock:
+            return self._core.episode_ids()
 
     def sample_episodes(self, count: int, *, gamma: float = reading.GAMMA) -> list[Batch]:
         """Draw whole episodes, uniformly and with replacement. Each of their rows counts as drawn."""

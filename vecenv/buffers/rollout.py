@@ -14,8 +14,8 @@ from vecenv.buffers.base import Buffer
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Core
-from vecenv.buffers.episodes import climb
 from vecenv.buffers.ring import reading
+from vecenv.buffers.ring.lineage import climb
 from vecenv.buffers.values import per_row, spread
 from vecenv.errors import NotEnoughData
 
@@ -33,6 +33,7 @@ class RolloutBuffer(Buffer[Core]):
 
     The spaces are one env's. `info_keys` are the top-level info keys to keep, or "all". It is thread-safe.
     Values, advantages and targets have the shape of `reward_space`, which is a single number by default.
+    `frame_stack` and `stack_axis` store each frame of a stack once, as in `ReplayBuffer`.
     """
 
     def __init__(
@@ -41,10 +42,15 @@ class RolloutBuffer(Buffer[Core]):
         action_space: spaces.Space[Any],
         *,
         reward_space: spaces.Box | None = None,
+        frame_stack: int | dict[str, int] | None = None,
+        stack_axis: int | dict[str, int] | None = None,
         seed: int | np.random.SeedSequence | None = None,
         info_keys: Any = (),
     ) -> None:
-        config = Config(16, observation_space, action_space, reward_space=reward_space, info_keys=info_keys, seed=seed)
+        config = Config(
+            16, observation_space, action_space, reward_space=reward_space, frame_stack=frame_stack,
+            stack_axis=stack_axis, info_keys=info_keys, seed=seed,
+        )  # fmt: skip
         super().__init__(Core(config, grows=True))
         self._estimates: _Estimates | None = None
 

@@ -166,11 +166,20 @@ class Sampler:
 
     def draw(self, count: int, within: slice | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """The ids, slots and weights (None: all 1) of `count` rows, each now counted as used."""
+        ids = self.propose(count, within)
+        if not len(ids):
+            raise self._nothing(count, within)
+        slots = ids % self.rows.capacity
+        self.use(slots)
+        return ids, slots, None
+
+    def propose(self, count: int, within: slice | None) -> np.ndarray:
+        """Independent draws that are not counted, or none if no row is eligible."""
         span = self._span(within)
         runs = None if self.rows.ordered or self._max_staleness is None else self._fresh(span)
         size = len(span) if runs is None else size_of(runs)
         if not size:
-            raise self._nothing(count, within)
+            return np.empty(0, np.int64)
         fractions = self.rng.random(count)
         fractions *= size
         ids = fractions.astype(np.int64)  # several times quicker than `integers`, and as even for any real capacity
@@ -180,9 +189,28 @@ class Sampler:
             if span.step != 1:
                 ids *= span.step
             ids += span.start
-        slots = ids % self.rows.capacity
+        return ids
+
+    def candidates(self, within: slice | None) -> tuple[np.ndarray, np.ndarray]:
+        """Every eligible row's id and mass."""
+        span = self._span(within)
+        ids = np.arange(span.start, span.stop, span.step)
+        if self._max_staleness is not None:
+            ids = ids[self.rows.field["version"][ids % self.rows.capacity] >= self.staleness.limit]
+        return ids, np.ones(len(ids))
+
+    def room(self, ids: np.ndarray, count: int) -> int:
+        """How many of `count` draws these eligible rows can give."""
+        return count if len(ids) else 0
+
+    def unspent(self, ids: np.ndarray) -> np.ndarray:
+        """Some draws, without those that would take a row past `max_uses`."""
+        return ids
+
+    def take(self, slots: np.ndarray) -> np.ndarray | None:
+        """Count draws that were chosen elsewhere, and return their weights (None: all 1)."""
         self.use(slots)
-        return ids, slots, None
+        return None
 
     def use(self, slots: np.ndarray) -> None:
         self.rows.any_drawn = True
@@ -251,7 +279,7 @@ class TreeSampler(Sampler):
 
     def draw(self, count: int, within: slice | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         self.catch_up()
-        rows, cover = self.rows, None if within is None else self._cover(self._span(within))
+        cover = None if within is None else self._cover(self._span(within))
         if not self._has(count, cover):
             raise self._nothing(count, within)
         lowest = self.tree.lowest
@@ -260,10 +288,37 @@ class TreeSampler(Sampler):
             masses = self.tree.sums.take(slots)
             self.use(slots)
         else:
-            slots, masses = self._draw_limited(count, cover, self._max_uses)
-        ids = slots + (rows.oldest - rows.oldest % rows.capacity)
-        np.add(ids, rows.capacity, out=ids, where=ids < rows.oldest)
-        return ids, slots, None if self.annealing is None else self.annealing.weigh(masses, lowest)
+            slots, masses = self._draw_limited(count, cover)
+        return self._ids(slots), slots, None if self.annealing is None else self.annealing.weigh(masses, lowest)
+
+    def propose(self, count: int, within: slice | None) -> np.ndarray:
+        self.catch_up()
+        cover = None if within is None else self._cover(self._span(within))
+        return (
+            self._ids(self.tree.find(self.rng.random(count), cover)) if self._has(1, cover) else np.empty(0, np.int64)
+        )
+
+    def candidates(self, within: slice | None) -> tuple[np.ndarray, np.ndarray]:
+        self.catch_up()
+        ids, _ = super().candidates(within)
+        masses = self.tree.sums.take(ids % self.rows.capacity)
+        return ids[masses > 0], masses[masses > 0]
+
+    def room(self, ids: np.ndarray, count: int) -> int:
+        if self._max_uses is None:
+            return super().room(ids, count)
+        ids = ids[:count]
+        return min(count, self._max_uses * len(ids) - int(self.rows.uses[ids % self.rows.capacity].sum()))
+
+    def unspent(self, ids: np.ndarray) -> np.ndarray:
+        if self._max_uses is None:
+            return ids
+        return ids[self.rows.uses[ids % self.rows.capacity] + _repeats(ids) < self._max_uses]
+
+    def take(self, slots: np.ndarray) -> np.ndarray | None:
+        masses, lowest = self.tree.sums.take(slots), self.tree.lowest
+        self.use(slots)
+        return None if self.annealing is None else self.annealing.weigh(masses, lowest)
 
     def use(self, slots: np.ndarray) -> None:
         if self._max_uses is None:
@@ -320,6 +375,11 @@ class TreeSampler(Sampler):
             masses[self.rows.field["version"][slots] < self.staleness.limit] = 0
         return masses
 
+    def _ids(self, slots: np.ndarray) -> np.ndarray:
+        rows = self.rows
+        ids = slots + (rows.oldest - rows.oldest % rows.capacity)
+        return np.add(ids, rows.capacity, out=ids, where=ids < rows.oldest)
+
     def _cover(self, span: range) -> Cover:
         if span.step == 1 and span:
             return self.tree.cover(self.rows.slot_ranges(span.start, span.stop))
@@ -344,16 +404,19 @@ class TreeSampler(Sampler):
             fractions /= count
         return self.tree.find(fractions, cover)
 
-    def _draw_limited(self, count: int, cover: Cover | None, max_uses: int) -> tuple[np.ndarray, np.ndarray]:
+    def _draw_limited(self, count: int, cover: Cover | None) -> tuple[np.ndarray, np.ndarray]:
         """Draw again for each draw that would take its row past `max_uses` within this batch."""
         kept, masses = [], []
         while count:
-            slots = self._find(count, cover)
-            order = slots.argsort(kind="stable")
-            repeat = np.empty(count, np.int64)
-            repeat[order] = np.arange(count) - slots[order].searchsorted(slots[order])
-            kept.append(slots[self.rows.uses[slots] + repeat < max_uses])
+            kept.append(self.unspent(self._find(count, cover)))
             masses.append(self.tree.sums.take(kept[-1]))
             self.use(kept[-1])
             count -= len(kept[-1])
         return np.concatenate(kept), np.concatenate(masses)
+
+
+def _repeats(ids: np.ndarray) -> np.ndarray:
+    """How often each has come before."""
+    order, repeats = ids.argsort(kind="stable"), np.empty(len(ids), np.int64)
+    repeats[order] = np.arange(len(ids)) - ids[order].searchsorted(ids[order])
+    return repeats

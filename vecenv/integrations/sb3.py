@@ -12,6 +12,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments, buffers
+from vecenv.buffers.hindsight import ACHIEVED, DESIRED, plan_of
 from vecenv.integrations import adapting
 from vecenv.layout import Layout
 from vecenv.runner.inputs import check_factories
@@ -145,7 +146,10 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
 
     Give the keyword arguments in `replay_buffer_kwargs`. `frame_stack` is the `n_stack` of `VecFrameStack`, or a dict
     of it by key. `n_steps` above 1 needs the model's `gamma`. Without `seed`, the model's seed decides the draws.
+    With a `vecenv.Hindsight`, it takes the place of `HerReplayBuffer`.
     """
+
+    hindsight: buffers.Hindsight | None = None  # also for a pickle that has none
 
     def __init__(
         self,
@@ -163,6 +167,7 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         n_steps: int = 1,
         gamma: float | None = None,
         seed: int | None = None,
+        hindsight: buffers.Hindsight | None = None,
         **others: Any,
     ) -> None:
         _refuse(optimize_memory_usage, others)
@@ -177,6 +182,9 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
         stored_space = _with_frame_axes(observation_space, frame_stack)
         self._layout = Layout(stored_space)
+        if hindsight is not None:
+            _require_goals(hindsight, Layout(observation_space), self._layout)
+        self.hindsight = hindsight
         self._shapes = [self.obs_shape[leaf.path[0]] if leaf.path else self.obs_shape for leaf in self._layout.leaves]
         # SB3 stores actions flat, and those of a Box rescaled to [-1, 1], which no integer dtype holds.
         rescaled = isinstance(action_space, spaces.Box) and np.dtype(action_space.dtype).kind != "f"
@@ -216,7 +224,7 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
 
     def sample(self, batch_size: int, env: Any = None) -> Any:
         """`env` is the model's `VecNormalize`, if it has one."""
-        batch = self._buffer.sample(batch_size, n_step=self.n_steps, gamma=self.gamma)
+        batch = self._buffer.sample(batch_size, n_step=self.n_steps, gamma=self.gamma, hindsight=self.hindsight)
         fields = [
             self._tensors(batch.obs, env),
             self._tensor(batch.action),
@@ -259,6 +267,13 @@ def _refuse(optimize_memory_usage: bool, others: dict[str, Any]) -> None:
             )
         known = ", ".join(["handle_timeout_termination", *(ReplayBuffer.__init__.__kwdefaults__ or ())])
         raise TypeError(f"unknown option {name}={value!r} in replay_buffer_kwargs. The options are {known}")
+
+
+def _require_goals(hindsight: Any, own: Layout, stored: Layout) -> None:
+    plan_of(hindsight, own, 1)
+    for leaf, held in zip(own.leaves, stored.leaves, strict=True):
+        if leaf.name in (ACHIEVED, DESIRED) and leaf.shape != held.shape:
+            raise ValueError(f"hindsight cannot be used with a frame_stack of {leaf.name!r}; name only the other keys")
 
 
 def _with_frame_axes(space: spaces.Space[Any], frame_stack: Any) -> spaces.Space[Any]:

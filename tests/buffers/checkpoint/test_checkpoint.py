@@ -52,6 +52,7 @@ def assert_twins(loaded, buffer):
         assert vars(loaded.stats()) | {"nbytes": 0} == vars(buffer.stats()) | {"nbytes": 0}
         assert_same(loaded.sample(5, n_step=2), buffer.sample(5, n_step=2))
         assert_same(loaded.sample_sequences(2, 3, burn_in=1), buffer.sample_sequences(2, 3, burn_in=1))
+        assert_same(loaded.sample_timesteps(2, 3).as_dict(), buffer.sample_timesteps(2, 3).as_dict())
         assert_same(loaded.sample_episodes(1), buffer.sample_episodes(1))
     assert loaded.limiter == buffer.limiter and core_of(loaded).gate.counts() == core_of(buffer).gate.counts()
 
@@ -59,6 +60,28 @@ def assert_twins(loaded, buffer):
 @pytest.mark.parametrize("name", ["version1.ckpt", "version1.h5"])
 def test_version_1_files_still_load(name):
     assert_twins(ReplayBuffer.load(DATA / name), version_1_buffer())
+
+
+def version_2_buffer():
+    """What version2.ckpt and version2.h5 hold. They must never be written again."""
+    space = spaces.Dict(last=spaces.Box(0, 255, (2, 3, 4), np.uint8), first=spaces.Box(0, 255, (4, 2, 3), np.uint8))
+    options = {"frame_stack": 2, "stack_axis": {"last": -1, "first": 0}, "reward_space": spaces.Box(-9, 9, (2,))}
+    buffer = ReplayBuffer(4, space, CHOICE, limiter=RateLimiter(), seed=1, **options)
+
+    def obs(t):
+        frames = np.arange(12 * t, 12 * t + 24).reshape(1, 4, 2, 3)
+        return {"last": np.moveaxis(frames, 1, -1), "first": frames}
+
+    for t in range(5):
+        buffer.add(obs(t), [t], [[t, -t]], obs(t + 1), [t in (1, 3)], [False])
+    return buffer
+
+
+@pytest.mark.parametrize("name", ["version2.ckpt", "version2.h5"])
+def test_version_2_files_still_load(name):
+    assert_twins(ReplayBuffer.load(DATA / name), version_2_buffer())
+    versions = [each.state_dict()["header"]["version"] for each in (version_1_buffer(), version_2_buffer())]
+    assert versions == [1, 2]
 
 
 @FORMATS

@@ -711,3 +711,56 @@ def test_vector_rewards_and_pickled_extras_through_a_checkpoint(sharded, tmp_pat
         assert loaded.reward_space == buffer.reward_space
     expected = [[2 * e + 2, 2 * t + 3] if t < 2 else [e + 1, 3] for _, e, t in drawn.obs.tolist()]
     assert drawn.reward.tolist() == expected and drawn.discount.shape == (30,)
+
+
+def test_hindsight_timesteps_and_episodes_over_shards(sharded):
+    point, calls = SPACES[0], []
+    spaces_ = spaces.Dict(achieved_goal=point, desired_goal=point), SPACES[1]
+    buffer, batch = sharded(spaces=spaces_, sampler=vecenv.Prioritized(), seed=0), steps_of(0, range(6), 4)
+    batch.obs, batch.next_obs = ({"achieved_goal": x, "desired_goal": 0 * x} for x in (batch.obs, batch.next_obs))
+    ids = buffer.extend(batch)
+    assert sorted(each.tolist() for each in buffer.episodes()) == sorted(ids.reshape(6, 4).tolist())
+
+    def reached(achieved, desired, info):
+        calls.append(os.getpid())
+        return (achieved == desired).all(axis=1)
+
+    her = vecenv.Hindsight(lambda *goals: reached(*goals) - 1.0, reached, ratio=1)
+    drawn = buffer.sample(60, n_step=3, gamma=1.0, hindsight=her)
+    ahead = drawn.obs["desired_goal"] - drawn.obs["achieved_goal"]
+    assert calls == [os.getpid()] * 2 and not ahead[:, :2].any() and set(ahead[:, 2]) == {1, 2, 3, 4}
+    assert_same(drawn.steps, ahead[:, 2].clip(max=3))
+    assert_same(drawn.next_obs["achieved_goal"][:, 2], drawn.obs["achieved_goal"][:, 2] + drawn.steps)
+    assert drawn.reward.tolist() == (1 - ahead[:, 2]).tolist() and (drawn.terminated == (ahead[:, 2] <= 3)).all()
+
+    steps = buffer.sample_timesteps(20, 12)
+    _, episode, t = np.moveaxis(steps.obs["achieved_goal"], -1, 0)
+    assert (t == (t[:, :1] + np.arange(12)) % 5).all() and (np.diff(episode) == 2 * steps.first[:, 1:]).all()
+    assert (steps.step_id == np.where(t == 4, -1, ids.take(4 * episode + t, mode="clip"))).all()
+    buffer.update_extras(steps.step_id, {"latent": steps.obs["achieved_goal"]})
+    updated = buffer.get(steps.step_id[~steps.last])
+    assert_same(updated.extras["latent"], updated.obs["achieved_goal"])
+
+    assert set(buffer.sample_sequences(200, 3, burn_in=1, padding="none").id) == set(ids[1::4])
+    for error, message, call in [
+        (vecenv.NotEnoughData, "16 timesteps of one env", lambda: buffer.sample_timesteps(1, 16)),
+        (TypeError, "sample_range=.* no meaning", lambda: buffer.sample_sequences(1, 2, sample_range=slice(3))),
+        (TypeError, "cross_episodes=True has no", lambda: buffer.sample_sequences(1, 2, cross_episodes=True)),
+        (IndexError, "never given", lambda: buffer.update_extras([999], {"latent": [[0, 0, 0]]})),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
+
+
+def test_stacks_on_the_last_axis_move_to_shards_and_back(sharded):
+    stacks, options = (spaces.Box(0, 99, (2, 4), np.uint8), SPACES[1]), {"frame_stack": 2, "stack_axis": -1}
+    obs = np.arange(13)[:, None, None] + np.array([[0, 0, 1, 1], [20, 40, 21, 41]])
+    small, large = (vecenv.ReplayBuffer(size, *stacks, **options) for size in (10, 50))
+    small.extend(
+        vecenv.Batch(obs[:-1], np.arange(12), np.zeros(12), obs[1:], np.arange(12) % 4 == 3, np.zeros(12, bool))
+    )
+    (buffer := sharded(spaces=stacks, **options)).extend(small.get(small.ids()))
+    large.extend(buffer.get(buffer.ids()))
+    for each in (buffer, large):
+        episodes = sorted(each.get(ids).next_obs.tolist() for ids in each.episodes())
+        assert episodes == [obs[5:9].tolist(), obs[9:].tolist()]

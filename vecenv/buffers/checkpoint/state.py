@@ -30,7 +30,7 @@ from vecenv.interrupts import deferred
 from vecenv.layout import Layout
 
 FORMAT, VERSION = "vecenv.ReplayBuffer", 2
-_SINCE_VERSION_2 = ("reward_space",)  # options that are written only where they are in use
+_SINCE_VERSION_2 = ("reward_space", "stack_axis")  # options that are written only where they are in use
 _UNSAVED = {"directory", "on_evict", "seed"}
 
 
@@ -100,7 +100,8 @@ def _export(core: ReplayCore) -> tuple[dict[str, Any], Export]:
 
 def options_of(config: Config) -> dict[str, Any]:
     """The options that a checkpoint holds, with the sampler and limiter as dicts."""
-    left_out = _UNSAVED | (set() if config.reward_shape else {"reward_space"})
+    in_use = {"reward_space": config.reward_shape, "stack_axis": config.stack_axis}
+    left_out = _UNSAVED | {name for name in _SINCE_VERSION_2 if not in_use[name]}
     return {name: value for name, value in config.arguments().items() if name not in left_out} | {
         "sampler": None if config.sampler is None else settings_of(config.sampler),
         "info_keys": config.info_keys if config.info_keys == "all" else list(config.info_keys),

@@ -10,63 +10,17 @@ newest row has left is free. So the frames of a write that fails, or of a writer
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from vecenv.arguments import integer
-from vecenv.buffers.memory import extended, spans, zeros
+from vecenv.buffers.memory import extended, pieces, spans, zeros
+from vecenv.buffers.ring.groups import LeafGroup
 from vecenv.buffers.ring.rows import Rows
 from vecenv.buffers.ring.storage import Storage, make_storage
 from vecenv.buffers.ring.streams import Streams
 from vecenv.buffers.values import equal_rows, warn
-from vecenv.layout import Layout, Leaf
-
-_CACHED_BYTES = 1 << 18  # temporaries up to this size stay in the cache and cost little
-
-
-@dataclass(frozen=True)
-class LeafGroup:
-    """The leaves that share a pool, by their place in the layout."""
-
-    places: tuple[int, ...]
-    stack: tuple[int, ...]  # (k,) for a stacked leaf, or ()
-
-    def frame_bytes(self, layout: Layout) -> list[int]:
-        """The size of one frame of each leaf."""
-        return [layout.leaves[place].nbytes // (self.stack or (1,))[0] for place in self.places]
-
-
-def groups_of(layout: Layout, frame_stack: Any) -> list[LeafGroup]:
-    depths = dict.fromkeys(range(len(layout.leaves)), 1)
-    for name, depth in _stacks_by_name(layout, frame_stack).items():
-        places = [place for place, leaf in enumerate(layout.leaves) if leaf.name == name]
-        if not places:
-            names = [leaf.name for leaf in layout.leaves]
-            raise ValueError(f"frame_stack names {name!r}, but the observation space's leaves are {names}")
-        for place in places:
-            depths[place] = integer("frame_stack", depth)
-            _require_stack(layout.leaves[place], depths[place])
-    plain = LeafGroup(tuple(place for place, depth in depths.items() if depth == 1), ())
-    stacked = [LeafGroup((place,), (depth,)) for place, depth in depths.items() if depth > 1]
-    return [plain, *stacked] if plain.places or not stacked else stacked
-
-
-def _stacks_by_name(layout: Layout, frame_stack: Any) -> Mapping[Any, Any]:
-    if frame_stack is None or isinstance(frame_stack, Mapping):
-        return frame_stack or {}
-    return {leaf.name: frame_stack for leaf in layout.leaves}
-
-
-def _require_stack(leaf: Leaf, depth: int) -> None:
-    if leaf.shape[:1] != (depth,):
-        what = f"the leaf {leaf.name!r}" if leaf.path else "the observation"
-        advice = f"; to stack only some leaves, name them: frame_stack={{name: {depth}}}" if leaf.path else ""
-        raise ValueError(
-            f"frame_stack={depth} needs {depth} frames on axis 0, but {what} has shape {leaf.shape}{advice}"
-        )
+from vecenv.layout import Layout
 
 
 def pool_size(frames: int, frame_bytes: int) -> int:
@@ -87,7 +41,7 @@ class FramePool:
         compress: bool,
         folder: str | None,
     ) -> None:
-        self.number, self.places, self.stack = number, group.places, group.stack
+        self.number, self.group, self.places, self.stack = number, group, group.places, group.stack
         self.obs_field, self.next_field = f"obs{number}", f"next_obs{number}"
         self._rows, self._streams = rows, streams
         self._leaves = [layout.leaves[place] for place in group.places]
@@ -95,7 +49,7 @@ class FramePool:
         size = pool_size(rows.capacity, self._frame_bytes)
         self.spare = size - rows.capacity
         self.storages = [
-            make_storage(size, leaf.shape[len(self.stack) :], leaf.dtype, compress, folder) for leaf in self._leaves
+            make_storage(size, group.frame_shape(leaf), leaf.dtype, compress, folder) for leaf in self._leaves
         ]
         self.members = list(zip(self.places, self.storages, strict=True))
         self._needed_until = zeros(size, (), np.int64)  # one more than the newest row that points to each frame
@@ -247,9 +201,9 @@ class StackedFramePool(FramePool):
         others = (~shifted).nonzero()[0]
         if len(others) and not self._warned:
             self._warned = True
-            where = f" at {self._leaves[0].name!r}" if self._leaves[0].path else ""
+            where, axis = f" at {self._leaves[0].name!r}" if self._leaves[0].path else "", self.group.axis or 0
             warn(
-                f"frame_stack={self.stack[0]}{where}: a next_obs is not its obs moved along axis 0 by one frame, "
+                f"frame_stack={self.stack[0]}{where}: a next_obs is not its obs moved along axis {axis} by one frame, "
                 f"newest last. Such steps are stored exactly, but take up to {self.stack[0]} times the memory."
             )
         novel = self._novel(stacks, others)
@@ -268,12 +222,6 @@ class StackedFramePool(FramePool):
             indices[where] = own
             results.append(np.maximum.accumulate(indices, axis=1))
         return results
-
-
-def pieces(count: int, column: np.ndarray) -> list[slice]:
-    """Slices of `count` rows, each so few rows of `column` that a copy of them stays in the cache."""
-    step = max(1, _CACHED_BYTES * len(column) // max(column.nbytes, 1))
-    return [slice(low, low + step) for low in range(0, count, step)]
 
 
 def _put_some(storage: Storage, indices: np.ndarray, column: np.ndarray, where: tuple[np.ndarray, ...]) -> None:

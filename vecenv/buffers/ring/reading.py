@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.buffers.batch import Batch, nested
-from vecenv.buffers.flat import nest, with_keys_of
+from vecenv.buffers.batch import Batch, Timesteps, nested
+from vecenv.buffers.flat import either, nest, with_keys_of
+from vecenv.buffers.ring.lineage import lineage_of
+from vecenv.buffers.ring.runs import Runs
 from vecenv.buffers.ring.store import Store
 from vecenv.buffers.values import blank, detached, spread
 
@@ -16,7 +18,10 @@ GAMMA = 0.99
 
 def transitions(store: Store, ids: np.ndarray, n_step: int = 1, gamma: float = GAMMA) -> Batch:
     slots = ids % store.rows.capacity
-    return windows(store, ids, slots, store.rows.record.take(slots), None, n_step, gamma)
+    records = store.rows.record.take(slots)
+    batch = windows(store, ids, slots, records, None, n_step, gamma)
+    batch.lineage = lineage_of(ids, records)  # type: ignore[misc]
+    return batch
 
 
 def windows(
@@ -57,24 +62,89 @@ def windows(
 
 
 def sequences(
-    store: Store, ids: np.ndarray, weight: np.ndarray | None, length: int, burn_in: int, cross: bool, gamma: float
+    store: Store,
+    ids: np.ndarray,
+    weight: np.ndarray | None,
+    length: int,
+    burn_in: int,
+    cross: bool,
+    gamma: float,
+    edge: bool = False,
 ) -> Batch:
-    """The sequences whose first learned steps are `ids`."""
+    """The sequences whose first learned steps are `ids`. Padding is zeros, or with `edge` the nearest real step."""
     rows = store.rows
     step_id = np.full((len(ids), burn_in + length), -1)
     ahead, behind = rows.walk(ids, length - 1, cross=cross), rows.walk(ids, burn_in, backward=True, cross=cross)
     step_id[:, burn_in : burn_in + len(ahead)] = ahead.T
     step_id[:, burn_in + 1 - len(behind) : burn_in + 1] = behind[::-1].T
     mask = step_id >= 0
-    slots = np.where(mask, step_id, ids[:, None]) % rows.capacity  # padding reads the anchor, and is then blanked
+    earliest, latest = np.where(behind < 0, ids, behind).min(axis=0), ahead.max(axis=0)
+    nearest = np.where(np.arange(burn_in + length) < burn_in, earliest[:, None], latest[:, None])
+    slots = np.where(mask, step_id, nearest) % rows.capacity
     records = rows.record.take(slots)
-    batch = _gather(store, slots, records, slots, records, mask)
+    batch = _gather(store, slots, records, slots, records, None if edge else mask)
     batch.discount = np.where(mask & ~batch.terminated, gamma, 0).astype(np.float32)
     batch.id, batch.steps = ids, mask.astype(np.int64)
     batch.weight = np.ones(len(ids), np.float32) if weight is None else weight
     batch.step_id, batch.mask, batch.first = step_id, mask, records["first"] & mask
     batch.learn_mask = mask & (np.arange(burn_in + length) >= burn_in)
     return batch
+
+
+def timesteps(store: Store, runs: Runs, ids: np.ndarray, weight: np.ndarray | None, length: int) -> Timesteps:
+    """The timesteps that start at the `obs` of `ids`, which have room for them."""
+    rows, (_, cell, _) = store.rows, runs.locate(ids)
+    cells = runs.cells[cell[:, None] + np.arange(length)]
+    last = cells < 0
+    row_ids = np.where(last, ~cells, cells)  # a last entry is the `next_obs` of the row before it
+    slots = row_ids % rows.capacity
+    records = rows.record.take(slots)
+    obs: list[Any] = [None] * len(store.observations.leaves)
+    for pool in store.pools:
+        before = records[pool.obs_field]
+        indices = np.where(spread(last, before), records[pool.next_field], before)
+        for place, storage in pool.members:
+            obs[place] = storage.take(indices)
+    first, actions = records["first"] & ~last, [detached(column.take(slots, 0)) for column in rows.actions]
+    reward = rows.field["reward"][np.where(last, row_ids, records["previous"]) % rows.capacity]
+    blank(reward, first)
+    for column in actions:
+        blank(column, last)
+    infos, next_infos, extras = rows.sparse
+    return Timesteps(
+        obs=_observations(store, obs),
+        action=nested(store.actions, actions),
+        reward=reward,
+        first=first,
+        last=last,
+        terminal=last & records["terminated"],
+        step_id=np.where(last, -1, cells),
+        env_id=records["env_id"].copy(),
+        id=ids,
+        weight=np.ones(len(ids), np.float32) if weight is None else weight,
+        info=nest(either(infos.read(slots, ~last), next_infos.read(slots, last), slots.shape)),
+        extras=nest(extras.read(slots, ~last)),
+    )
+
+
+def next_observations(store: Store, records: np.ndarray, key: Any = None) -> Any:
+    """Some rows' `next_obs`, or only what it has under one top-level key."""
+    leaves = store.observations.leaves
+    columns: list[Any] = [None] * len(leaves)
+    for pool in store.pools:
+        for place, storage in pool.members:
+            if key is None or leaves[place].path[0] == key:
+                columns[place] = storage.take(records[pool.next_field])
+    obs = _observations(store, columns)
+    return obs if key is None else obs[key]
+
+
+def _observations(store: Store, columns: list[Any]) -> Any:
+    """Columns as the pools gave them, in their space's shapes and nesting. One that was not read is None."""
+    for pool in store.pools:
+        if pool.group.axis is not None and columns[place := pool.places[0]] is not None:
+            columns[place] = pool.group.joined(columns[place], store.observations.leaves[place])
+    return nested(store.observations, columns)
 
 
 def _gather(
@@ -95,10 +165,10 @@ def _gather(
         for column in (*obs, *next_obs, *actions, reward, env_id, terminated, truncated):
             blank(column, ~valid)
     batch = Batch(
-        nested(store.observations, obs),
+        _observations(store, obs),
         nested(store.actions, actions),
         reward,
-        nested(store.observations, next_obs),
+        _observations(store, next_obs),
         terminated,
         truncated,
     )

@@ -63,6 +63,16 @@ class SparseColumns:
             else:
                 mask[where] = False
 
+    def update(self, slots: np.ndarray, flat: Flat) -> None:
+        """Overwrite the keys of an admitted `flat`, where its masks say so. The rows keep their other keys."""
+        for (path, is_dict), (values, mask) in flat.items():
+            (held, present), where = self.columns[path, is_dict], slots[mask]
+            held[where], present[where] = values[mask], True
+            for (other, other_is_dict), (_, outdated) in self.columns.items():
+                # A value takes the place of a dict with all that is in it, and a dict that of a value.
+                if (other == path and other_is_dict != is_dict) or (not is_dict and other[:-1][: len(path)] == path):
+                    outdated[where] = False
+
     def view(self, where: slice | np.ndarray) -> Flat:
         """Rows to pass on to another table, as they lie."""
         return sliced(self.columns, where)

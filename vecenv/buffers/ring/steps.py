@@ -13,6 +13,8 @@ from gymnasium import spaces
 from vecenv.arguments import env_id_list, info_key_set
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.flat import Flat, flatten, sliced
+from vecenv.buffers.ring.groups import LeafGroup
+from vecenv.buffers.ring.lineage import Links, links_of
 from vecenv.buffers.ring.rows import action_fields
 from vecenv.buffers.values import detached
 from vecenv.layout import Layout, Leaf, Misfit
@@ -41,19 +43,29 @@ class Steps:
     extras: Flat
     obs: Sequence[np.ndarray] = ()  # a writer's steps have neither: they go on from its streams
     info: Flat | None = None
+    links: Links | None = None  # of rows that come from a buffer
 
     def __getitem__(self, part: slice) -> Steps:
         env_ids, values = self.env_ids[part], {name: column[part] for name, column in self.values.items()}
         next_obs, done = [column[part] for column in self.next_obs], None if self.done is None else self.done[part]
         sparse = sliced(self.next_info, part), sliced(self.extras, part)
         before = [column[part] for column in self.obs], sliced(self.info or {}, part)
-        return Steps(len(env_ids), env_ids, env_ids.tolist(), values, next_obs, done, *sparse, *before)
+        links = None if self.links is None else Links(self.links.back[part], self.links.midway[part])
+        return Steps(len(env_ids), env_ids, env_ids.tolist(), values, next_obs, done, *sparse, *before, links)
 
 
 class StepValidator:
-    def __init__(self, observations: Layout, actions: Layout, reward_shape: tuple[int, ...], info_keys: Any) -> None:
+    def __init__(
+        self,
+        observations: Layout,
+        actions: Layout,
+        reward_shape: tuple[int, ...],
+        groups: Sequence[LeafGroup],
+        info_keys: Any,
+    ) -> None:
         self.observations, self.actions = observations, actions
         self._reward = Leaf((), spaces.Space(), reward_shape, _FLOAT32, True)
+        self._split = [group for group in groups if group.axis is not None]
         self.info_keys = info_key_set(info_keys)
         self.keeps_info = self.info_keys is None or bool(self.info_keys)
         self._action_fields = action_fields(self.actions)
@@ -92,6 +104,9 @@ class StepValidator:
             return None
         envs, ends = (array.astype(np.int64), array.tolist()), (batch.terminated, batch.truncated)
         steps = self.steps(envs, batch.action, batch.reward, batch.next_obs, *ends, batch.next_info, batch.extras)
+        lineage = batch.lineage  # it no longer applies if the caller has put other rows in the fields
+        if lineage is not None and len(lineage) == count and (batch.id is None or _same(batch.id, lineage[:, 0])):
+            steps.links = links_of(lineage, steps.env_ids, np.zeros(count, bool) if steps.done is None else steps.done)
         return self.starting_at(steps, batch.obs, batch.info)
 
     def starting_at(self, steps: Steps, obs: Any, info: Any) -> Steps:
@@ -171,15 +186,20 @@ class StepValidator:
         return _conformed(f"{name} flag", _FLAG, flags, listed)
 
     def columns(self, name: str, layout: Layout, batch: Any, listed: Sequence[int]) -> list[np.ndarray]:
-        if type(batch) is np.ndarray and layout.fixed and not layout.nested:
+        """A checked column for each leaf. A stacked leaf's is in its pool's form, `[rows, k, *frame]`."""
+        if type(batch) is np.ndarray and layout.fixed and not layout.nested and not self._split:
             leaf = layout.leaves[0]
             if batch.dtype == leaf.dtype and batch.shape == (len(listed), *leaf.shape):
                 return [batch]
         try:
             parts = zip(layout.leaves, layout.flatten(batch), strict=True)
-            return [leaf.column(to_numpy(part) if leaf.fixed else part, len(listed)) for leaf, part in parts]
+            columns = [leaf.column(to_numpy(part) if leaf.fixed else part, len(listed)) for leaf, part in parts]
         except Misfit as misfit:
             raise misfit.named(name, dict.fromkeys(listed), "add") from None
+        for group in self._split if layout is self.observations else ():
+            (place,) = group.places
+            columns[place] = group.split(columns[place], layout.leaves[place])
+        return columns
 
     def info(self, name: str, info: Any, count: int) -> Flat:
         if info is None or not self.keeps_info:
@@ -192,6 +212,10 @@ def surely_float32(reward: np.ndarray) -> bool:
     if reward.dtype is _FLOAT64:
         return not reward.tobytes()[_TOP_BYTES].lstrip(_MODEST)
     return reward.dtype is _FLOAT32
+
+
+def _same(ids: Any, others: np.ndarray) -> bool:
+    return np.array_equal(to_numpy(ids), others)
 
 
 def _conformed(name: str, leaf: Leaf, value: Any, listed: Sequence[int]) -> np.ndarray:

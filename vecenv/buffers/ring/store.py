@@ -13,8 +13,11 @@ import numpy as np
 
 from vecenv import interrupts
 from vecenv.buffers.flat import Flat, sliced
+from vecenv.buffers.memory import pieces
 from vecenv.buffers.ring.fast_append import FastAppend
-from vecenv.buffers.ring.frames import FramePool, LeafGroup, StackedFramePool, pieces
+from vecenv.buffers.ring.frames import FramePool, StackedFramePool
+from vecenv.buffers.ring.groups import LeafGroup
+from vecenv.buffers.ring.lineage import OWN_STREAM, order_by_env
 from vecenv.buffers.ring.rows import MID_EPISODE, Rows, opaque
 from vecenv.buffers.ring.steps import Envs, Steps
 from vecenv.buffers.ring.storage import Storage
@@ -152,13 +155,17 @@ class Store:
         streams.enrol(steps.listed)
         places = np.asarray(streams.places(steps.env_ids, list(steps.listed)))
         done = np.zeros(steps.count, bool) if steps.done is None else steps.done
-        earlier, newest = _order(steps.env_ids) if repeats else (None, slice(None))
-        source, previous = self._sources(streams, places, steps, done, earlier)
+        earlier, newest = order_by_env(steps.env_ids) if repeats else (None, slice(None))
+        drafts = streams.raw[places].view(rows.record.dtype)  # a copy
+        expected = np.fromiter(map(streams.open.__contains__, steps.listed), bool, steps.count)
+        if steps.links is not None:
+            earlier = self._follow(steps.links.back, drafts, expected)
+        source, previous = self._sources(drafts, expected, steps, done, earlier)
         values, records = steps.values, np.zeros(steps.count, rows.record.dtype)
         records["version"] = rows.version
         values.update(previous=previous, first=(source == -2) | (previous == MID_EPISODE), env_id=steps.env_ids)
         for pool in self.pools:
-            held = streams.field[pool.obs_field][places]
+            held = drafts[pool.obs_field]
             values[pool.obs_field], values[pool.next_field] = pool.pairs(steps.obs, steps.next_obs, held, source)
         try:
             self.commit(opaque(records), values, (steps.info or {}, steps.next_info, steps.extras), leaving)
@@ -173,17 +180,30 @@ class Store:
             raise
         return ids
 
+    def _follow(self, back: np.ndarray, drafts: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """For rows that know their row before: which of them that is, or -1. Where it is stored, it makes the draft."""
+        rows, own = self.rows, back == OWN_STREAM
+        earlier = np.arange(len(back)) - back
+        drafts["previous"][~own] = -1
+        expected &= own
+        stored = ((back > 0) & (earlier < 0) & (earlier >= -len(rows))).nonzero()[0]  # by an earlier piece of this call
+        records = rows.record.take((rows.end + earlier[stored]) % rows.capacity)
+        drafts["previous"][stored] = rows.end + earlier[stored]
+        expected[stored] = ~(records["terminated"] | records["truncated"])
+        for pool in self.pools:
+            drafts[pool.obs_field][stored] = records[pool.next_field]
+        return np.where((back > 0) & (earlier >= 0), earlier, -1)
+
     def _sources(
-        self, streams: Streams, places: np.ndarray, steps: Steps, done: np.ndarray, earlier: np.ndarray | None
+        self, drafts: np.ndarray, expected: np.ndarray, steps: Steps, done: np.ndarray, earlier: np.ndarray | None
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each row, where its `obs` is already held (see `FramePool.pairs`), and the id that it links back to."""
-        expected = np.fromiter(map(streams.open.__contains__, steps.listed), bool, steps.count)
-        source, previous = np.full(steps.count, -2), streams.field["previous"][places]
+        source, previous = np.full(steps.count, -2), drafts["previous"]
         waiting = (expected if earlier is None else expected & (earlier < 0)).nonzero()[0]
         same = np.ones(len(waiting), bool)
         for pool in self.pools:
             some = None if len(waiting) == steps.count else waiting
-            same &= pool.holds(streams.field[pool.obs_field][places[waiting]], steps.obs, some)
+            same &= pool.holds(drafts[pool.obs_field][waiting], steps.obs, some)
         source[waiting[same]] = -1
         if earlier is not None:
             later = (earlier >= 0).nonzero()[0]
@@ -194,6 +214,8 @@ class Store:
                 later = np.concatenate([later[:0], *(p[equal_rows(before[earlier[p]], after[p])] for p in parts)])
             source[later] = earlier[later]
         previous[expected & (source == -2)] = -1  # a break in mid-episode is a cut
+        if steps.links is not None:
+            previous[steps.links.midway & (source == -2)] = MID_EPISODE
         return source, previous
 
     def commit(
@@ -237,12 +259,3 @@ class Store:
         with deferred():
             for storage in (storage for pool in self.pools for storage in pool.storages):
                 storage.close()
-
-
-def _order(env_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | slice]:
-    """For each row, the row before it of the same env, or -1; and the last row of each env."""
-    order = np.argsort(env_ids, kind="stable")
-    same = env_ids[order[1:]] == env_ids[order[:-1]]
-    earlier = np.full(len(env_ids), -1)
-    earlier[order[1:][same]] = order[:-1][same]
-    return earlier, order[np.append(~same, True)]

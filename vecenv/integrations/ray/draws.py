@@ -6,38 +6,35 @@ from a survey made for each draw, and the second by the shard.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from vecenv.buffers.batch import Batch
-from vecenv.buffers.samplers import nothing_to_draw
+from vecenv.buffers.filters import too_few
+from vecenv.buffers.hindsight import Outcomes
 from vecenv.integrations.ray.fleet import Fleet
-from vecenv.integrations.ray.shard import Survey
+from vecenv.integrations.ray.shard import Drawn, Request, Survey
 
 
-def draw(
-    fleet: Fleet, stratified: bool, method: str, count: int, options: dict[str, Any]
-) -> tuple[Batch, np.ndarray, float]:
-    """`count` rows, their masses, and the lowest mass of any row that could have been drawn."""
-    parts, lowest, missing = [], np.inf, count
+def draw(fleet: Fleet, stratified: bool, request: Request, count: int) -> Drawn:
+    parts: list[Drawn] = []
+    lowest, missing = np.inf, count
     while missing:  # more than once only if a shard was lost or emptied after the survey
-        offers = fleet.ask_all("offer", missing)
+        offers = fleet.ask_all("offer", missing, request.window)
         surveys: dict[int, Survey] = {index: survey for index, (survey, _) in offers.items()}
         rng = np.random.default_rng([seed for _, seed in offers.values()])
         level(fleet, {index: survey.largest for index, survey in surveys.items()})
-        able = {index: survey for index, survey in surveys.items() if survey.room}
+        able, every = {index: survey for index, survey in surveys.items() if survey.room}, surveys.values()
         if sum(survey.room for survey in able.values()) < missing:
-            every = surveys.values()
-            raise nothing_to_draw(count, sum(each.stored for each in every), sum(each.eligible for each in every))
+            stored, eligible = sum(each.stored for each in every), sum(each.eligible for each in every)
+            raise too_few(count, stored, eligible, request.window)
         shares = zip(able, _share_out(rng, list(able.values()), missing, stratified), strict=True)
-        answers = fleet.ask("draw", {index: (method, share, options) for index, share in shares if share})
+        answers = fleet.ask("draw", {index: (request, share) for index, share in shares if share})
         parts += [answer for answer in answers.values() if answer is not None]
-        lowest = min(lowest, *(survey.lowest for survey in able.values()), *(part[2] for part in parts))
-        missing = count - sum(len(part[1]) for part in parts)
+        lowest = min(lowest, *(each.lowest for each in every if each.eligible), *(part.lowest for part in parts))
+        missing = count - sum(len(part.masses) for part in parts)
     # Joining also copies out of Ray's read-only memory.
-    masses = np.concatenate([part[1] for part in parts])
-    return Batch.concatenate(part[0] for part in parts), masses, min(lowest, masses.min())
+    batches, masses, _, outcomes = zip(*parts, strict=True)
+    batch, joined = type(batches[0]).concatenate(batches), np.concatenate(masses)
+    return Drawn(batch, joined, min(lowest, joined.min()), request.plan and Outcomes.concatenate(outcomes))
 
 
 def level(fleet: Fleet, largest: dict[int, float]) -> None:

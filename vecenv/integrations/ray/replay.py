@@ -11,19 +11,23 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
 
 from vecenv.arguments import integer, number
-from vecenv.buffers import Batch, Prioritized, ReplayBuffer
+from vecenv.buffers import Batch, Hindsight, Prioritized, ReplayBuffer, Timesteps
 from vecenv.buffers.checkpoint.codec import fill_bounds
 from vecenv.buffers.checkpoint.state import pickle_notice
 from vecenv.buffers.config import Config, OnEvict, Path
 from vecenv.buffers.destinations import destination_of
 from vecenv.buffers.feeders import gate_of
+from vecenv.buffers.filters import sequence_window
+from vecenv.buffers.flat import flatten_for, sliced
+from vecenv.buffers.hindsight import plan_of, relabel
 from vecenv.buffers.ring.reading import GAMMA
+from vecenv.buffers.ring.runs import Kind, Window
 from vecenv.buffers.samplers import Annealing, checked_priorities
 from vecenv.buffers.stats import ShardedStats, summed
 from vecenv.buffers.values import id_array
@@ -33,11 +37,22 @@ from vecenv.integrations.ray.destination import ShardedDestination
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.limits import SharedGate
 from vecenv.integrations.ray.senders import Sender, ShardWriter
-from vecenv.integrations.ray.shard import Survey
+from vecenv.integrations.ray.shard import Drawn, Request, Survey
 
 _CHUNK_BYTES, _CHUNK_STEPS = 2 << 20, 1024  # a default chunk is full at whichever comes first
 
 ActorOptions = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
+
+_REFUSED = {
+    "sample_range": "ids are in order only within a shard. To draw recent rows, use max_staleness",
+    "cross_episodes": "an env's next episode is in another shard. Use sample_timesteps",
+}
+
+
+def _refuse(**options: Any) -> None:
+    for name, value in options.items():
+        if value:
+            raise TypeError(f"{name}={value!r} has no meaning for a ShardedReplay: {_REFUSED[name]}")
 
 
 class ShardedReplay:
@@ -145,20 +160,77 @@ class ShardedReplay:
                 self._sender = self._new_sender()
         return self._sender.deliver(batch, priority)
 
-    def sample(self, batch_size: int, *, n_step: int = 1, gamma: float = GAMMA) -> Batch:
+    def sample(
+        self,
+        batch_size: int,
+        *,
+        n_step: int = 1,
+        gamma: float = GAMMA,
+        hindsight: Hindsight | None = None,
+        sample_range: None = None,
+    ) -> Batch:
         """Draw n-step transitions, with the chances and weights that one buffer of all the rows would give.
 
-        The rows come grouped by shard.
+        The rows come grouped by shard. The functions of `hindsight` are called here, and never travel.
         """
-        batch_size = integer("batch_size", batch_size)
-        options = {"n_step": integer("n_step", n_step), "gamma": number("gamma", gamma, 0, 1)}
-        return self._draw("sample", batch_size, batch_size, options)
+        _refuse(sample_range=sample_range)
+        count, n_step, gamma = (
+            integer("batch_size", batch_size),
+            integer("n_step", n_step),
+            number("gamma", gamma, 0, 1),
+        )
+        plan = None if hindsight is None else plan_of(hindsight, self._config.observations, n_step)
+        batch, _, _, outcomes = self._draw(
+            Request("sample", {"n_step": n_step, "gamma": gamma}, plan=plan), count, count
+        )
+        return (
+            cast(Batch, batch) if hindsight is None or outcomes is None else relabel(batch, outcomes, hindsight, gamma)
+        )
 
-    def sample_sequences(self, batch_size: int, length: int, *, burn_in: int = 0, gamma: float = GAMMA) -> Batch:
+    def sample_sequences(
+        self,
+        batch_size: int,
+        length: int,
+        *,
+        burn_in: int = 0,
+        gamma: float = GAMMA,
+        padding: str = "zero",
+        cross_episodes: bool = False,
+        sample_range: None = None,
+    ) -> Batch:
         """Draw sequences as a `ReplayBuffer` does. They cannot cross episodes, as the next is in another shard."""
-        batch_size, length = integer("batch_size", batch_size), integer("length", length)
-        options = {"length": length, "burn_in": integer("burn_in", burn_in, 0), "gamma": number("gamma", gamma, 0, 1)}
-        return self._draw("sample_sequences", batch_size, batch_size * length, options)
+        _refuse(cross_episodes=cross_episodes, sample_range=sample_range)
+        count, length, burn_in = (
+            integer("batch_size", batch_size),
+            integer("length", length),
+            integer("burn_in", burn_in, 0),
+        )
+        options = {"length": length, "burn_in": burn_in, "gamma": number("gamma", gamma, 0, 1), "padding": padding}
+        request = Request("sample_sequences", options, sequence_window(padding, length, burn_in, False))
+        return cast(Batch, self._draw(request, count, count * length).batch)
+
+    def sample_timesteps(self, batch_size: int, length: int, *, sample_range: None = None) -> Timesteps:
+        """Draw timesteps as a `ReplayBuffer` does. After an episode comes the next of that env in the same shard."""
+        _refuse(sample_range=sample_range)
+        count, length = integer("batch_size", batch_size), integer("length", length)
+        request = Request("sample_timesteps", {"length": length}, Window(Kind.TIMESTEPS, length))
+        return cast(Timesteps, self._draw(request, count, count * length).batch)
+
+    def episodes(self) -> list[np.ndarray]:
+        """The ids of each whole episode, by their first. Within a shard, that is oldest first."""
+        answers = self._fleet.ask_all("episodes").values()
+        episodes = [
+            part for ids, lengths in answers for part in np.split(ids.copy(), np.cumsum(lengths, dtype=int))[:-1]
+        ]
+        return sorted(episodes, key=lambda ids: ids.item(0))
+
+    def update_extras(self, ids: Any, extras: dict[Any, Any]) -> None:
+        """As a `ReplayBuffer`'s. Rows of a lost shard are skipped too."""
+        ids, flat = flatten_for("extras", extras, ids)
+        if len(ids) and ids.min() < -1:
+            raise IndexError(f"id {ids.min()} was never given to a row")
+        own = {index: (ids >= 0) & (ids % self._num_shards == index) for index in self._fleet.live()}
+        self._fleet.ask("update_extras", {index: (ids[rows], sliced(flat, rows)) for index, rows in own.items()})
 
     def can_sample(self, batch_size: int = 1) -> bool:
         """Whether `sample(batch_size)` would return now, without waiting or raising."""
@@ -290,25 +362,25 @@ class ShardedReplay:
         sender = Sender(self._fleet, self._gate, self._config, self._chunk_size, self._config.compress)
         return ShardedDestination(sender, self._config, lambda: self.version)
 
-    def _draw(self, method: str, count: int, steps: int, options: dict[str, Any]) -> Batch:
+    def _draw(self, request: Request, count: int, steps: int) -> Drawn:
         self._fleet.require_open()
         if self._gate is None:
-            return self._draw_now(method, count, options)
+            return self._draw_now(request, count)
         with self._gate.sampling(steps) as worth_waiting:
             while True:
-                surveys = self._surveys(count)
+                surveys = self._surveys(count, request.window)
                 if self._enough(surveys, count) or not worth_waiting(sum(each.received for each in surveys)):
-                    return self._draw_now(method, count, options)
+                    return self._draw_now(request, count)
                 time.sleep(0.005)
 
-    def _draw_now(self, method: str, count: int, options: dict[str, Any]) -> Batch:
-        batch, masses, lowest = draws.draw(self._fleet, self.sampler is not None, method, count, options)
+    def _draw_now(self, request: Request, count: int) -> Drawn:
+        drawn = draws.draw(self._fleet, self.sampler is not None, request, count)
         if self._annealing is not None:
-            batch.weight = self._annealing.weigh(masses, lowest)
-        return batch
+            drawn.batch.weight = self._annealing.weigh(drawn.masses, drawn.lowest)
+        return drawn
 
-    def _surveys(self, count: int) -> list[Survey]:
-        return list(self._fleet.ask_all("survey", count).values())
+    def _surveys(self, count: int, window: Window | None = None) -> list[Survey]:
+        return list(self._fleet.ask_all("survey", count, window).values())
 
     def _enough(self, surveys: list[Survey], count: int) -> bool:
         # The limiter has seen `min_size` steps go by, but one shard alone may have got them, and evicted some.

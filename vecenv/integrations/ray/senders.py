@@ -23,6 +23,7 @@ from vecenv.arguments import env_id_list
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.chunks import ChunkSink
 from vecenv.buffers.config import Config
+from vecenv.buffers.ring.lineage import in_turn
 from vecenv.buffers.samplers import checked_priorities
 from vecenv.errors import ShardLost
 from vecenv.integrations.ray.fleet import Fleet
@@ -81,6 +82,7 @@ class Sender:
             if (steps := core.validator.batch(batch)) is None:
                 return np.empty(0, np.int64)
             _require_narrow(steps.listed)
+            steps.links = steps.links and in_turn(steps.links, steps.env_ids)
             if priority is not None:
                 priority = checked_priorities("priority", priority, steps.count, config.sampler, config.capacity)
             self.admit(steps.count)

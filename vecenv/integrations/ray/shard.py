@@ -12,18 +12,22 @@ import socket
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 
 from vecenv import system
-from vecenv.buffers import Batch, ReplayBuffer
+from vecenv.buffers import Batch, ReplayBuffer, filters
 from vecenv.buffers.base import core_of
 from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.chunks import Chunk, ChunkReceiver
 from vecenv.buffers.config import Config, OnEvict
 from vecenv.buffers.core import ReplayCore, require_held
+from vecenv.buffers.flat import Flat
+from vecenv.buffers.hindsight import Outcomes, Plan, draw_goals
+from vecenv.buffers.ring.runs import Kind, Window
 from vecenv.buffers.samplers import masses_of
+from vecenv.errors import NotEnoughData
 
 ENV_BITS = 32  # a stored env id is `sender << ENV_BITS | env id`
 
@@ -39,6 +43,22 @@ class Survey:
     lowest: float  # the smallest of their masses
     largest: float  # the priority that new rows get
     room: int  # how many of the draws asked about it could make
+
+
+class Request(NamedTuple):
+    """A call of one of `ReplayBuffer`'s ways to sample, apart from its size."""
+
+    method: str
+    options: dict[str, Any]
+    window: Window | None = None  # what that call needs around each row
+    plan: Plan | None = None  # of hindsight, whose functions stay with the caller
+
+
+class Drawn(NamedTuple):
+    batch: Any
+    masses: np.ndarray
+    lowest: float  # the smallest mass of any row that could have been drawn
+    outcomes: Outcomes | None
 
 
 class Shard:
@@ -57,7 +77,7 @@ class Shard:
 
     def create(self, config: Config, senders: int) -> None:
         self.buffer = ReplayBuffer(**replace(config, on_evict=self._evictor(config.on_evict)).arguments())
-        self._senders = senders
+        self._senders, self._core.runs_by_env = senders, True
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return function(self.buffer, *args, **kwargs)
@@ -81,26 +101,47 @@ class Shard:
 
     # Reading
 
-    def survey(self, count: int) -> Survey:
+    def survey(self, count: int, window: Window | None = None) -> Survey:
+        """With a `window`, of the rows that have all of it around them. That takes a pass over the shard."""
         buffer, sampler, room = self.buffer, self._core.sampler, count
-        if not buffer.can_sample(count):
+        total, lowest, largest = sampler.mass()
+        if window is not None:
+            ids, masses = filters.passing(sampler, None, self._core.having(window))
+            total, room = float(masses.sum()), sampler.room(ids, count)
+        elif not buffer.can_sample(count):
             room = bisect.bisect_left(range(1, count), True, key=lambda some: not buffer.can_sample(some))
-        return Survey(len(buffer), self._received, sampler.eligible(), *sampler.mass(), room)
+        return Survey(len(buffer), self._received, sampler.eligible(), total, lowest, largest, room)
 
-    def offer(self, count: int) -> tuple[Survey, int]:
+    def offer(self, count: int, window: Window | None) -> tuple[Survey, int]:
         """A survey, and a seed to share out the draw with. Copies of a handle would repeat a generator of its own."""
-        return self.survey(count), int(self._core.rng.integers(2**63))
+        return self.survey(count, window), int(self._core.rng.integers(2**63))
 
-    def draw(self, method: str, count: int, options: dict[str, Any]) -> tuple[Batch, np.ndarray, float] | None:
-        """Up to `count` rows, their masses, and the shard's lowest mass. Others may have drawn since the survey."""
-        survey, settings = self.survey(count), self.buffer.sampler
+    def draw(self, request: Request, count: int) -> Drawn | None:
+        """Up to `count` rows. Others may have drawn since the survey."""
+        core, survey, settings = self._core, self.survey(count), self.buffer.sampler
         if not survey.room:
             return None
-        batch = getattr(self.buffer, method)(survey.room, **options)
-        masses = np.ones(survey.room)
+        try:
+            batch = getattr(self.buffer, request.method)(survey.room, **request.options)
+        except NotEnoughData:  # for a window; the handle's next survey tells how many there are
+            return None
+        masses, outcomes = np.ones(survey.room), None
         if settings is not None:
-            masses = masses_of(self._core.tree.priorities[batch.id % self.buffer.capacity], settings)
-        return _renumbered(batch, self._index, self._count), masses, survey.lowest
+            masses = masses_of(core.tree.priorities[batch.id % self.buffer.capacity], settings)
+        if request.plan is not None:
+            outcomes = draw_goals(core.store, core.runs(Kind.SEGMENTS), core.rng, batch, request.plan)
+        return Drawn(_renumbered(batch, self._index, self._count), masses, survey.lowest, outcomes)
+
+    def episodes(self) -> tuple[np.ndarray, list[int]]:
+        """Their ids end to end, and their lengths."""
+        episodes = self.buffer.episodes()
+        return self._outer(np.concatenate([np.empty(0, np.int64), *episodes])), list(map(len, episodes))
+
+    def update_extras(self, ids: np.ndarray, flat: Flat) -> None:
+        stored = self._stored()
+        require_held(ids[ids >= stored.start], stored, "the shard")
+        with self._core.lock:
+            self._core.update_extras(ids // self._count, flat)
 
     def ids(self) -> np.ndarray:
         return self._outer(self.buffer.ids())
@@ -174,7 +215,7 @@ class Shard:
             raise ValueError(
                 f"the checkpoint is damaged: its header declares the leaves {shapes}, which this shard lacks"
             )
-        self._senders = senders
+        self._senders, self._core.runs_by_env = senders, True
         self._core.streams.cut()  # no sender outlives a load
 
     def discard(self, save: str | None = None) -> None:
@@ -192,10 +233,15 @@ def shapes_of(config: Config) -> list[Any]:
     return [(leaf.name, leaf.shape, leaf.dtype) for leaf in (*config.observations.leaves, *config.actions.leaves)]
 
 
-def _renumbered(batch: Batch, index: int, count: int) -> Batch:
+def _renumbered(batch: Any, index: int, count: int) -> Any:
     batch.id = batch.id * count + index
     if batch.step_id is not None:
-        batch.step_id = np.where(batch.mask, batch.step_id * count + index, -1)
+        batch.step_id = np.where(batch.step_id >= 0, batch.step_id * count + index, -1)
+    if batch.lineage is not None:
+        ids, previous, first = batch.lineage.T
+        batch.lineage = np.stack(
+            [ids * count + index, np.where(previous < 0, previous, previous * count + index), first], 1
+        )
     return batch
 
 

@@ -1,0 +1,80 @@
+"""Stacks along any axis."""
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from tests.buffers.support import CHOICE, assert_same
+from vecenv import Batch, ReplayBuffer, RolloutBuffer
+from vecenv.buffers.base import core_of
+from vecenv.buffers.chunks import ChunkReceiver, ChunkSink
+
+pytestmark = pytest.mark.filterwarnings("error:frame_stack")
+
+
+def image(*shape):
+    return spaces.Box(0, 255, shape, np.uint8)
+
+
+@pytest.mark.parametrize("way", ["extend", "chunks", "disk", "rollout"])
+@pytest.mark.parametrize(
+    ("frame", "axis"), [((3, 8, 7), 0), ((3, 8, 7), None), ((8, 7, 3), -1), ((8, 7, 1), 2), ((4, 2, 5), 1), ((5,), 0)]
+)
+def test_each_frame_is_stored_once_and_comes_back(tmp_path, way, frame, axis):
+    frames = np.random.default_rng(0).integers(0, 256, (11, *frame), np.uint8)[[0, 0, *range(11)]]
+    stacks = np.stack([np.concatenate(frames[t : t + 3], axis or 0) for t in range(11)])
+    batch = Batch(stacks[:-1], np.arange(10), np.zeros(10), stacks[1:], np.arange(10) == 9, np.zeros(10, bool))
+    shape = image(*stacks.shape[1:]), CHOICE
+    options = {"frame_stack": 3, "stack_axis": axis} | (
+        {"directory": tmp_path, "compress": True} if way == "disk" else {}
+    )
+    buffer = RolloutBuffer(*shape, **options) if way == "rollout" else ReplayBuffer(10, *shape, **options)
+    if way == "extend":
+        buffer.extend(batch)
+    else:
+        writer = (sink := ChunkSink(core_of(buffer).config) if way == "chunks" else buffer).writer()
+        writer.start(stacks[:1])
+        for t in range(10):
+            writer.append(*list(batch[t : t + 1].as_dict().values())[1:6])
+        if way == "chunks":
+            ChunkReceiver(core_of(buffer)).add(sink.take())
+    stored = buffer.get(buffer.ids())
+    assert_same((stored.obs, stored.next_obs), (batch.obs, batch.next_obs))
+    assert core_of(buffer).store.pools[0].in_rows().sum() == 11 and stored.obs.flags.c_contiguous
+    assert buffer.get([]).obs.shape == (0, *stacks.shape[1:])
+    if way != "rollout":
+        assert_same(buffer.sample_timesteps(1, 11).obs[0], stacks)
+        assert buffer.state_dict()["header"]["version"] == 2
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "message"),
+    [
+        ((84, 84, 4), {"frame_stack": 4}, "say which axis holds them: stack_axis=-1"),
+        ((84, 84, 9), {"frame_stack": 4, "stack_axis": -1}, r"4 frames on axis 2, but .* \(84, 84, 9\)"),
+        ((84, 84, 9), {"frame_stack": 3, "stack_axis": 3}, "stack_axis must be from -3 to 2"),
+        ((84, 84, 9), {"stack_axis": -1}, "stack_axis=-1 needs a frame_stack"),
+        ((84, 84, 9), {"frame_stack": 3, "stack_axis": {"eye": 0}}, "stack_axis names 'eye'"),
+    ],
+)
+def test_refusals(shape, options, message):
+    with pytest.raises(ValueError, match=message):
+        ReplayBuffer(5, image(*shape), CHOICE, **options)
+
+
+@pytest.mark.parametrize(
+    ("space", "advice"),
+    [
+        (
+            image(9, 84, 84),
+            r"fit: frame_stack=3, stack_axis=0 \(if axis 0 is 3 RGB frames\).*=9 \(if axis 0 is 9 frames",
+        ),
+        (image(84, 84, 9), r"fit: frame_stack=3, stack_axis=-1 \(if axis -1 is 3 RGB frames\), about 21"),
+        (spaces.Dict(eye=image(120, 120, 4)), r"fit: frame_stack={'eye': 4}, stack_axis={'eye': -1} "),
+        (image(150, 150, 3), "fit: compress=True"),
+    ],
+)
+def test_the_advice_names_what_a_stack_may_be(monkeypatch, space, advice):
+    monkeypatch.setattr("vecenv.buffers.budget.available_memory", lambda: 30 * 10**9)
+    with pytest.raises(MemoryError, match=advice):
+        ReplayBuffer(10**6, space, CHOICE)
