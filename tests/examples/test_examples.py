@@ -27,6 +27,12 @@ def test_a_learning_example_learns(example, steps, least, tmp_path):
     assert float(mean) >= least and int(taken) < steps + 2200
 
 
+@pytest.mark.parametrize(("flag", "least", "most"), [("--hindsight", 0.9, 1), ("--no-hindsight", 0, 0.1)])
+def test_bit_flipping_is_solved_only_with_hindsight(flag, least, most, tmp_path):
+    solved = re.search(r"solved (\S+) after 17920 steps", run(tmp_path, "her_bit_flipping", flag))[1]
+    assert least <= float(solved) <= most
+
+
 def test_the_atari_recipe_resumes_and_reports_true_scores(tmp_path):
     flags = ("--num-envs", 1, "--warm-up", 960, "--capacity", 2000)
     first = run(tmp_path, "atari_recipe", "--steps", 1000, *flags)
