@@ -3,7 +3,7 @@
 import pytest
 
 from tests.buffers.support import CHOICE, POINT
-from vecenv import ReplayBuffer, machine
+from vecenv import ReplayBuffer, machine, system
 
 
 @pytest.fixture
@@ -13,8 +13,8 @@ def container(tmp_path, monkeypatch):
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text)
 
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(system.quotas, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(system.quotas, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.delenv("VECENV_AVAILABLE_MEMORY", raising=False)
     return lay_out
 
@@ -44,7 +44,7 @@ def test_page_cache_is_available_up_to_the_lower_limit(container, membership, fi
 @pytest.mark.parametrize("listed", ["cpuacct,cpu", "cpu,cpuacct"])
 @pytest.mark.parametrize("mounted", ["cpu,cpuacct", "cpuacct,cpu", "cpu"])
 def test_a_quota_is_found_under_any_name_of_its_mount(container, monkeypatch, listed, mounted):
-    monkeypatch.setattr(machine.system, "allowed_cores", lambda: range(64))
+    monkeypatch.setattr(system, "allowed_cores", lambda: range(64))
     quota = {f"{mounted}/job/cpu.cfs_quota_us": "250000", f"{mounted}/job/cpu.cfs_period_us": "100000"}
     container(f"3:{listed}:/job", quota)
     assert machine.usable_cores() == 3

@@ -18,7 +18,7 @@ from gymnasium import spaces
 import vecenv
 from tests.envs import Faulty, Parent, Scripted, counters
 from tests.support import alive, eventually, run_script, slow, start_script
-from vecenv import machine
+from vecenv import machine, system
 from vecenv.runner.backends import BACKENDS
 
 
@@ -258,8 +258,8 @@ def test_container_limits(tmp_path, monkeypatch, membership, files):
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    monkeypatch.setattr(system.quotas, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(system.quotas, "_MEMBERSHIP", tmp_path / "membership")
     assert (machine.usable_cores(), machine.available_memory()) == (1, 500)
 
 

@@ -24,6 +24,7 @@ from typing import Any
 import cloudpickle
 import psutil
 
+from vecenv import system
 from vecenv.bench.conditions import Condition
 from vecenv.bench.contenders import FORK
 from vecenv.bench.measure import led_in, wait_until
@@ -76,7 +77,7 @@ class Entrant:
     def turn(self, seconds: float) -> dict[str, float]:
         """Returns once it has come to rest, so that its spinning threads and workers take nothing from the next."""
         answers = self._ask("in a step", 2 * seconds, "turn", seconds)
-        self.restless |= not wait_until(lambda: not any(map(_is_running, self._family)))
+        self.restless |= not wait_until(lambda: not system.any_computing(self._family))
         return answers[0] | {"steps_per_second": sum(answer["steps_per_second"] for answer in answers)}
 
     def close(self, kind: Any = None, *_: Any) -> None:
@@ -137,12 +138,6 @@ def end(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
-
-
-def _is_running(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return bool(process.status() == psutil.STATUS_RUNNING)
-    return False
 
 
 # In the host

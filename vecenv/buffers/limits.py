@@ -9,11 +9,13 @@ from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from typing import Any
 
+from vecenv import system
 from vecenv.arguments import integer, number
 from vecenv.buffers.feeders import current_feeder, require_fed
 from vecenv.errors import RateLimited
 
-_CATCH_UP = 0.01  # seconds of a rate that a late caller may make up, so that oversleeping does not lower it
+# Seconds of a rate that a late caller may make up, so that oversleeping does not lower it.
+_CATCH_UP = 0.01 + 2 * system.TIMER_TICK
 
 
 @dataclass(frozen=True)
@@ -174,7 +176,7 @@ class Gate:
             if left <= 0:
                 cause = self._cause(side, seconds, len(buffer))
                 raise RateLimited(f"waited timeout={timeout:g} seconds to {side}, and changed nothing: {cause}")
-            self._changed.wait(min(seconds, left, threading.TIMEOUT_MAX))
+            self._changed.wait(min(seconds, left, system.LONGEST_LOCK_WAIT))
 
     def _cause(self, side: str, seconds: float, stored: int) -> str:
         if seconds < math.inf:

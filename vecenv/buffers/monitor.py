@@ -33,7 +33,7 @@ class Monitor:
             raise TypeError(f"writer must be a logging.Logger or have add_scalar(tag, value, step), got {writer!r}")
         self._interval = number("interval", interval, 0, threading.TIMEOUT_MAX, above=True)
         self._buffer, self._prefix = weakref.ref(buffer), prefix
-        self._last = time.monotonic(), buffer.stats()
+        self._last = time.perf_counter(), buffer.stats()
         self._lock, self._stop = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="vecenv-monitor", daemon=True)
         self._thread.start()
@@ -44,7 +44,7 @@ class Monitor:
             buffer = self._buffer()
             if buffer is None:
                 return {}
-            (then, before), (now, stats) = self._last, (time.monotonic(), buffer.stats())
+            (then, before), (now, stats) = self._last, (time.perf_counter(), buffer.stats())
             self._last = now, stats
             figures = {name: float(value) for name, value in dataclasses.asdict(stats).items() if value is not None}
             figures["adds_per_second"] = (stats.added - before.added) / max(now - then, 1e-9)

@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from vecenv.system import reaper, signals
+from vecenv.system.features import LINUX
 from vecenv.system.posix import close_on_fork
 
 # Imported and not run as a file, which it is not inside a zip; and by itself, since the package would load NumPy.
@@ -35,7 +36,8 @@ class Guard:
 
         The worker must have started nothing yet.
         """
-        reaper.brand(pid, tag)
+        if LINUX:
+            reaper.brand(pid, tag)
         self._watched[pid] = (psutil.Process(pid), tag)
         self._tell(f"+{pid} {tag}")
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
-import platform
 import select
 import socket
-import sys
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing import heap
-from typing import Any
+from typing import IO, Any
 
-# Mailboxes need memory barriers, which Python lacks. x86 keeps stores in order, and there a lock is a full fence.
-ORDERED_STORES = platform.machine() in ("x86_64", "AMD64")
+import psutil
+
+from vecenv.system.features import LINUX
 
 # Memory and files
 
@@ -27,7 +27,7 @@ _MFD_CLOEXEC = 1
 def private_pages(size: int) -> mmap.mmap:
     """Zeroed pages that cost nothing until they are written. Raises `OSError` where there are none."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    if sys.platform == "linux":
+    if LINUX:
         # Writing a frame to fresh 4 kB pages costs several times the copy itself. A kernel may decline.
         with contextlib.suppress(OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
@@ -36,7 +36,7 @@ def private_pages(size: int) -> mmap.mmap:
 
 def grow_pages(pages: mmap.mmap, size: int) -> bool:
     """Enlarge `private_pages` with no second copy, and say whether that could be done. They may move."""
-    if sys.platform != "linux":
+    if not LINUX:
         return False
     try:
         pages.resize(size)
@@ -55,6 +55,7 @@ def copy_access(old: os.stat_result, fd: int) -> None:
 
 
 def read_at(fd: int, size: int, offset: int) -> bytes:
+    """This and `write_at` are for one thread at a time, and may move the file's offset."""
     return os.pread(fd, size, offset)
 
 
@@ -63,10 +64,19 @@ def write_at(fd: int, data: Any, offset: int) -> int:
     return os.pwrite(fd, data, offset)
 
 
+def open_to_read(path: str) -> IO[bytes]:
+    """A file that `replace_file` may replace meanwhile."""
+    return open(path, "rb")
+
+
+def replace_file(new: str, old: str) -> None:
+    os.replace(new, old)
+
+
 def anonymous_file() -> int:
     """An empty file that goes away with its last descriptor. On Linux it is memory, whatever the size of /dev/shm."""
     # libc's, since a Python that was built for an older one, as conda-forge's is, lacks os.memfd_create.
-    if create := getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None):
+    if LINUX and (create := getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)):
         if (fd := create(b"vecenv", _MFD_CLOEXEC)) < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return _past_stdio(fd)
@@ -81,6 +91,8 @@ def share_file(fd: int) -> Any:
 
 def open_shared(handle: Any) -> int:
     """Raises `OSError` where the system has no such handles, or keeps them from this process."""
+    if not LINUX:
+        raise OSError(errno.ENOTSUP, "this system cannot open another process's file")
     return _past_stdio(os.open(handle, os.O_RDWR))
 
 
@@ -92,7 +104,7 @@ def extend_file(fd: int, size: int) -> None:
 
 def reserve(fd: int, size: int) -> None:
     """Give a new file its pages now, or raise `OSError`: running out later would be a SIGBUS."""
-    if hasattr(os, "posix_fallocate"):
+    if LINUX:
         os.posix_fallocate(fd, 0, size)
         return
     for offset in range(0, size, 1 << 20):
@@ -152,7 +164,7 @@ yield_core = os.sched_yield
 
 def allowed_cores() -> list[int]:
     """The cores that this thread may run on, or none where the system does not say."""
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return sorted(os.sched_getaffinity(0)) if LINUX else []
 
 
 def core_finder() -> Callable[[], int]:
@@ -178,6 +190,14 @@ def on_core(core: int, function: Callable[[Any], Any], argument: Any) -> Any:
     finally:
         if os.sched_getaffinity(0) == {core}:  # or else someone has set it meanwhile
             os.sched_setaffinity(0, allowed)
+
+
+def any_computing(processes: Sequence[psutil.Process]) -> bool:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if process.status() == psutil.STATUS_RUNNING:
+                return True
+    return False
 
 
 # Forks

@@ -8,17 +8,19 @@ import fcntl
 import multiprocessing
 import os
 import signal
+import socket
 import subprocess
 import sys
 import termios
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing import reduction
 from typing import Any
 
 from vecenv.system import signals
+from vecenv.system.features import LINUX
 
 # Simulators and X servers use SIGUSR1 and SIGUSR2 themselves.
-_DUMP_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2)
+_DUMP_SIGNAL = signal.SIGRTMAX if LINUX else signal.SIGUSR2
 _HINTS = {
     signal.SIGSEGV: ", a crash in native code",
     signal.SIGKILL: ", often the kernel's answer to running out of memory (see dmesg)",
@@ -26,12 +28,21 @@ _HINTS = {
 
 
 def launch(
-    module: str, fds: Sequence[int], environment: Mapping[str, str], path: Sequence[str], folder: str | None
+    module: str,
+    channel: socket.socket,
+    files: Sequence[int],
+    environment: Mapping[str, str],
+    path: Sequence[str],
+    folder: str | None,
 ) -> Any:
-    """A fresh interpreter that imports from `path` and runs `module.main(*fds)`. A descriptor of -1 stays so."""
+    """A fresh interpreter that imports from `path` and runs `module.main` on the descriptors of the socket and files.
+
+    One of -1 stays so.
+    """
+    fds = [channel.fileno(), *files]
     # A process group of its own keeps Ctrl-C away and gathers the envs' children. A session would too, but Linux
     # schedules sessions as separate groups, between which a yield does nothing.
-    boot = f"import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[1:]; from {module} import main; main(*{[*fds]})"
+    boot = f"import os, sys; os.setpgid(0, 0); sys.path[:] = sys.argv[1:]; from {module} import main; main(*{fds})"
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     with signals.held_from_children():
         return subprocess.Popen(
@@ -49,9 +60,9 @@ def drop_sentinels(process: Any) -> None:
         process._popen.finalizer()
 
 
-def inheritable(fd: int) -> int:
-    """The descriptor, fit to stand among a `multiprocessing.Process`'s arguments."""
-    return _Inherited(fd) if fd >= 0 else fd
+def inheritable(channel: socket.socket, files: Sequence[int]) -> Any:
+    """An argument for a `multiprocessing.Process`, which arrives as the list of their descriptors."""
+    return [_Inherited(fd) if fd >= 0 else fd for fd in (channel.fileno(), *files)]
 
 
 class _Inherited(int):
@@ -73,7 +84,7 @@ def leave_parent() -> None:
             os.dup2(nothing.fileno(), 0)
 
 
-def become_worker(fds: Iterable[int], dump_fd: int) -> None:
+def become_worker(fds: Sequence[int], dump_fd: int) -> None:
     """Keep these descriptors from the envs' children, and write stacks to `dump_fd` on a crash or when asked."""
     # Ctrl-C is the parent's to handle. A handler, since envs' own children would inherit SIG_IGN.
     signal.signal(signal.SIGINT, lambda number, stack: None)
@@ -99,6 +110,11 @@ def ask_for_stack(pid: int) -> None:
     """Have a worker write its stack. Its signal handler does that without the GIL."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, _DUMP_SIGNAL)
+
+
+def asked_stack(dump: str) -> str:
+    """Of what a worker wrote upon `ask_for_stack`, the part to show."""
+    return dump
 
 
 def describe_exit(code: int) -> str:

@@ -6,11 +6,12 @@ import contextlib
 import os
 import re
 import signal
-import sys
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from vecenv.system.features import LINUX
 
 _WARNINGS = frozenset({signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2})
 _WHILE_STARTING = _WARNINGS | {signal.SIGINT}
@@ -49,7 +50,7 @@ def outlive_warnings(owner: int) -> None:
 
 def _handled_by(pid: int) -> frozenset[int]:
     """Those that do not end the process. Only Linux tells; elsewhere they are all taken to be handled."""
-    if sys.platform != "linux":
+    if not LINUX:
         return _WARNINGS
     try:
         masks = re.findall(rb"^Sig(?:Ign|Cgt):\s*(\w+)", Path(f"/proc/{pid}/status").read_bytes(), re.MULTILINE)

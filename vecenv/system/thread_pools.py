@@ -20,7 +20,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from vecenv.system import posix
+from vecenv import system
 
 _T = TypeVar("_T")
 _SOFT_PAUSE = 1
@@ -106,7 +106,7 @@ class Crowd:
         self._wanted = True
         if not (self._holder and self._holder[0].is_alive()):
             leave = threading.Event()
-            size = max(len(posix.allowed_cores()) - _openmp().omp_get_max_threads(), 0) + 2
+            size = max(len(system.allowed_cores()) - _openmp().omp_get_max_threads(), 0) + 2
             holder = threading.Thread(target=self._hold, args=(size, leave), name="vecenv-crowd", daemon=True)
             self._holder = (holder, leave)
             with contextlib.suppress(RuntimeError):  # no thread can be started, so the tactic gains nothing

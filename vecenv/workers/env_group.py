@@ -203,7 +203,7 @@ class EnvGroup:
 
     def timed_step(self, slot: int, rows: Sequence[int], parts: Sequence[ActionPart] | None) -> Reply | None:
         reply = self.step(slot, rows, parts)
-        return Reply(finished=time.monotonic()) if reply is None else reply
+        return Reply(finished=time.perf_counter()) if reply is None else reply
 
     def close(self) -> list[Failure]:
         failures = [failure for k in self._rows if (failure := self._close(k))]
@@ -357,7 +357,7 @@ class EnvGroup:
                 for index, (leaf, column) in enumerate(zip(self._observations.leaves, self._columns[slot], strict=True))
                 if not leaf.fixed
             }
-            return Reply(infos.pack(notes, self._pack), objects, tuple(failures), time.monotonic())
+            return Reply(infos.pack(notes, self._pack), objects, tuple(failures), time.perf_counter())
         except Unsendable as error:
             return Reply(failures=(*failures, Failure.unsendable(error, phase)))
 

@@ -64,7 +64,7 @@ class Reply(NamedTuple):
     values: Any = None  # packed infos, or packed values by env id
     objects: dict[int, list[Packed]] | None = None  # by leaf, the observations that have no fixed size
     failures: tuple[Failure, ...] = ()
-    finished: float = 0.0  # by `time.monotonic`
+    finished: float = 0.0  # by `time.perf_counter`
 
     def encode(self) -> bytes:
         return pack_for_parent(tuple(self))

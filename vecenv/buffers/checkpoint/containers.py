@@ -67,7 +67,7 @@ def write_file(path: str, header: dict[str, Any], arrays: Iterable[Array]) -> No
                 write(file, json.dumps(header).encode(), arrays)
                 file.flush()
                 os.fsync(file.fileno())
-            os.replace(partial, target)
+            system.replace_file(partial, target)
         except OSError as error:
             if error.errno is None or error.filename not in (None, partial, path):
                 raise

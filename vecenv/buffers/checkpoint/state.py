@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv import system
 from vecenv.arguments import integer, number
 from vecenv.buffers.checkpoint import codec, containers
 from vecenv.buffers.checkpoint.containers import Foreign, Source
@@ -64,7 +65,12 @@ def to_dict(core: ReplayCore) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def from_file(path: str, allow_pickle: bool) -> Iterator[Saved]:
-    with deferred() as allow, open(path, "rb") as file, explaining(repr(path)), containers.open_file(file) as source:
+    with (
+        deferred() as allow,
+        system.open_to_read(path) as file,
+        explaining(repr(path)),
+        containers.open_file(file) as source,
+    ):
         source.between_pieces = allow
         yield Saved(source, allow_pickle)
 

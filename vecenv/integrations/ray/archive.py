@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv import system
 from vecenv.arguments import integer
 from vecenv.buffers.checkpoint import containers
 from vecenv.buffers.checkpoint import state as checkpoint
@@ -57,7 +58,7 @@ class Archive:
     def __init__(self, path: str, files: contextlib.ExitStack, allow_pickle: bool) -> None:
         self.explaining = functools.partial(checkpoint.explaining, repr(path))
         self._allow_pickle = allow_pickle
-        file = files.enter_context(open(path, "rb"))  # noqa: SIM115
+        file = files.enter_context(system.open_to_read(path))
         with deferred(), self.explaining():  # h5py would swallow Ctrl-C
             self._source = files.enter_context(containers.open_file(file))
             header = self._source.header

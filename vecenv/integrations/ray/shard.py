@@ -183,7 +183,7 @@ class Shard:
         self.discard(self._save)
         with tempfile.TemporaryDirectory(dir=self._core.config.directory) as folder:
             pickled = checkpoint.save(self._core, path := os.path.join(folder, "shard"))
-            self._file, self._save = open(path, "rb"), save  # noqa: SIM115  (`discard` closes it)
+            self._file, self._save = system.open_to_read(path), save  # `discard` closes it
             return os.path.getsize(path), self._senders, pickled
 
     def read(self, save: str, start: int, size: int) -> np.ndarray:

@@ -39,22 +39,22 @@ class Child:
                 self.channel = Channel(undo.enter_context(ours), self.status.to_worker, self.status.to_parent)
                 undo.callback(self.channel.unmap)
                 system.close_on_fork(self.channel)
-                self._launch([theirs.fileno(), self.status.fd, block_fd], options, origin, inherited)
+                self._launch(theirs, [self.status.fd, block_fd], options, origin, inherited)
             undo.pop_all()
         self.pid: int = self._process.pid
         self._identity = psutil.Process(self.pid)
         self._released = False
 
-    def _launch(self, fds: list[int], options: Options, origin: Origin, inherited: Any) -> None:
+    def _launch(self, end: socket.socket, files: list[int], options: Options, origin: Origin, inherited: Any) -> None:
         threads = options.worker_threads
         limits = {} if threads is None else dict.fromkeys(child.THREAD_VARIABLES, str(threads))
         origin = origin.for_worker({self.tag: "1"} | limits)
         self._process: Any
         if options.context is None:
-            self._process = system.launch(child.__name__, fds, origin.environment, origin.path, origin.folder)
+            self._process = system.launch(child.__name__, end, files, origin.environment, origin.path, origin.folder)
             return
         context: Any = multiprocessing.get_context(options.context)
-        args = ([*map(system.inheritable, fds)], origin, threads, inherited)
+        args = (system.inheritable(end, files), origin, threads, inherited)
         # Not a daemon, since those may not start processes of their own.
         self._process = context.Process(target=child.main_in_context, args=args, daemon=False)
         self._process.start()
@@ -128,7 +128,7 @@ class Child:
             before, text = text, self._dump()
             if text and text == before:
                 break
-        return text
+        return system.asked_stack(text)
 
     def hang_up(self) -> None:
         """Ask the worker to close its envs and exit. It is the same sign that the parent's death gives."""

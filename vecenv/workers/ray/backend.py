@@ -61,7 +61,7 @@ class RayWorker(Worker):
         if isinstance(frames, VecEnvError):
             raise frames
         # Stamped on arrival, since the clocks of two machines cannot be compared.
-        now, self.owed = time.monotonic(), self.owed - len(frames)
+        now, self.owed = time.perf_counter(), self.owed - len(frames)
         return [(Reply.decode(body)._replace(finished=now) if body else None, tail) for body, tail in frames]
 
     def check(self) -> None:
