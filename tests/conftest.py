@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from tests import extras
 from tests.ray_cluster import running_cluster
 from tests.support import ROOT, end_processes
+from tests.systems import FORKSERVER, WINDOWS
 from vecenv.runner.backends import BACKENDS
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -87,7 +88,7 @@ def build():
     runners = []
 
     def build(backend, factories, **options):
-        defaults = {"num_workers": 2, "context": "forkserver" if backend in ("subproc", "shmem") else None}
+        defaults = {"num_workers": 2, "context": FORKSERVER if backend in ("subproc", "shmem") else None}
         runners.append(BACKENDS[backend](factories, **defaults | options))
         return runners[-1]
 
@@ -143,6 +144,10 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("ray"))
         if _on_ray(item):
             item.add_marker(pytest.mark.slow)
+        if getattr(item, "callspec", None) and item.callspec.params.get("context") in ("fork", "forkserver"):
+            item.add_marker(pytest.mark.posix)
+        if WINDOWS and item.get_closest_marker("posix"):
+            item.add_marker(pytest.mark.skip(reason="needs POSIX"))
     # Those that share a cluster run in a row. Long ones come early, so that parallel workers end together.
     items.sort(key=lambda item: (not _on_shared_ray(item), not _on_ray(item), not item.get_closest_marker("slow")))
 

@@ -1,8 +1,6 @@
 """Envs for the tests. Their data says which env made it, and when."""
 
-import ctypes
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -13,6 +11,8 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+
+from tests.systems import KILL, SLEEPER, WINDOWS, crash, hang_with_gil
 
 
 class Counter(gym.Env):
@@ -123,22 +123,23 @@ def strike(fault):
     if fault == "stubborn":
         raise Stubborn(7, "no way")
     if fault == "sigkill":
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), KILL)
     if fault == "segfault":
-        ctypes.string_at(0)
+        crash()
     if fault == "os_exit":
         os._exit(3)
     if fault == "sys_exit":
         sys.exit(4)
     if fault == "fork_and_die":
-        if os.fork() == 0:
+        if WINDOWS:  # the nearest thing: a child that gets every handle that can be inherited
+            subprocess.Popen(SLEEPER, close_fds=False)
+        elif os.fork() == 0:
             time.sleep(60)
         os._exit(5)
     if fault == "hang":
         time.sleep(600)
     if fault == "hang_with_gil":
-        ctypes.PyDLL(None).sleep(600)
-        ctypes.PyDLL(None).sleep(600)  # a signal ends the first
+        hang_with_gil()
 
 
 class Faulty(Counter):
@@ -187,7 +188,7 @@ class Parent(Faulty):
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self.children = [subprocess.Popen(["sleep", "600"], start_new_session=new) for new in (False, True)]
+        self.children = [subprocess.Popen(SLEEPER, start_new_session=new) for new in (False, True)]
 
     def pids(self):
         return [os.getpid(), *(child.pid for child in self.children)]

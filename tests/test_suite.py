@@ -64,6 +64,7 @@ def as_a_background_job():
         signal.signal(number, signal.SIG_IGN)
 
 
+@pytest.mark.posix
 def test_a_background_run_passes_and_its_failure_leaves_no_process(tmp_path):
     assert summary(tmp_path, LEAKY, preexec_fn=as_a_background_job).startswith("1 failed, 2 passed")
     assert not any(alive(int(pid)) for pid in (tmp_path / "pids").read_text().split())

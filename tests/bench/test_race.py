@@ -1,7 +1,6 @@
 """The race's rules, on contenders whose figures say what happened to them. No time is judged."""
 
 import contextlib
-import ctypes
 import functools
 import os
 import subprocess
@@ -15,6 +14,7 @@ import psutil
 import pytest
 
 from tests.support import alive, eventually, slow
+from tests.systems import hang_with_gil
 from vecenv.bench import contenders, race
 from vecenv.bench.conditions import CONDITIONS, PLAIN, Condition
 from vecenv.bench.hosts import Failed
@@ -41,9 +41,7 @@ def faulty(fault, when, folder, task):
     child = subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(100)"])
     Path(folder, "pids").write_text(f"{os.getpid()} {child.pid}")
     # PyDLL keeps the GIL, so that no signal handler or thread could end this hang.
-    strike = {"hang": lambda: ctypes.PyDLL(None).sleep(100), "crash": lambda: os._exit(3), "raise": lambda: 1 / 0}[
-        fault
-    ]
+    strike = {"hang": hang_with_gil, "crash": lambda: os._exit(3), "raise": lambda: 1 / 0}[fault]
     if when == "construction":
         strike()
     yield lambda seconds: strike() if seconds else 1.0

@@ -8,7 +8,7 @@ import pytest
 from tests.buffers.support import CHOICE, POINT, filled, step, steps
 from vecenv import Prioritized, ReplayBuffer, RolloutBuffer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")
+pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")]
 
 
 def forked(function):

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from tests.support import slow
+from tests.systems import CRASHED
 from vecenv.cli import main
 
 FAULTS = "tests.check.faults"
@@ -85,10 +86,10 @@ def test_a_hang_is_reported_with_the_envs_own_frames(phase, doing, check):
 
 
 def test_a_module_that_crashes_on_import(check, tmp_path, monkeypatch):
-    (tmp_path / "explosive.py").write_text("import ctypes\nctypes.string_at(0)\n")
+    (tmp_path / "explosive.py").write_text("from tests.systems import crash\ncrash()\n")
     monkeypatch.syspath_prepend(tmp_path)
     status, result = check("explosive:make")
-    assert status == 1 and re.search("while importing.*SIGSEGV", result["findings"][0]["problem"])
+    assert status == 1 and re.search(f"while importing.*{CRASHED}", result["findings"][0]["problem"])
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from tests.support import alive, eventually, slow
+from tests.systems import KILL
 
 QUICK = "--seconds 0.01 --rounds 1"
 
@@ -55,7 +56,8 @@ def test_bench_prints_tables_for_the_docs(command):
     assert re.search(rf"\|---\|--:\|\n\| no policy \| {ratio} \|\n\| no policy, 1 busy process \| {ratio} \|\n$", out)
 
 
-@pytest.mark.parametrize("number", [slow(signal.SIGINT), signal.SIGKILL])
+@pytest.mark.parametrize("number", [slow(signal.SIGINT), KILL])
+@pytest.mark.posix
 def test_nothing_outlives_a_benchmark_that_is_stopped(command, number):
     def command_line(one):
         return " ".join(one.cmdline()) if alive(one.pid) else ""

@@ -14,6 +14,7 @@ import vecenv
 from tests.collection.policies import Indexed, Marking, Pictured, pictured, weights_of
 from tests.interrupts import each_interrupt
 from tests.support import alive, assert_same, eventually, printed, run_script, start_script
+from tests.systems import FORKSERVER, GUARDS, KILL, open_files
 from vecenv.buffers.base import core_of
 
 STACKED = {"frame_stack": {"stack": 3}}
@@ -25,7 +26,7 @@ def actors_of():
     made = []
 
     def actors_of(make_policy=Marking, env=Indexed, num_envs=4, backend="shmem", **options):
-        context = "forkserver" if backend in ("subproc", "shmem") else None
+        context = FORKSERVER if backend in ("subproc", "shmem") else None
         options = {"seed": 0, "num_workers": 2, "context": context, **options}
         made.append(vecenv.Actors(env, num_envs, make_policy, backend=backend, **options))
         if env is Indexed and "wrappers" not in options:
@@ -164,6 +165,7 @@ def test_a_buffer_keeps_its_rows_when_its_frames_become_shared_and_after_a_load(
     true_rows(buffer, gaps=True)
 
 
+@pytest.mark.posix
 def test_a_forked_copy_reads_shared_frames_until_they_change(tmp_path):
     source = """
         import os, vecenv
@@ -371,7 +373,7 @@ def test_killed_actors_leave_no_wrong_row_and_no_lost_slot(actors_of):
     with actors.running():
         for turn in range(6):
             pid = actors.call("pid")[turn % 4]
-            os.kill(pid, signal.SIGKILL)
+            os.kill(pid, KILL)
             newest = lambda: buffer.get(buffer.ids()[-50:]).extras.get("pid", [])  # noqa: E731
             assert eventually(lambda: actors.call("pid")[turn % 4] in set(newest()) - {pid})  # noqa: B023
     actors.collect(steps=40)
@@ -403,7 +405,7 @@ def test_ctrl_c_anywhere(actors_of, backend):
         true_rows(buffer, gaps=True)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.posix), KILL])
 def test_nothing_outlives_the_parent(tmp_path, number):
     source = """
         import time, vecenv
@@ -415,20 +417,20 @@ def test_nothing_outlives_the_parent(tmp_path, number):
     with start_script(tmp_path, source) as process:
         assert process.stdout.readline() == "ready\n"
         children = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
-        process.send_signal(number)
+        os.kill(process.pid, number)
         assert process.communicate(timeout=20)[1].count("Traceback") == (number == signal.SIGINT)
-    assert len(children) == 3 and eventually(lambda: not any(map(alive, children)))
+    assert len(children) == 2 + GUARDS and eventually(lambda: not any(map(alive, children)))
 
 
 def test_close_ends_a_background_that_hangs_and_frees_every_descriptor(actors_of):
     actors_of().close()
-    before = psutil.Process().num_fds()
+    before = open_files()
     actors = faulty(actors_of, "policy", "hang", at=5)
     actors.set_weights(weights_of(1))
     actors.start()
     actors.close(terminate=True)
     assert eventually(lambda: not any(thread.name == "vecenv-collector" for thread in threading.enumerate()))
-    assert psutil.Process().num_fds() == before
+    assert open_files() == before
 
 
 def test_vector_rewards_legal_moves_and_a_warning_of_old_scales(actors_of):

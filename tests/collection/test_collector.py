@@ -1,5 +1,4 @@
 import os
-import signal
 from functools import partial
 
 import gymnasium as gym
@@ -22,6 +21,7 @@ from tests.collection.support import (
 )
 from tests.envs import Counter, Sampler, counters, one_faulty
 from tests.support import MODES, assert_same
+from tests.systems import KILL
 
 RUNNERS = {
     "dummy": vecenv.DummyVectorEnv,
@@ -182,7 +182,7 @@ def test_restarts_invent_nothing(build, tmp_path, mode, wait_num):
     first = collector.collect(episodes=8)
     assert first.restarts == 1 and first.episode_lengths.tolist() == [5] * 8 and first.steps == 42
     second = collector.collect(steps=6)
-    os.kill(envs.call("pid")[0], signal.SIGKILL)
+    os.kill(envs.call("pid")[0], KILL)
     third = collector.collect(episodes=4) if wait_num else collector.collect(steps=100)
     assert third.restarts == 2 and set(third.episode_lengths) == {5}
     rows = buffer.get(buffer.ids(), n_step=4)

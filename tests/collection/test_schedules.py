@@ -1,7 +1,6 @@
 """Groups, and first-ready stepping."""
 
 import os
-import signal
 import time
 from functools import partial
 
@@ -12,6 +11,7 @@ import vecenv
 from tests.collection.support import DISABLED, SAME, Vandal, assert_true_rows, buffer_for, rows_by_env
 from tests.envs import Counter, counters
 from tests.support import MODES, assert_same, eventually
+from tests.systems import KILL
 
 
 @pytest.mark.parametrize("groups", [2, 3])
@@ -71,7 +71,7 @@ def test_groups_outlive_a_worker(build):
     envs = build("shmem", counters([5] * 4), max_restarts=1)
     collector = vecenv.Collector(envs, buffer=buffer_for(envs), groups=2)
     collector.collect(steps=8)
-    os.kill(envs.call("pid")[0], signal.SIGKILL)
+    os.kill(envs.call("pid")[0], KILL)
     stats = collector.collect(steps=60)
     rows = collector.buffer.get(collector.buffer.ids())
     assert stats.restarts == 2 and set(stats.episode_lengths) == {5} and len(rows.obs) == 8 + stats.steps

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import vecenv
 from tests.envs import Counter, Sampler, Scripted, counters
 from tests.support import MODES, assert_same, slow
+from tests.systems import FORK
 from vecenv.runner.backends import BACKENDS
 
 NEXT, SAME, DISABLED = MODES
@@ -63,7 +64,7 @@ def perform(envs, name, argument):
 def test_generated_calls_equal_sync_vector_env(name, calls, mode, workers):
     factories = [lambda i=i: Fresh(Counter(i, i + 1)) for i in range(3)]
     theirs = SyncVectorEnv(factories, autoreset_mode=mode)
-    with BACKENDS[name](factories, autoreset_mode=mode, num_workers=workers, context="fork") as ours:
+    with BACKENDS[name](factories, autoreset_mode=mode, num_workers=workers, context=FORK) as ours:
         for call in [("reset", 0), *calls]:
             assert_same(perform(ours, *call), perform(theirs, *call), str(call))
 

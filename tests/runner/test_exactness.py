@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import vecenv
 from tests.envs import Counter, Sampler, Scripted, counters
 from tests.support import MODES, assert_equals_loop, assert_same, printed, slow
+from tests.systems import FORK
 from vecenv.layout import MAX_DEPTH
 from vecenv.runner.backends import BACKENDS, env_factory
 
@@ -89,7 +90,7 @@ def test_every_leaf_as_observation_and_action(build, backend, space):
 @settings(max_examples=25)
 @given(space=NESTED, mode=st.sampled_from([NEXT, SAME]), workers=st.integers(1, 3))
 def test_generated_spaces(name, space, mode, workers):
-    check_space(BACKENDS[name], space, autoreset_mode=mode, num_workers=workers, context="fork")
+    check_space(BACKENDS[name], space, autoreset_mode=mode, num_workers=workers, context=FORK)
 
 
 @pytest.mark.slow
@@ -229,6 +230,7 @@ def test_writing_to_a_result_does_not_reach_a_masked_reset(build, backend):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.posix
 def test_a_forked_child_keeps_its_result_and_leaves_the_workers(build):
     envs = build("shmem", counters([99, 99], width=LARGE))
     obs, _ = envs.reset()

@@ -11,12 +11,13 @@ import pytest
 import vecenv
 from tests.envs import Counter, Faulty, Stubborn, counters, one_faulty
 from tests.support import alive, eventually, printed, slow
+from tests.systems import CRASHED, KILL, KILLED, WINDOWS
 
 FAULTS = {
     "raise": (ZeroDivisionError, ["the simulator broke", "in strike"]),
     "stubborn": (Stubborn, ["stubborn 7: no way", "in strike"]),
-    "sigkill": (vecenv.WorkerDied, ["SIGKILL", "memory"]),
-    "segfault": (vecenv.WorkerDied, ["SIGSEGV", "in strike"]),
+    "sigkill": (vecenv.WorkerDied, [KILLED, *["memory"] * (not WINDOWS)]),
+    "segfault": (vecenv.WorkerDied, [CRASHED, "in strike"]),
     "os_exit": (vecenv.WorkerDied, ["exit code 3"]),
     "sys_exit": (vecenv.WorkerDied, ["exit code 4"]),
     "fork_and_die": (vecenv.WorkerDied, ["exit code 5"]),
@@ -86,12 +87,13 @@ def test_fault_in_close(build, fault):
 def test_death_while_idle(build, process_backend):
     envs = build(process_backend, counters([9] * 4))
     envs.reset()
-    os.kill(pid := envs.call("pid")[2], signal.SIGKILL)
+    os.kill(pid := envs.call("pid")[2], KILL)
     assert eventually(lambda: not alive(pid))
-    with pytest.raises(vecenv.WorkerDied, match="envs 2, 3, while idle.*SIGKILL"):
+    with pytest.raises(vecenv.WorkerDied, match=f"envs 2, 3, while idle.*{KILLED}"):
         envs.step([0] * 4)
 
 
+@pytest.mark.posix
 def test_a_stopped_worker_times_out(build):
     envs = build("shmem", counters([9] * 2), env_timeout=0.3)
     os.kill(envs.call("pid")[1], signal.SIGSTOP)

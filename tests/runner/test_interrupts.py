@@ -12,6 +12,7 @@ import vecenv
 from tests.envs import Counter, counters, strike
 from tests.interrupts import each_interrupt
 from tests.support import slow
+from tests.systems import FORK, open_files
 from vecenv.runner.backends import BACKENDS
 
 pytestmark = pytest.mark.filterwarnings("ignore:restarting", "ignore:.*fork.*:DeprecationWarning")
@@ -120,15 +121,15 @@ STRIDES = [(RUNNER, 17), (WORKERS, 67), slow(RUNNER, 3), slow(WORKERS, 5)]
 @contextlib.contextmanager
 def leaving_nothing():
     me = psutil.Process()
-    before = me.num_fds(), set(me.children(recursive=True))
+    before = open_files(), set(me.children(recursive=True))
     yield
     assert set(me.children(recursive=True)) <= before[1]
-    assert me.num_fds() <= before[0] or (gc.collect() and me.num_fds() <= before[0])
+    assert open_files() <= before[0] or (gc.collect() and open_files() <= before[0])
 
 
 @pytest.mark.parametrize(("part", "every"), STRIDES)
 def test_a_restart_after_a_crash_keeps_the_settings(part, every):
-    with leaving_nothing(), vecenv.ShmemVectorEnv(TRAPPED, context="fork", max_restarts=1, num_workers=2) as envs:
+    with leaving_nothing(), vecenv.ShmemVectorEnv(TRAPPED, context=FORK, max_restarts=1, num_workers=2) as envs:
         envs.set_attr("length", LONG)
         envs.reset()
         for ctrl_c in each_interrupt(every=every, within=part):
@@ -144,7 +145,7 @@ def test_an_interrupted_constructor_leaves_nothing(part, every):
         with leaving_nothing():
             made = []
             with ctrl_c:
-                made.append(vecenv.ShmemVectorEnv(counters([9]), context="fork"))
+                made.append(vecenv.ShmemVectorEnv(counters([9]), context=FORK))
             for envs in made:
                 envs.close()
 
@@ -159,7 +160,7 @@ def test_a_second_close_finishes_an_interrupted_one(name, part, every, tmp_path)
 
     for ctrl_c in each_interrupt(every=every, within=part):
         with leaving_nothing():
-            envs = BACKENDS[name]([partial(Tidy, i) for i in range(3)], context="fork", num_workers=1)
+            envs = BACKENDS[name]([partial(Tidy, i) for i in range(3)], context=FORK, num_workers=1)
             with ctrl_c:
                 envs.close()
             envs.close()

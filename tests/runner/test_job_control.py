@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import os
-import pty
 import signal
 import subprocess
 import threading
@@ -16,7 +15,9 @@ import vecenv
 from tests.envs import counters
 from tests.support import alive, eventually, start_script
 
-WARNINGS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
+pytestmark = pytest.mark.posix
+
+WARNINGS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGUSR1", "SIGUSR2")]
 
 
 def job_of(process):
@@ -160,6 +161,6 @@ def test_an_env_that_prompts_fails_and_does_not_hang(tmp_path):
                 except (EOFError, OSError, IndexError) as error:
                     print(error.phase)
     """
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     with open(ours), open(theirs), start_script(tmp_path, source, stdin=theirs, start_new_session=True) as process:
         assert process.communicate(timeout=60)[0].split() == ["construct"] * 8

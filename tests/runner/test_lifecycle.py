@@ -18,6 +18,7 @@ from gymnasium import spaces
 import vecenv
 from tests.envs import Faulty, Parent, Scripted, counters
 from tests.support import alive, eventually, run_script, slow, start_script
+from tests.systems import open_files, press_ctrl_c
 from vecenv import machine, system
 from vecenv.runner.backends import BACKENDS
 
@@ -31,7 +32,7 @@ def family(envs):
 def test_no_process_or_descriptor_outlives(name, end):
     me = psutil.Process()
     gc.collect()
-    before = me.num_fds(), set(me.children())
+    before = open_files(), set(me.children())
     envs = BACKENDS[name]([partial(Parent, i, "step", "sigkill") for i in range(2)])
     pids = family(envs)
     if end == "crash":
@@ -44,7 +45,7 @@ def test_no_process_or_descriptor_outlives(name, end):
         else:
             envs.close(terminate=end == "terminate")
         assert not any(map(alive, pids))
-        assert me.num_fds() <= before[0] and set(me.children()) <= before[1]
+        assert open_files() <= before[0] and set(me.children()) <= before[1]
     finally:
         gc.enable()
 
@@ -75,6 +76,7 @@ def hide_processes(env):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("context", [slow(None), "fork", slow("spawn"), "forkserver"])
+@pytest.mark.posix
 def test_hidden_offspring_end_after_a_close_or_a_crash(build, context):
     envs = build("shmem", counters([9, 9]), context=context)
     first, second = envs.call("run", hide_processes)
@@ -88,12 +90,13 @@ def test_hidden_offspring_end_after_a_close_or_a_crash(build, context):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])
+@pytest.mark.posix
 def test_three_descriptors_for_each_worker(build, context):
     multiprocessing.resource_tracker.ensure_running()  # which spawn would start, once for the whole process
     gc.collect()
-    before = psutil.Process().num_fds()
+    before = open_files()
     build("shmem", counters([9]), context=context)
-    assert psutil.Process().num_fds() - before == 3 + 3
+    assert open_files() - before == 3 + 3
 
 
 def test_close_lets_envs_close(build, backend, tmp_path):
@@ -125,6 +128,7 @@ STUCK = """
     [("SIGKILL", None), slow("exit", None), slow("exit", "fork"), slow("SIGTERM", None), slow("SIGINT", None),
      slow("SIGKILL", "fork"), slow("SIGKILL", "forkserver")],
 )  # fmt: skip
+@pytest.mark.posix
 def test_the_parent_ends_while_workers_are_stuck(tmp_path, ending, context):
     source = STUCK.format(context=context, then="pass" if ending == "exit" else "envs.step_wait()")
     with start_script(tmp_path, source, start_new_session=True) as process:
@@ -141,10 +145,7 @@ def test_the_parent_ends_while_workers_are_stuck(tmp_path, ending, context):
 @pytest.fixture
 def interrupt():
     """`interrupt(seconds)` is a Ctrl-C that comes later."""
-    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    main = threading.main_thread().ident
-    yield lambda seconds: threading.Timer(seconds, signal.pthread_kill, (main, signal.SIGUSR1)).start()
-    signal.signal(signal.SIGUSR1, previous)
+    return lambda seconds: threading.Timer(seconds, press_ctrl_c).start()
 
 
 def test_reset_after_ctrl_c_has_no_stale_replies(build, backend, interrupt):
@@ -207,6 +208,7 @@ def test_outlives_the_thread_that_made_it_and_idles(build):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_a_hundred_runners_and_few_descriptors(tmp_path):
     run_script(
         tmp_path,
@@ -226,6 +228,7 @@ def test_a_hundred_runners_and_few_descriptors(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.posix
 def test_large_observations_do_not_use_dev_shm(build):
     envs = build("shmem", counters([9] * 25, width=1_000_000))
     assert envs.reset()[0][:, 0].tolist() == list(range(25))

@@ -1,5 +1,4 @@
 import os
-import signal
 import sys
 
 import gymnasium as gym
@@ -9,6 +8,7 @@ import pytest
 import vecenv
 from tests.envs import Counter, Faulty, counters, one_faulty, strike
 from tests.support import MODES, alive, eventually
+from tests.systems import KILL
 
 NEXT, SAME, DISABLED = MODES
 
@@ -112,7 +112,7 @@ def test_a_call_that_kills_is_raised_and_the_envs_go_on(build):
 
 
 def kill_first_worker(envs):
-    os.kill(pid := envs.call("run", lambda env: os.getpid())[0], signal.SIGKILL)
+    os.kill(pid := envs.call("run", lambda env: os.getpid())[0], KILL)
     assert eventually(lambda: not alive(pid))
 
 

@@ -92,6 +92,7 @@ def test_close_ends_another_threads_wait(build, process_backend):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.posix
 def test_a_fork_during_another_threads_step_does_not_inherit_its_turn(build):
     envs = build("dummy", counters([9] * 4, delay=0.1))
     envs.reset()

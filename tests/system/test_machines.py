@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 import zipfile
 
 import psutil
@@ -11,9 +10,10 @@ import pytest
 from tests.envs import Parent
 from tests.support import ROOT, alive, eventually, start_script
 from vecenv import system
+from vecenv.system.features import LINUX
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has memfd")
+@pytest.mark.skipif(not LINUX, reason="only Linux has memfd")
 def test_the_block_is_memory_where_python_lacks_memfd_create(monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     with open(system.anonymous_file()) as file:
@@ -33,6 +33,7 @@ def test_clean_up_goes_on_where_an_environment_cannot_be_read(build, monkeypatch
     assert not any(map(alive, pids))
 
 
+@pytest.mark.posix
 def test_the_guard_works_from_a_zip(tmp_path):
     with zipfile.ZipFile(tmp_path / "packages.zip", "w") as archive:
         for path in (ROOT / "vecenv").rglob("*.py"):

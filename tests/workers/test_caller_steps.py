@@ -5,12 +5,12 @@ import os
 from functools import partial
 
 import numpy as np
-import psutil
 import pytest
 
 import vecenv
 from tests.envs import Faulty, counters, one_faulty
 from tests.support import MODES, assert_equals_loop
+from tests.systems import open_files
 from vecenv.runner.backends import env_factory
 
 
@@ -98,8 +98,8 @@ def test_a_wait_that_the_callers_envs_outlast_still_returns(mixed):
 
 def test_close_frees_the_block(mixed):
     gc.collect()
-    before = psutil.Process().num_fds()
+    before = open_files()
     envs = mixed(counters([9] * 2, width=30_000))
     envs.reset()
     envs.close()
-    assert psutil.Process().num_fds() == before
+    assert open_files() == before

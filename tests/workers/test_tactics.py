@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import signal
 import time
 from functools import partial
 
@@ -13,6 +12,7 @@ import pytest
 import vecenv
 from tests.envs import Counter, counters
 from tests.support import assert_equals_loop, assert_same, eventually, run_script
+from tests.systems import KILL, set_cores
 from vecenv import system
 from vecenv.system.thread_pools import OpenBLAS, OpenMP
 from vecenv.workers.process.chooser import Chooser
@@ -39,9 +39,9 @@ def two_cores():
     """So that two workers have a core each."""
     if len(allowed := system.allowed_cores()) < 2:
         pytest.skip("needs two cores, and a system that can place processes")
-    os.sched_setaffinity(0, allowed[:2])
+    set_cores(allowed[:2])
     yield allowed[:2]
-    os.sched_setaffinity(0, allowed)
+    set_cores(allowed)
 
 
 class Whereabouts(Counter):
@@ -89,6 +89,7 @@ def test_every_way_of_stepping_tries_other_tactics(build, monkeypatch, backend, 
             step()
 
 
+@pytest.mark.posix
 def test_workers_go_where_they_are_told_and_no_env_runs_confined(build, force, two_cores):
     envs, step = placed(build, max_restarts=1)
     pids = step()["pid"].tolist()
@@ -105,7 +106,7 @@ def test_workers_go_where_they_are_told_and_no_env_runs_confined(build, force, t
         os.sched_setaffinity(0, {core})
         assert eventually(lambda: step()["core"].tolist() == [core, core])  # noqa: B023
     os.sched_setaffinity(0, two_cores)
-    os.kill(pids[0], signal.SIGKILL)
+    os.kill(pids[0], KILL)
     force([APART])
     with pytest.warns(RuntimeWarning, match="restarting"):
         step()
@@ -135,6 +136,7 @@ def test_only_tactics_that_could_win_are_offered():
     assert TOGETHER not in Repertoire(2, homes=False, movable=False).offers(1e-3)
 
 
+@pytest.mark.posix
 def test_numpys_threads_are_ended_only_where_no_other_thread_could_use_them(tmp_path, two_cores):
     out = run_script(
         tmp_path,

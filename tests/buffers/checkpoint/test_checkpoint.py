@@ -5,7 +5,6 @@ import fractions
 import json
 import os
 import pickle
-import resource
 import signal
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from gymnasium import spaces
 from tests.buffers.support import CHOICE, POINT, assert_same, filled, points, step, traced_memory
 from tests.buffers.test_replay import VARIABLE
 from tests.support import ROOT
+from tests.systems import full_disk
 from vecenv import Prioritized, RateLimiter, ReplayBuffer
 from vecenv.buffers.base import core_of
 from vecenv.buffers.checkpoint.containers import Array, write_file
@@ -196,19 +196,17 @@ def test_saving_and_loading_need_no_second_copy(tmp_path, name):
 
 @FORMATS
 @pytest.mark.parametrize("room", [100, 5000, 300_000])
+@pytest.mark.posix
 def test_a_full_disk_leaves_the_previous_file(tmp_path, name, room):
     filled(3).save(tmp_path / name)
-    buffer, limits = filled(20_000), resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-    try:
-        with pytest.raises(OSError, match=f"cannot save the buffer: File too large.*{name}"):
-            buffer.save(tmp_path / name)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    buffer = filled(20_000)
+    with full_disk(room), pytest.raises(OSError, match=f"cannot save the buffer: File too large.*{name}"):
+        buffer.save(tmp_path / name)
     assert os.listdir(tmp_path) == [name] and len(ReplayBuffer.load(tmp_path / name)) == 3
 
 
 @FORMATS
+@pytest.mark.posix
 def test_a_kill_in_mid_save_leaves_the_previous_file(tmp_path, name):
     filled(3).save(tmp_path / name)
     script = (  # the kernel ends the process at its 300,000th byte

@@ -12,10 +12,11 @@ from vecenv import ReplayBuffer
 from vecenv.buffers.checkpoint.containers import Array, write_file
 
 
-@pytest.mark.parametrize("make", [os.mkfifo, os.mkdir])
+@pytest.mark.parametrize("make", ["mkfifo", "mkdir"])
 @pytest.mark.parametrize("name", ["special", "link"])
+@pytest.mark.posix
 def test_only_a_regular_file_is_replaced(tmp_path, make, name):
-    make(tmp_path / "special")
+    getattr(os, make)(tmp_path / "special")
     (tmp_path / "link").symlink_to("special")
     before = (tmp_path / "special").stat().st_mode
     with pytest.raises(OSError, match=f"folder, pipe or device .* regular file.*{name}"):
@@ -25,6 +26,7 @@ def test_only_a_regular_file_is_replaced(tmp_path, make, name):
 
 @pytest.mark.parametrize("name", ["buffer.ckpt", "buffer.h5"])
 @pytest.mark.parametrize("mode", [0o600, 0o664, 0o440])
+@pytest.mark.posix
 def test_the_mode_and_owner_are_kept(tmp_path, name, mode):
     path, plain = tmp_path / name, tmp_path / "plain"
     filled(2).save(path)

@@ -1,7 +1,6 @@
 """What frames cost, and that they come back exactly."""
 
 import gc
-import resource
 import warnings
 import weakref
 
@@ -13,6 +12,7 @@ from gymnasium import spaces
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
 from tests.buffers.support import CHOICE, POINT, assert_same, step, traced_memory
+from tests.systems import full_disk
 from vecenv import Batch, Prioritized, RateLimiter, ReplayBuffer
 from vecenv.machine import available_memory
 
@@ -123,31 +123,25 @@ def test_frames_on_disk(tmp_path, compress, ending):
     assert not list(folder.iterdir())
 
 
+@pytest.mark.posix
 def test_a_full_disk_refuses_the_step_and_keeps_the_rest(tmp_path):
     buffer, frame = ReplayBuffer(9, IMAGE, CHOICE, directory=tmp_path), np.ones((1, 1000, 1000), np.uint8)
-    writer, limits = buffer.writer(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    writer = buffer.writer()
     writer.start(frame)
     writer.append([0], [0], 2 * frame, NO, NO)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (2_500_000, limits[1]))
-    try:
-        with pytest.raises(OSError, match="cannot store a frame"):
-            writer.append([0], [0], 3 * frame, NO, NO)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with full_disk(2_500_000), pytest.raises(OSError, match="cannot store a frame"):
+        writer.append([0], [0], 3 * frame, NO, NO)
     writer.append([0], [0], 3 * frame, NO, NO)
     assert_same(buffer.get([0, 1], n_step=2).next_obs, np.concatenate([3 * frame, 3 * frame]))
 
 
+@pytest.mark.posix
 def test_the_part_of_an_extend_that_fits_the_disk_has_its_priorities_and_is_counted(tmp_path):
     options = {"sampler": Prioritized(), "limiter": RateLimiter(1), "directory": tmp_path}
     buffer, frames = ReplayBuffer(9, IMAGE, CHOICE, **options), np.ones((21, 1000, 1000), np.uint8)
-    limits, zeros = resource.getrlimit(resource.RLIMIT_FSIZE), np.zeros(20, int)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (10_500_000, limits[1]))
-    try:
-        with pytest.raises(OSError, match="cannot store a frame"):
-            buffer.extend(Batch(frames[:-1], zeros, zeros, frames[1:], zeros, zeros), np.arange(20))
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    zeros = np.zeros(20, int)
+    with full_disk(10_500_000), pytest.raises(OSError, match="cannot store a frame"):
+        buffer.extend(Batch(frames[:-1], zeros, zeros, frames[1:], zeros, zeros), np.arange(20))
     state = buffer.state_dict()
     assert state["arrays"]["rows/priority"].tolist() == list(range(9))
     assert state["header"]["state"]["limiter"]["inserts"] == 9

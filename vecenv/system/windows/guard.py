@@ -51,9 +51,8 @@ class Guard:
         kernel.set_job_information(job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits))
         with contextlib.ExitStack() as stack:
             try:
-                stack.callback(
-                    kernel.close_handle, process := kernel.open_process(_SET_QUOTA_AND_TERMINATE, False, pid)
-                )
+                process = kernel.open_process(_SET_QUOTA_AND_TERMINATE, False, pid)
+                stack.callback(kernel.close_handle, process)
                 kernel.assign_to_job(job, process)
             except OSError:
                 if psutil.pid_exists(pid):  # or else it has died, which its channel tells
