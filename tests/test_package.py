@@ -55,6 +55,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
         ("examples/collect_into_buffer.py", "20000 steps saved and loaded"),
         ("examples/benchmark_large_images.py", "ShmemVectorEnv"),
         ("scripts/soak.py --steps 6000 --kills 3 --interrupts 2 --stops 1", "wrong rows: 0; processes left: 0"),
+        ("scripts/soak.py --actors --steps 900 --kills 3 --interrupts 3 --stops 0", "wrong rows: 0; processes left: 0"),
     ],
 )
 @pytest.mark.slow
