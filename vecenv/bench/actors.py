@@ -24,6 +24,7 @@ from vecenv.buffers import ReplayBuffer
 NAMES = ("cartpole64", "cheetah16", "pong16", "camera8")
 _OURS, _LOOP = "vecenv Actors", contenders.GYMNASIUM[0]
 _LEAN_LOOP = dataclasses.replace(_LOOP, name=f"{_LOOP.name}, 1 thread", role="tuned", threads=1)
+_BACKGROUND = f"{_OURS}, in the background"
 _WEIGHTS = (10, 250_000)  # arrays, and float32 in each: 10 MB
 
 
@@ -31,7 +32,8 @@ def run(plan: Plan, names: Sequence[str] = NAMES) -> dict[str, Any]:
     arguments.require("torch", "torch", "vecenv bench --actors")
     (condition,) = plan.conditions
     acting = dataclasses.replace(plan, conditions=(dataclasses.replace(condition, policy=True),))
-    field = [Contender(_OURS, "ours", _collecting), dataclasses.replace(contenders.LIMIT, threads=1), _LOOP, _LEAN_LOOP]
+    ours = [Contender(name, "ours", functools.partial(_collecting, name != _OURS)) for name in (_OURS, _BACKGROUND)]
+    field = [*ours, dataclasses.replace(contenders.LIMIT, threads=1), _LOOP, _LEAN_LOOP]
     skipped: dict[str, str] = {}
     results = {name: race.race(name, task, field, acting) for name, task in standard.tasks(names, skipped).items()}
     sender = Contender(_OURS, "ours", _sending)
@@ -45,17 +47,23 @@ def _policy_of(task: Task, actor: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _collecting(task: Task) -> Iterator[Turn]:
+def _collecting(background: bool, task: Task) -> Iterator[Turn]:
     buffer = ReplayBuffer(task.buffer_steps, task.observation_space, task.action_space)
     with vecenv.Actors(task.find_factory(), task.num_envs, functools.partial(_policy_of, task), buffer, seed=0) as team:
         collect = task.collecting(lambda steps: team.collect(steps=steps).steps)
+        team.collect(steps=min(2 * task.buffer_steps, 100 * task.num_envs))  # large frames wrap around
         children = psutil.Process().children(recursive=True)
 
         def cpu_seconds() -> np.ndarray:
             return np.array([time.process_time(), sum(sum(child.cpu_times()[:2]) for child in children)])
 
+        def run_for(seconds: float) -> float:
+            with team.running():
+                time.sleep(seconds)
+            return team.poll().steps_per_second
+
         def turn(seconds: float) -> dict[str, float]:
-            before, rate = cpu_seconds(), collect(seconds)
+            before, rate = cpu_seconds(), (run_for if background else collect)(seconds)
             parent, theirs = cpu_seconds() - before
             # The system counts other processes' time in hundredths of a second.
             return {"steps_per_second": rate, "parent_share": parent / max(theirs, 0.01)}
@@ -101,14 +109,17 @@ def _sending(task: Task) -> Iterator[Turn]:
 
 
 def render(result: dict[str, Any]) -> str:
-    titles = ["steps a second", "of the limit", "times `SyncVectorEnv`", "times `SyncVectorEnv` at 1 thread"]
-    columns = [["actors into a buffer (90% interval)", *titles, "the parent's CPU time, as a share of the actors'"]]
+    others = {"of the limit": "limit", "times `SyncVectorEnv`": _LOOP.name, "the same at 1 thread": _LEAN_LOOP.name}
+    titles = ["steps a second", *others, "the parent's CPU time, of the actors'"]
+    ways = {_OURS: "`collect`", _BACKGROUND: "background"}
+    columns = [["actors (90% interval)", *(f"{way}: {title}" for way in ways.values() for title in titles)]]
     remarks = [f"{name}: skipped. {why}" for name, why in result["skipped"].items()]
     for name, one in result["workloads"].items():
-        ours, column = race.row_of(one, _OURS), []
-        for other, form in (("limit", ".0%"), (_LOOP.name, ".2f"), (_LEAN_LOOP.name, ".2f")):
-            column.append(race.ratio(ours, row, form) if (row := race.row_of(one, other)) else "")
-        columns.append([name, f"{ours['steps_per_second']:,.0f}", *column, f"{ours['parent_share']:.1%}"])
+        columns.append([name])
+        for ours in (race.row_of(one, way) for way in ways):
+            rows = [(race.row_of(one, other), ".0%" if other == "limit" else ".2f") for other in others.values()]
+            ratios = [race.ratio(ours, row, form) if row else "" for row, form in rows]
+            columns[-1] += [f"{ours['steps_per_second']:,.0f}", *ratios, f"{ours['parent_share']:.1%}"]
         remarks += [f"{name}:{line[1:]}" for line in race.remarks(one)]
     weights = "set_weights of {0:g} MB takes {set_weights_ms:.2f} ms, {copies:.2f} times one copy ({copy_ms:.2f} ms)"
     last = weights.format(result["weights"]["bytes"] / 1e6, **result["weights"])

@@ -19,6 +19,8 @@ from vecenv.buffers.ring import sharing
 from vecenv.buffers.ring.store import Leaving
 
 _CHUNK_ROWS, _CHUNK_BYTES = 8192, 16 << 20
+# Frames that are written in place do not travel, so their chunks can be larger: each, and all the writers' together.
+_PLACED_BYTES, _ALL_PLACED_BYTES = 64 << 20, 512 << 20
 _PACED_SECONDS = 0.05  # of `max_adds_per_second`, in one chunk
 
 
@@ -61,9 +63,10 @@ class Destination:
     def chunk_rows(self, writers: int) -> int:
         """The most rows that one chunk should have."""
         config, limiter = self.config, self.config.limiter
-        rows = [_CHUNK_ROWS, _CHUNK_BYTES // max(config.step_bytes, 1)]
+        size = max(_CHUNK_BYTES, min(_PLACED_BYTES, _ALL_PLACED_BYTES // writers) * bool(self.plan.handles))
+        rows = [_CHUNK_ROWS, size // max(config.step_bytes, 1)]
         if config.step_bytes >= sharing.SMALLEST_SHARED and not self._core.grows:
-            rows.append(config.capacity // (8 * writers))  # frames on their way enlarge the pool, which never shrinks
+            rows.append(config.capacity // (4 * writers))  # frames on their way enlarge the pool, which never shrinks
         if limiter is not None and limiter.samples_per_insert:
             slack = limiter.tolerance / limiter.samples_per_insert if limiter.tolerance else limiter.min_size / 10
             rows.append(int(min(slack / (2 * writers), _CHUNK_ROWS)))

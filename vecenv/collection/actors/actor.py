@@ -131,7 +131,7 @@ class Actor:
         try:
             packed = pack_for_parent(harvest or self._harvest())
         except Exception as error:
-            problem = f"the policy's extras cannot be pickled between processes ({error!r})"
+            problem = f"the policy's extras or the envs' infos cannot be pickled between processes ({error!r})"
             return Reply(failures=(Failure.named(problem, [*self.ids], "policy", error),))
         stepped = [*self.ids] if env.rounds > rounds else [*env.stepped]
         failures, env.failures, env.stepped = tuple(env.failures), [], set()

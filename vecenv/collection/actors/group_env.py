@@ -57,8 +57,11 @@ class GroupEnv:
         return self._observations(SPARE), self._info(reply.values, "reset")
 
     def step(self, actions: Any) -> tuple[Any, ...]:
-        block, ids = self._block, self._group.ids
-        parts = inputs.action_parts(inputs.check_actions(self._actions, actions, ids), slice(None), False, pack_copy)
+        block, ids, layout = self._block, self._group.ids, self._actions
+        # The driver has checked their shapes.
+        plain = type(actions) is np.ndarray and actions.dtype in inputs.SHAREABLE
+        columns = [actions] if plain else inputs.check_actions(layout, actions, ids)
+        parts = inputs.action_parts(columns, slice(None), False, pack_copy)
         slot = block.free_slot()
         reply = self._group.handle(Request(Verb.STEP, parts, None, slot))
         reward, terminated, truncated = block.reward.copy(), block.terminated.copy(), block.truncated.copy()
