@@ -15,8 +15,9 @@ from vecenv.workers.base import Backend, Report, Worker
 from vecenv.workers.local import LocalWorker
 from vecenv.workers.options import Options
 from vecenv.workers.process.chooser import Chooser
+from vecenv.workers.process.placement import LOOK_EVERY
 from vecenv.workers.process.processes import ProcessSet
-from vecenv.workers.process.tactics import SLEEP, Repertoire
+from vecenv.workers.process.tactics import SLEEP, Repertoire, Tactic
 from vecenv.workers.protocol import Request
 from vecenv.workers.results import BlockPlan, ResultBlock
 from vecenv.workers.shipping import ship
@@ -36,8 +37,10 @@ class ProcessBackend(Backend):
         self._processes = ProcessSet(options)
         self._local: LocalWorker | None = None
         self._block_fd = -1
+        self._tactic: Tactic | None = None  # the one that is in force
+        self._next_look = 0.0
         self._crowd = Crowd()
-        self._frees: Any = None  # the threads that the tactic keeps off the cores
+        self._frees: Any = None  # the threads that the tactic keeps off the cores during a wait
 
     def start(self) -> None:
         if self.shares_memory:
@@ -54,7 +57,7 @@ class ProcessBackend(Backend):
             sources = ship(self.factories, slices)
         self._processes.start(slices, sources, self._block_fd)
         repertoire = Repertoire(len(slices), bool(self._processes.homes), len(system.allowed_cores()) > 1)
-        self._chooser = Chooser(SLEEP, repertoire.offers)
+        self._chooser = Chooser(SLEEP, repertoire.offers if slices else lambda step: ())
         self.workers = [self._local, *self._processes.workers] if self._local else self._processes.workers
 
     def allocate(self, plan: BlockPlan) -> ResultBlock:
@@ -76,14 +79,16 @@ class ProcessBackend(Backend):
             super().attach(worker, block)
 
     def before_step(self, count: int) -> None:
-        if (processes := self._processes).workers:
-            tactic = self._chooser.choose(perf_counter(), processes.waiter.returned, count)
+        processes, now = self._processes, perf_counter()
+        tactic = self._chooser.choose(now, processes.waiter.returned, count)
+        if tactic is not self._tactic or now > self._next_look:
+            self._tactic = None
             processes.steer(tactic)
             self._crowd.keep() if tactic.crowd else self._crowd.dismiss()
-            self._frees = tactic.frees
-            if self._local and self._frees:
-                self._frees.end()  # the caller is about to step envs, and not to wait
-                self._frees = None
+            self._frees = None if self._local else tactic.frees
+            self._tactic, self._next_look = tactic, now + LOOK_EVERY
+        if self._local and tactic.frees:
+            tactic.frees.end()  # the caller is about to step envs, and not to wait
 
     def order(self) -> Sequence[Any]:
         return self.workers if self._local else self._processes.order()

@@ -80,7 +80,7 @@ class Chooser(Generic[_T]):
     def choose(self, now: float, returned: float, work: int = 1) -> _T:
         """The tactic for a step that begins `now`, of `work` envs. The runner last stopped waiting at `returned`."""
         seconds, away, done = now - self._began, now - returned, self._work
-        paused = min(away, seconds) > _PAUSE + _STEPS * self._away
+        paused = seconds > _PAUSE and min(away, seconds) > _PAUSE + _STEPS * self._away
         self._began, self._away, self._work = now, away, work
         if paused or self._settling:
             if not paused:

@@ -13,6 +13,8 @@ from vecenv.workers.process.waiting import Waiter
 
 # Seconds for which a worker sleeps on its own core. A runner that is idle for longer has no worker confined.
 _CONFINED = 0.05
+# Seconds between looks at which core a thread is on. A look on every cheap step would show in its cost.
+LOOK_EVERY = 1e-3
 
 
 def home_cores(workers: int) -> list[int] | None:
@@ -31,12 +33,15 @@ class Seat:
 
     def __init__(self, orders: memoryview, waiter: Waiter) -> None:
         self._orders, self._waiter, self._core = orders, waiter, system.core_finder()
+        self._told, self._next_look = 0, 0.0
 
     def wait(self) -> None:
         orders, waiter = self._orders, self._waiter
-        waiter.spins = spins = bool(orders[SPINS])
+        waiter.spins = spins = orders[SPINS] != 0
         # The scheduler picks a sleeper's core as it wakes it, and a move afterwards would come too late.
         if spins or not orders[CORE] or not system.on_core(orders[CORE] - 1, waiter.wait, _CONFINED):
             waiter.wait_for_all(None)
-        if (core := orders[CORE] - 1) >= 0 and core != self._core():
-            system.move_to_core(core)
+        if (told := orders[CORE]) != self._told or waiter.returned > self._next_look:
+            self._told, self._next_look = told, waiter.returned + LOOK_EVERY
+            if told and told - 1 != self._core():
+                system.move_to_core(told - 1)

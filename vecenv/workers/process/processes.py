@@ -144,7 +144,7 @@ class ProcessSet:
         worker.post(Request(Verb.SETUP, setup))
 
     def steer(self, tactic: Tactic) -> None:
-        """Have everyone wait in this way from now on. Call it before each step, since the caller's core may change."""
+        """Have everyone wait in this way from now on. Call it again and again, since the caller's core may change."""
         if (steered := (tactic, self._core())) == self._steered:
             return
         self._steered, core = None, steered[1]

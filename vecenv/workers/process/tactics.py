@@ -15,7 +15,7 @@ from vecenv.system.thread_pools import OpenBLAS, OpenMP
 
 # Workers are gathered on one core only where a step that they took in turn would be shorter than this, in seconds.
 _SHORT_STEP = 0.02
-# The caller's other threads count as spinning from this share of one core.
+# The caller's other threads count as spinning from this share of its own CPU time, which no pause dilutes.
 _SPINNING = 0.05
 
 
@@ -47,11 +47,11 @@ class Repertoire:
         self._workers, self._homes, self._movable = workers, homes, movable
         self._openmp, self._openblas = OpenMP(), OpenBLAS()
         self._park, self._end = (Tactic(True, Place.OWN, pool) for pool in (self._openmp, self._openblas))
-        self._looked = (time.perf_counter(), _others_seconds())
+        self._looked = _cpu_seconds()
 
     def offers(self, step: float) -> Iterator[Tactic]:
         """Those that could win now, where a step takes this many seconds."""
-        (then, before), self._looked = self._looked, (time.perf_counter(), _others_seconds())
+        (then, before), self._looked = self._looked, _cpu_seconds()
         spinning = self._looked[1] - before > _SPINNING * (self._looked[0] - then)
         if spinning and self._openmp.active():
             yield from (ALL_SLEEP, self._park)
@@ -68,6 +68,7 @@ class Repertoire:
             yield SPIN
 
 
-def _others_seconds() -> float:
-    """The CPU time of this process's other threads."""
-    return time.process_time() - time.thread_time()
+def _cpu_seconds() -> tuple[float, float]:
+    """Of this thread, and of the process's others."""
+    own = time.thread_time()
+    return own, time.process_time() - own
