@@ -7,7 +7,7 @@ import pytest
 
 import vecenv
 from tests.support import alive, eventually
-from vecenv.bench import charts, groups, startup
+from vecenv.bench import charts, groups, startup, teams
 from vecenv.bench.measure import Plan
 
 
@@ -46,3 +46,11 @@ def test_groups_are_compared_with_lockstep_under_a_policy_that_sleeps():
     most = 64 / (result["wait_ms"] / 1000)
     assert 0 < rows["lockstep"] < most and 0 < rows["groups=2"] < most / 2
     assert f"| {rows['groups=2'] / rows['lockstep']:.2f} (" in groups.render(result)
+
+
+def test_a_team_is_compared_with_supersuit():
+    pytest.importorskip("supersuit")
+    result = teams.run(Plan(0.01, 2), num_envs=2)
+    ours, theirs, *_ = result["runners"]
+    assert not result["skipped"] and theirs["name"] == "SuperSuit num_cpus=0"
+    assert f"| {ours['steps_per_second'] / theirs['steps_per_second']:.2f} (" in teams.render(result)

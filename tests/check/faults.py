@@ -12,6 +12,23 @@ from gymnasium import spaces
 from tests.envs import strike
 
 
+class Vectors(gym.Env):
+    """It reuses its observation's array, which a runner copes with. `second` is its reward's second value."""
+
+    observation_space, action_space = spaces.Box(0, 1, (1,)), spaces.Discrete(2)
+    reward_space = spaces.Box(0, 1, (2,))
+
+    def __init__(self, second=(0.0,)):
+        self.obs, self.reward = np.zeros(1, np.float32), np.array([1, *second], float)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, self.reward, False, False, {}
+
+
 class Flawed(gym.Env):
     """Sound, but for `flaw`, which mostly shows only from its 30th step on."""
 

@@ -117,3 +117,32 @@ def test_warnings_fail_only_under_strict(flaw, flags, status, name, message, cap
 def test_mistakes_on_the_command_line(command, message, capfd):
     assert main(["check", *command]) == 2
     assert message in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("second", "faults"), [([0], []), (["nan"], [r"the reward is NaN at index \[1\]"]), ([], [r"reward is array"])]
+)
+def test_vector_rewards_and_a_reused_array(second, faults, check):
+    status, result = check(f"{FAULTS}:Vectors", second=second)
+    problems = [
+        [one["problem"] for one in result["findings"] if one["severity"] == kind] for kind in ("fault", "warning")
+    ]
+    assert status == len(faults) == len(problems[0][:1]) and all(map(re.search, faults, problems[0]))
+    assert all("share an object" in problem for problem in problems[1])
+
+
+def test_mo_gymnasium_has_no_fault(check):
+    pytest.importorskip("mo_gymnasium")
+    status, result = check("mo_gymnasium:deep-sea-treasure-v0")
+    assert status == 0 and not any("reward" in finding["problem"] for finding in result["findings"])
+
+
+def test_another_librarys_env_gets_the_line_to_write_and_no_empty_traceback(check):
+    pytest.importorskip("pettingzoo")
+    status, result = check("tests.integrations.teams:Skirmish")
+    (finding,) = result["findings"]
+    assert status == 1 and "`Team(env)`" in finding["problem"] and "Traceback" not in finding["problem"]
+
+
+def test_an_unknown_id_is_told_of_modules(capfd):
+    assert main(["check", "Unknown-v0"]) == 2 and "'package:Unknown-v0'" in capfd.readouterr().err

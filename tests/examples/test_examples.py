@@ -33,6 +33,13 @@ def test_bit_flipping_is_solved_only_with_hindsight(flag, least, most, tmp_path)
     assert least <= float(solved) <= most
 
 
+def test_a_team_learns_to_cooperate(tmp_path):
+    """In these steps it reaches about 9 of 10, and random actions score 3."""
+    out = run(tmp_path, "ppo_team", "--steps", 32_000)
+    learned, at_random = map(float, re.search(r"mean return (\S+) .* at random (\S+)", out).groups())
+    assert learned > 7.2 and 2.5 < at_random < 3.5
+
+
 def test_the_atari_recipe_resumes_and_reports_true_scores(tmp_path):
     flags = ("--num-envs", 1, "--warm-up", 960, "--capacity", 2000)
     first = run(tmp_path, "atari_recipe", "--steps", 1000, *flags)

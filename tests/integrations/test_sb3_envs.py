@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack, VecNorm
 
 from tests.envs import Counter, one_faulty
 from tests.integrations.envs import Tagged, tagged
+from tests.runner.test_rewards import Vectored
 from tests.support import assert_same
 from vecenv.integrations.sb3 import VecEnv
 
@@ -157,3 +158,8 @@ def test_training_ends_with_the_same_weights_and_logs(algorithm, env, settings, 
         return after.numpy(), episodes, scores, logged
 
     assert_same(trained(VecEnv, tmp_path / "ours", **options), trained(DummyVecEnv, tmp_path / "theirs"))
+
+
+def test_vector_rewards_are_refused():
+    with pytest.raises(TypeError, match=r"one number.*reward_space has shape \(2, 3\).*LinearReward"):
+        VecEnv([lambda: Vectored(0)], backend="dummy")

@@ -10,6 +10,7 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
 from tests.envs import Sampler
 from tests.integrations.envs import Gated, Tagged, plain, tagged
+from tests.runner.test_rewards import Vectored
 from tests.support import assert_same
 
 pytest.importorskip("tianshou", reason="Tianshou needs Python 3.11")
@@ -134,3 +135,12 @@ def test_dict_actions_as_a_batch_or_as_dicts():
 def test_bad_arguments(factories, options, error, message):
     with pytest.raises(error, match=message):
         VectorEnv(factories, backend="dummy", **options)
+
+
+def test_vector_rewards_reach_tianshous_buffer():
+    envs, buffer = VectorEnv([partial(Vectored, i) for i in range(2)], backend="dummy"), VectorReplayBuffer(20, 2)
+    collector = Collector(ByStep(), envs, buffer)
+    collector.reset()
+    collector.collect(n_step=8, random=True)
+    rows = buffer.sample(0)[0]
+    assert rows.rew.shape == (8, 2, 3) and (rows.rew[:, 0] == rows.obs_next).all()

@@ -24,12 +24,16 @@ from vecenv import infos
 from vecenv.errors import EnvError
 from vecenv.layout import Layout, Leaf, Misfit
 from vecenv.packing import pack_for_parent, unpack
+from vecenv.workers import foreign, rewards
 from vecenv.workers.shipping import ship
 
 # Below this many seconds a step, infos cost too little to be worth a change, however cheap the env.
 _NEGLIGIBLE = 100e-6
 # What Gymnasium's checker says of nearly every env, and nobody can act on.
 _NOISE = re.compile("different from the unwrapped version|value is -?infinity")
+# What it raises of an env that a runner copes with, since the runner copies each result at once.
+_HARMLESS = re.compile("share an object")
+_ONE_NUMBER = "Return one number, or give the env a `reward_space`: a Box of the reward's shape"
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,10 @@ class Audit(gym.Env[Any, Any]):
         warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # `conform` reports these
         env = find_factory()()
         if not isinstance(env, gym.Env):
-            raise TypeError(f"the factory must return a gymnasium.Env, got {env!r}")
+            raise foreign.refusal(env)
         self._env = env
+        space, sure = rewards.declared(env)
+        self._reward_shape = space.shape if sure else None  # else, as in a runner, a step shows it
         self._observations, self._actions = Layout(env.observation_space), env.action_space
         for what, space in (("observation", env.observation_space), ("action", env.action_space)):
             self._examine_space(what, space)
@@ -122,9 +128,12 @@ class Audit(gym.Env[Any, Any]):
                 # Those two would open windows, and rebuild the env from a spec that may lack the user's wrappers.
                 check_env(self._env, skip_render_check=True, skip_close_check=True)
             except Exception as error:
-                self._note("gymnasium", "", "fault", f"Gymnasium's checker says: {_text(error)}", advice)
+                severity = "warning" if _HARMLESS.search(str(error)) else "fault"
+                self._note("gymnasium", "", severity, f"Gymnasium's checker says: {_text(error)}", advice)
         for one in caught:
-            if "WARN: " in str(one.message) and not _NOISE.search(text := _text(one.message)):
+            text = _text(one.message)
+            of_vectors = "The reward returned by" in text and rewards.declared(self._env)[0].shape
+            if "WARN: " in str(one.message) and not _NOISE.search(text) and not of_vectors:
                 self._note("gymnasium", text, "warning", f"Gymnasium's checker says: {text}", advice)
         return self._notes
 
@@ -205,13 +214,18 @@ class Audit(gym.Env[Any, Any]):
         return [value for _, value in values]
 
     def _examine_reward(self, reward: Any, when: str) -> Any:
-        array = np.asarray(reward)
-        if array.size != 1 or array.dtype.kind not in "biuf":
-            self._note("reward", "", "fault", f"{when}, the reward is {reward!r:.80}", "Return one number")
+        try:
+            if self._reward_shape is None:
+                self._reward_shape = np.shape(reward)
+            array = rewards.conformed(reward, self._reward_shape).copy()
+        except (Misfit, ValueError):
+            shape = self._reward_shape
+            advice = f"Return an array of shape {shape}, as reward_space says" if shape else _ONE_NUMBER
+            self._note("reward", "", "fault", f"{when}, the reward is {reward!r:.80}", advice)
             return None
         if not np.isfinite(array).all():
             advice = "Return a finite number: one such reward ruins every weight of a network"
-            self._note("nan", "reward", "fault", f"{when}, the reward is {_number(array.item())}", advice)
+            self._note("nan", "reward", "fault", f"{when}, the reward is {_first(array, ~np.isfinite(array))}", advice)
         return array
 
     def _examine_info(self, info: Any, when: str) -> float:

@@ -194,6 +194,8 @@ class _Trial:
             return Finding("crash", "fault", f"a crash {when}: {detail}", advice)
         trace = _without_our_frames(str(error.__cause__ or "").partition("\n")[2])
         advice = "Fix the error shown above. To debug it, make the env with backend='dummy'"
+        if 'File "' not in trace:  # we raised it, about what the env is or returns
+            trace, advice = "", "Change the env or its factory as this says"
         return Finding("exception", "fault", f"{type(error).__name__} {when}: {error}\n{trace}".rstrip(), advice)
 
 

@@ -40,6 +40,7 @@ _SUITES = {
     "startup": _Suite("measure the start-up time and memory of 64 envs", "timeout", timeout=600.0),
     "groups": _Suite("measure a collector in two groups beside one in lockstep", "busy warm_up timeout", seconds=0.4),
     "actors": _Suite("measure actors that collect with a policy into a buffer", "busy warm_up timeout", seconds=0.5),
+    "teams": _Suite("measure a PettingZoo env beside SuperSuit", "busy warm_up timeout", seconds=0.4),
     "charts": _Suite("draw throughput against size and against step cost", "warm_up timeout"),
 }
 _OF_AN_ENV = _Suite("", "policy policy_ms threads busy only warm_up timeout")

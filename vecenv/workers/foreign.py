@@ -6,6 +6,10 @@ import inspect
 from typing import Any
 
 _TEAM = "with `from vecenv.integrations.pettingzoo import Team`"
+AEC = (
+    "a PettingZoo AEC env, whose agents take turns. Write `Team(module.parallel_env())`, or for a turn-based game "
+    "`Team(pettingzoo.utils.conversions.turn_based_aec_to_parallel(env))`"
+)
 
 
 def _is_a(env: Any, library: str, name: str) -> bool:
@@ -26,14 +30,13 @@ def refusal(env: Any) -> TypeError:
     if wrapper := old_gym_wrapper(env):
         what = f"an env of OpenAI's old `gym`. Install Shimmy, and return `shimmy.{wrapper}(env=env)`"
     elif _is_a(env, "dm_env", "Environment"):
-        what = "a `dm_env` environment. Install Shimmy, and return `shimmy.DmControlCompatibilityV0(env)`"
+        what = (
+            "a `dm_env` environment. Install Shimmy, and return `shimmy.DmControlCompatibilityV0(env)` for dm_control's"
+        )
     elif _is_a(env, "pettingzoo", "ParallelEnv"):
         what = f"a PettingZoo parallel env. Return `Team(env)`, {_TEAM}"
     elif _is_a(env, "pettingzoo", "AECEnv"):
-        what = (
-            "a PettingZoo AEC env, whose agents take turns. Return `Team(module.parallel_env())`, or for a "
-            f"turn-based game `Team(pettingzoo.utils.conversions.turn_based_aec_to_parallel(env))`, {_TEAM}"
-        )
+        what = f"{AEC}, {_TEAM}"
     else:
         return TypeError(f"the factory must return a gymnasium.Env, got {env!r}")
     return TypeError(f"the factory must return a gymnasium.Env, but its {type(env).__name__} is {what}")
