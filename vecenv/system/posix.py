@@ -21,7 +21,8 @@ from vecenv.system.features import LINUX
 
 # Memory and files
 
-_MFD_CLOEXEC = 1
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC, _MADV_POPULATE_WRITE = 1, 23
 
 
 def private_pages(size: int) -> mmap.mmap:
@@ -43,6 +44,17 @@ def grow_pages(pages: mmap.mmap, size: int) -> bool:
     except (BufferError, OSError):  # a view of them is alive
         return False
     return True
+
+
+def populate(array: Any) -> None:
+    """Map a contiguous array's pages for writing in one call, and not by a fault for each. It changes no value.
+
+    Only Linux does so, from 5.14 on.
+    """
+    if LINUX:
+        start = array.ctypes.data - array.ctypes.data % mmap.PAGESIZE
+        size = array.ctypes.data + array.nbytes - start
+        _LIBC.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), _MADV_POPULATE_WRITE)
 
 
 def copy_access(old: os.stat_result, fd: int) -> None:
@@ -76,7 +88,7 @@ def replace_file(new: str, old: str) -> None:
 def anonymous_file() -> int:
     """An empty file that goes away with its last descriptor. On Linux it is memory, whatever the size of /dev/shm."""
     # libc's, since a Python that was built for an older one, as conda-forge's is, lacks os.memfd_create.
-    if LINUX and (create := getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)):
+    if LINUX and (create := getattr(_LIBC, "memfd_create", None)):
         if (fd := create(b"vecenv", _MFD_CLOEXEC)) < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return _past_stdio(fd)

@@ -32,6 +32,10 @@ def grow_pages(pages: mmap.mmap, size: int) -> bool:
     return False
 
 
+def populate(array: Any) -> None:
+    """Pages are mapped as they are touched."""
+
+
 def copy_access(old: os.stat_result, fd: int) -> None:
     """A new file takes its folder's permissions."""
 
