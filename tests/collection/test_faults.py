@@ -151,3 +151,41 @@ def test_a_limiter_behind_on_evict_neither_doubles_nor_loses_a_step(way):
     for env, length in enumerate(LENGTHS):
         own = obs[obs[:, 0] == env]
         assert len(other) > 12 and (own[:, 1] * length + own[:, 2] == np.arange(len(own))).all()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_runtime_error_in_on_evict_is_raised_also_where_an_episode_ends(way):
+    failures, evicted = [RuntimeError("CUDA out of memory")], []
+
+    def on_evict(batch):
+        if failures:
+            raise failures.pop()
+        evicted.extend(batch.id)
+
+    collector = collector_of(SAME, way, 4, lengths=[1, 1], on_evict=on_evict)
+    with pytest.raises(RuntimeError, match="CUDA"):
+        collector.collect(steps=20)
+    collector.collect(steps=4)
+    assert evicted == list(range(collector.buffer.ids()[0]))
+
+
+@pytest.mark.parametrize("then", ["episodes", "start"])
+def test_episodes_from_before_a_refusal_are_polled_if_no_collect_goes_on_with_them(then):
+    collector = refused(WAYS[0], lengths=[1, 1])
+    stored = len(collector.buffer)
+    collector.buffer.sample(4)
+    collector.buffer = None
+    if then == "start":
+        collector.start()
+        collector.stop()
+        assert not collector.collect(steps=1).episode_lengths[2:].size
+    else:
+        assert len(collector.collect(episodes=2).episode_lengths) == 2
+    assert len(collector.poll().episode_lengths) > stored > 0
+
+
+def test_options_that_are_no_dict_are_the_runners_to_judge():
+    collector = collector_of()
+    with pytest.raises(TypeError, match="options must be None or a dict, got 3"):
+        collector.reset(options=3)
+    assert collector.collect(steps=4).steps >= 4

@@ -12,6 +12,10 @@ from vecenv.buffers.ring.store import Leaving
 from vecenv.errors import name_envs
 
 
+class NotStarted(RuntimeError):
+    """An `append` for an env with no open segment. It has stored nothing."""
+
+
 class Writer:
     """Streams of steps into a buffer, one for each env id, apart from every other writer's. Get one from `writer()`.
 
@@ -97,7 +101,7 @@ class Writer:
         if not self._streams.open.issuperset(listed):
             self._core.require_open()
             idle = [env_id for env_id in listed if env_id not in self._streams.open]
-            raise RuntimeError(
+            raise NotStarted(
                 f"append has no observation to go on from for {name_envs(idle)}: call writer.start(obs, env_ids=...) "
                 "at first, after an episode ends, and after a cut or load_state_dict"
             )

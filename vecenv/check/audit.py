@@ -244,12 +244,12 @@ class Audit(gym.Env[Any, Any]):
     def _require_pickle(self, check: str, name: str, value: Any, advice: str) -> int:
         """Returns the pickle's size, or 0 where there is none."""
         try:
-            unpack(sealed := pack_for_parent(value))
+            unpack(packed := pack_for_parent(value))
         except Exception as error:
             problem = f"{name} cannot be pickled, so it cannot leave a worker ({_text(error)})"
             self._note(check, f"pickle {name}", "fault", problem, advice)
             return 0
-        return len(sealed)
+        return len(packed)
 
 
 def _unreachable(cause: BaseException | None) -> Finding:

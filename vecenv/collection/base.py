@@ -47,9 +47,8 @@ class Collecting:
         steps = None if steps is None else arguments.integer("steps", steps)
         episodes = None if episodes is None else arguments.integer("episodes", episodes)
         self._require_stopped("collect")
-        totals, carried, self._carried = Totals(), self._carried, None
-        if carried and steps:
-            totals.adopt(carried, steps=False)
+        totals = Totals()
+        self._hand_on(totals if steps else self._unpolled)
         try:
             with totals.timing(), totals.progress(progress, steps, episodes):
                 self._source.run(Goal(steps, episodes), totals)
@@ -64,6 +63,7 @@ class Collecting:
     def start(self) -> None:
         """Collect in a background thread, going on from the last call, until `stop`."""
         self._require_stopped("start")
+        self._hand_on(self._unpolled)
         self._background = _Background(self, self._source, self._unpolled)
         self._background.start()
 
@@ -94,6 +94,12 @@ class Collecting:
         if self._background is not None:
             self._background.raise_failure()
         return self._unpolled.take()
+
+    def _hand_on(self, totals: Totals) -> None:
+        """Have `totals` report the episodes of a call that a limiter cut short."""
+        carried, self._carried = self._carried, None
+        if carried:
+            totals.adopt(carried, steps=totals is self._unpolled)
 
     @contextlib.contextmanager
     def _paused(self) -> Iterator[None]:

@@ -88,7 +88,7 @@ class Collector(Collecting):
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         """Start fresh episodes in all envs. The episodes under way stay in the buffer, cut where they are."""
-        if options is not None and "reset_mask" in options:
+        if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
         seed = None if seed is None else arguments.integer("seed", seed, 0)
         with self._paused():

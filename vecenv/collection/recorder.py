@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import infos
+from vecenv.buffers.writer import NotStarted
 from vecenv.collection.policies import Decision
 from vecenv.errors import RateLimited
 from vecenv.layout import Layout
@@ -61,8 +62,8 @@ class Recorder:
             except RateLimited:
                 self._unstored.appendleft(entry)
                 raise
-            except RuntimeError:
-                if self._started().issuperset(ids.tolist()):
+            except NotStarted:
+                if self._started().issuperset(ids.tolist()):  # it is another writer's, behind `on_evict`
                     raise
                 self.cut(ids)  # the step goes the way of the contents that it went on from
 
