@@ -71,8 +71,8 @@ class Audit(gym.Env[Any, Any]):
         if not isinstance(env, gym.Env):
             raise foreign.refusal(env)
         self._env = env
-        space, sure = rewards.declared(env)
-        self._reward_shape = space.shape if sure else None  # else, as in a runner, a step shows it
+        reward_space, sure = rewards.declared(env)
+        self._reward_shape = reward_space.shape if sure else None  # else, as in a runner, a step shows it
         self._observations, self._actions = Layout(env.observation_space), env.action_space
         for what, space in (("observation", env.observation_space), ("action", env.action_space)):
             self._examine_space(what, space)

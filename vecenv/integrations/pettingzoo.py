@@ -162,6 +162,6 @@ def _leaf_with_zero(space: Any) -> spaces.Space[Any]:
         return spaces.Box(np.minimum(space.low, 0), np.maximum(space.high, 0), dtype=space.dtype.type)
     if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) and np.any(space.start):
         stop = np.maximum(space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec), 1)
-        start = np.minimum(space.start, 0)
+        start: Any = np.minimum(space.start, 0)
         return type(space)(stop - start, start=start)
     return space  # type: ignore[no-any-return]
