@@ -25,6 +25,7 @@ def test_the_runner_outlives_each_mistake(build, backend, restarts):
         (lambda: envs.step(["left", "right"]), vecenv.SpaceMismatch, "expected numbers, found 'left'"),
         (lambda: envs.send(np.array(["0", "1"])), vecenv.SpaceMismatch, "expected numbers"),
         (lambda: envs.step_async(np.array([1, {}])), vecenv.SpaceMismatch, "expected numbers, found {}"),
+        (lambda: envs.step([0, [1, [0]]]), vecenv.SpaceMismatch, "expected shape (), found [1, [0]]"),
         (lambda: envs.step(None), TypeError, "actions must be a batch"),
         (lambda: envs.reset(options=3), TypeError, "options must be None or a dict, got 3"),
         (lambda: envs.reset(options="low"), AttributeError, "options must be None or a dict, got 'low'"),

@@ -52,7 +52,10 @@ def _check(leaf: Leaf, part: Any, rows: int) -> np.ndarray | list[Any]:
 
 
 def _check_item(leaf: Leaf, item: Any, row: int) -> Any:
-    array = np.asarray(item)
+    try:
+        array = np.asarray(item)
+    except ValueError:  # its parts differ in length
+        raise Misfit(leaf.path, f"shape {leaf.shape}", repr(item), row) from None
     if array.dtype.kind not in "biuf" and not all(isinstance(one, numbers.Number | np.bool_) for one in array.flat):
         raise Misfit(leaf.path, "numbers", repr(item), row)
     if array.shape != leaf.shape:

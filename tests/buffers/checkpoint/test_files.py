@@ -41,6 +41,14 @@ def test_the_mode_and_owner_are_kept(tmp_path, name, mode):
     assert len(ReplayBuffer.load(path)) == 3
 
 
+@pytest.mark.posix
+def test_a_folder_that_cannot_be_used_is_reported_by_the_name_given(tmp_path):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(OSError, match="cannot save the buffer") as caught:
+        filled(2).save(tmp_path / "loop" / "replay")
+    assert caught.value.filename == str(tmp_path / "loop" / "replay")
+
+
 @pytest.mark.filterwarnings("ignore:a ReplayBuffer of capacity")
 @pytest.mark.parametrize("compress", [False, True])
 @pytest.mark.parametrize("claim", ["observation_space", "action_space", "bounds"])

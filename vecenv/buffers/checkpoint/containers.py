@@ -73,7 +73,7 @@ def write_file(path: str, header: dict[str, Any], arrays: Iterable[Array]) -> No
                 raise
             raise OSError(error.errno, f"cannot save the buffer: {error.strerror}", path) from error
         finally:
-            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            with contextlib.suppress(OSError):  # what kept it from being made must not replace the error above
                 os.unlink(partial)
 
 
