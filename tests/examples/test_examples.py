@@ -51,3 +51,11 @@ def test_the_atari_recipe_resumes_and_reports_true_scores(tmp_path):
     rewards = buffer.get(buffer.ids()).reward
     assert len(buffer) == 1016 and rewards.max() == 1
     assert float(re.search(r"mean score (\S+)", second)[1]) > rewards.sum()
+
+
+def test_sac_learns_from_actors_in_the_background(tmp_path):
+    """Untrained, it scores about -1200."""
+    command = [sys.executable, ROOT / "examples/sac_actors.py", "--goal", "-600", "--steps", "30000"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"mean return (\S+) after", done.stdout)[1]) >= -600

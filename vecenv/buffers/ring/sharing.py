@@ -28,6 +28,8 @@ from vecenv.machine import available_memory
 
 # A smaller frame costs less to send along with its row than to keep account of.
 SMALLEST_SHARED = 4096
+# Shared memory has no huge pages, so a large frame's first write would fault once for every 4 kB.
+_POPULATED_FROM = 1 << 16
 
 Slots = dict[int, np.ndarray]  # by pool
 _NO_SLOTS = np.empty(0, np.int64)
@@ -193,7 +195,11 @@ class Borrowed(Storage):
         self._account, self._leads = account, leads
         self._file = system.open_shared(handle)
         weakref.finalize(self, os.close, self._file)
+        self._map()
+
+    def _map(self) -> None:
         self._array = _frames(self._file, self.shape, self.dtype)
+        self._written = np.zeros(len(self._array), bool)  # through this mapping
 
     @property
     def nbytes(self) -> int:
@@ -209,8 +215,11 @@ class Borrowed(Storage):
             account.slots[indices], account.free = account.free[: len(indices)], account.free[len(indices) :]
         slots = account.slots[indices].tolist()
         if max(slots, default=0) >= len(self._array):  # the pool has grown
-            self._array = _frames(self._file, self.shape, self.dtype)
+            self._map()
         for slot, frame in zip(slots, frames, strict=True):
+            if self.frame_bytes >= _POPULATED_FROM and not self._written[slot]:
+                self._written[slot] = True
+                system.populate(self._array[slot])
             self._array[slot] = frame
 
     def take(self, indices: np.ndarray) -> np.ndarray:
