@@ -15,6 +15,7 @@ from vecenv.runner import inputs
 from vecenv.runner.dispatcher import Dispatcher, Job, Posts
 from vecenv.runner.inputs import EnvIds
 from vecenv.workers.protocol import Call, Phase, Request, Verb
+from vecenv.workers.resuming.journal import set_attr as set_attr
 
 
 class Calls:
@@ -87,8 +88,13 @@ class Calls:
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, got {name!r}")
         packed = self._pack(f"the arguments of {name}", (function, args))
+        whole = Call(_phase(name), name, packed, {})
+        if function is _assign and self._dispatcher.backend.options.resumable:
+            whole = whole._replace(assign=args[1])
+        elif function is call and self._dispatcher.backend.options.resumable:
+            whole = whole._replace(arguments=self._pack(name, args[1:]))
         return [
-            (worker, Request(Verb.APPLY, Call(_phase(name), name, packed, _among(own, worker.ids)), some))
+            (worker, Request(Verb.APPLY, whole._replace(own=_among(own, worker.ids)), some))
             for worker, some, _ in self._dispatcher.divide(ids)
         ]
 
@@ -132,7 +138,3 @@ def call(env: gym.Env[Any, Any], name: str, args: tuple[Any, ...], kwargs: dict[
 
 def has_attr(env: gym.Env[Any, Any], name: str) -> bool:
     return env.has_wrapper_attr(name)
-
-
-def set_attr(env: gym.Env[Any, Any], value: Any, name: str) -> None:
-    env.set_wrapper_attr(name, value)

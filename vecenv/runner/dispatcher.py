@@ -150,6 +150,10 @@ class Dispatcher:
     def interrupted(self) -> bool:
         return self._busy and not (self.closed or self._failure)
 
+    def unsound(self) -> bool:
+        """Whether it is open, and the envs cannot be asked for anything."""
+        return not self.closed and bool(self._busy or self._failure)
+
     def require_sound(self) -> None:
         """Raise if it is closed or has failed."""
         if self.closed or self._failure:
@@ -370,7 +374,9 @@ class Dispatcher:
                     self._lose(worker, error)
 
     def _digest(self, worker: Worker, job: Job, request: Request, reply: Reply, rows: Any) -> None:
-        values, objects, failures, job.finished = reply
+        values, objects, failures, entries, job.finished = reply
+        if entries and self.log.journal is not None:
+            self.log.journal.follow(entries)
         if values:
             job.values.append((worker.ids.start, values))
         if request.verb is Verb.COLLECT:
@@ -446,13 +452,13 @@ class Dispatcher:
             job.waiting -= 1
         unanswered.clear()
         if error.phase in ("call", "render"):  # it would only kill the next worker too
-            fatal = next(entry for entry in again if entry[1].verb is Verb.APPLY)
-            again.remove(fatal)
-            fatal[0].note_error(culprits[0], error)
+            for fatal in [entry for entry in again if entry[1].verb in (Verb.APPLY, Verb.CAPTURE)][:1]:
+                again.remove(fatal)
+                fatal[0].note_error(culprits[0], error)
         self._replace(worker)
-        self._restart(worker, list(worker.ids), again, culprits)
+        spared = self._restart(worker, list(worker.ids), again, culprits)
         self._unfinished.discard(worker)
-        announce_restart(worker.ids, str(error))
+        announce_restart(worker.ids, str(error), spared)
 
     def _replace(self, worker: Worker) -> None:
         self._unfinished.add(worker)
@@ -464,11 +470,15 @@ class Dispatcher:
             raise
         self.backend.attach(worker, self._block)
 
-    def _restart(self, worker: Worker, ids: list[int], again: list[tuple[Job, Request]], culprits: list[int]) -> None:
-        """Have these envs rebuilt, and ask again for what they still owe."""
-        self.submit(Job(), [(worker, self.log.rebuild_request(ids, self.backend.pack_actions, announce=True))])
+    def _restart(
+        self, worker: Worker, ids: list[int], again: list[tuple[Job, Request]], culprits: list[int]
+    ) -> list[int]:
+        """Have these envs rebuilt, and ask again for what they still owe. Returns those that are played back."""
+        spared = self.log.bystanders(ids, culprits)
+        self.submit(Job(), [(worker, self.log.rebuild_request(ids, self.backend.pack_actions, True, spared))])
         for job, request in again:
-            self.submit(job, [(worker, self.log.repeated(request, culprits))])
+            self.submit(job, [(worker, self.log.repeated(request, culprits, spared))])
+        return spared
 
     def _recover(self) -> None:
         """After an interrupt, bring every worker back to having nothing in hand."""

@@ -12,21 +12,24 @@ from gymnasium.vector import AutoresetMode
 from vecenv import infos
 from vecenv.errors import name_envs
 from vecenv.layout import object_array
-from vecenv.packing import Packed, Packer, snapshot
+from vecenv.packing import Packed, Packer, snapshot, unpack
 from vecenv.workers.options import Options
 from vecenv.workers.protocol import WRITES_ROWS, RebuildSpec, Request, Verb
 from vecenv.workers.results import ResultBlock
+from vecenv.workers.resuming.journal import Journal, copied, set_attr
 
 
 class RestartLog:
     def __init__(self, num_envs: int, options: Options) -> None:
-        n, self._limit = num_envs, options.max_restarts
+        n, self._limit, self._resumable = num_envs, options.max_restarts, options.resumable
         self._same_step = options.autoreset_mode is AutoresetMode.SAME_STEP
         self._attributes: list[dict[str, tuple[Callable[..., Any], Packed]]] = [{} for _ in range(n)]
         self._reset_options: dict[int, Packed | None] = {}
         self._seeds = [np.random.SeedSequence() for _ in range(n)]
         self._observed, self._mid_episode, self._flags = np.zeros(n, bool), np.zeros(n, bool), np.zeros((n, 2), bool)
         self._never_reset = set(range(n))
+        # The workers' journals, as of their last replies.
+        self.journal = Journal(range(n), options.rules.most_steps) if options.resumable and self._limit else None
         self.restarts = 0  # envs rebuilt after a failure
         self._own_failures = np.zeros(n, int)
         self._idle_failures = np.zeros(n, int)  # deaths of its worker that were no env's doing
@@ -86,13 +89,25 @@ class RestartLog:
         counts[ids] += 1
         return bool(counts[ids].max() <= self._limit)
 
-    def rebuild_request(self, ids: list[int], pack: Packer, announce: bool) -> Request:
-        self.restarts += announce * len(ids)
-        return Request(Verb.REBUILD, {i: self._spec(i, pack, announce) for i in ids}, ids)
+    def bystanders(self, ids: Iterable[int], culprits: list[int]) -> list[int]:
+        """Those of a lost worker's envs that can be played back to where they were."""
+        journal = self.journal
+        return [] if journal is None else [i for i in ids if i not in culprits and not journal[i].gap]
 
-    def _spec(self, i: int, pack: Packer, announce: bool) -> RebuildSpec:
-        seed = int(self._seeds[i].spawn(1)[0].generate_state(1)[0] >> 1)
-        spec = RebuildSpec(seed, self._attributes[i], self._reset_options.get(i), announce)
+    def rebuild_request(self, ids: list[int], pack: Packer, announce: bool, spared: Sequence[int] = ()) -> Request:
+        self.restarts += announce * (len(ids) - len(spared))
+        return Request(Verb.REBUILD, {i: self._spec(i, pack, announce, i in spared) for i in ids}, ids)
+
+    def unused_seed(self, i: int, spend: bool = True) -> int:
+        sequence = self._seeds[i] if spend else _sequence(self._seeds[i].state)
+        return int(sequence.spawn(1)[0].generate_state(1)[0] >> 1)
+
+    def _spec(self, i: int, pack: Packer, announce: bool, spared: bool) -> RebuildSpec:
+        spec = RebuildSpec(self.unused_seed(i), self._attributes[i], self._reset_options.get(i), announce)
+        if self.journal is not None:
+            if not spared:
+                self.journal[i].forget("was being restarted")  # now, since the new worker may die before it answers
+            spec = spec._replace(record=copied(self.journal[i]))
         if not self._observed[i]:
             return spec
         last_obs = pack(self._block.plan.observations.unflatten([column[i] for column in self._last_obs]))
@@ -100,14 +115,46 @@ class RestartLog:
         return spec._replace(last_obs=last_obs, flags=(terminated, truncated), mid_episode=bool(self._mid_episode[i]))
 
     @staticmethod
-    def repeated(request: Request, culprits: list[int]) -> Request:
+    def repeated(request: Request, culprits: list[int], spared: Sequence[int] = ()) -> Request:
         """A request as it is made again of envs that have been rebuilt."""
         if request.verb is Verb.RESET:  # the seed that an env was given may be what breaks it
             seeds = {i: None if i in culprits else seed for i, seed in request.payload.seeds.items()}
             return request._replace(payload=request.payload._replace(seeds=seeds))
-        return request._replace(payload=None) if request.verb in WRITES_ROWS else request
+        if request.verb is Verb.RESTORE:
+            marked = {i: one._replace(harmful=True) for i, one in request.payload.items() if i in culprits}
+            return request._replace(payload=request.payload | marked)
+        return request._replace(payload=None) if request.verb in WRITES_ROWS and not spared else request
+
+    # Saving and loading
+
+    def attributes(self, i: int) -> Mapping[str, tuple[Callable[..., Any], Packed]]:
+        return self._attributes[i]
+
+    def reset_options(self, i: int) -> Packed | None:
+        return self._reset_options.get(i)
+
+    def saved(self, i: int) -> dict[str, Any]:
+        options = self._reset_options.get(i)
+        return {"reset_options": None if options is None else unpack(options), "new_seeds": self._seeds[i].state}
+
+    def load(self, i: int, saved: Mapping[str, Any], attributes: Mapping[str, Packed], pack: Packer) -> None:
+        """The env counts as never reset, until `note_seeds` says otherwise."""
+        self._reset_options[i] = None if saved["reset_options"] is None else pack(saved["reset_options"])
+        self._seeds[i] = _sequence(saved["new_seeds"])
+        self._never_reset.add(i)
+        self._observed[i] = self._mid_episode[i] = False
+        if self._resumable:  # the worker then builds the env anew if it has had any
+            self._attributes[i] = {}
+        for name, value in attributes.items():
+            self.note_attribute(i, name, set_attr, value)
 
 
-def announce_restart(ids: Iterable[int], cause: str) -> None:
+def _sequence(state: Any) -> np.random.SeedSequence:
+    return np.random.SeedSequence(**state)
+
+
+def announce_restart(ids: Iterable[int], cause: str, spared: Sequence[int] = ()) -> None:
+    back = f", and playing {name_envs(spared)} back to the same step" if spared else ""
+    text = f"restarting {name_envs(ids)}{back}. Cause: {cause}"
     # With a registry of its own, since Python's would hide every repeat of the same text.
-    warnings.warn_explicit(f"restarting {name_envs(ids)}. Cause: {cause}", RuntimeWarning, "vecenv", 0, __name__, {})
+    warnings.warn_explicit(text, RuntimeWarning, "vecenv", 0, __name__, {})

@@ -13,13 +13,14 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from vecenv import arguments
+from vecenv import arguments, infos
 from vecenv.layout import Layout
 from vecenv.runner import calls
 from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher, Job
 from vecenv.runner.driving import Sender
 from vecenv.runner.inputs import EnvIds, check_factories
 from vecenv.runner.spaces import agree
+from vecenv.runner.states import EnvStates, Restored
 from vecenv.runner.stepper import Step, Stepper
 from vecenv.workers.base import Backend
 from vecenv.workers.options import Options, check_options
@@ -39,7 +40,7 @@ class VectorEnv(gym.vector.VectorEnv):
         checked = check_options(**options)
         self.num_envs = len(self.env_fns)
         self.autoreset_mode, self.observation_mode = checked.autoreset_mode, checked.observation_mode
-        self.max_restarts = checked.max_restarts
+        self.max_restarts, self.resumable = checked.max_restarts, checked.resumable
         self._dispatcher = dispatcher = Dispatcher(self._make_backend(checked), type(self).__name__)
         # Runs when the runner is dropped and at exit, ahead of multiprocessing's own joins; never in a forked child.
         self._finalizer = multiprocessing.util.Finalize(self, dispatcher.stop, exitpriority=10)
@@ -62,6 +63,7 @@ class VectorEnv(gym.vector.VectorEnv):
         self.render_mode = agreed.render_mode
         layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
         self._calls = calls.Calls(self._dispatcher)
+        self._states = EnvStates(self._dispatcher, self._calls, self)
         self._stepper = Stepper(self._dispatcher, *layouts, self.single_reward_space.shape)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         if agreed.observation_space is not None:
@@ -186,6 +188,25 @@ class VectorEnv(gym.vector.VectorEnv):
     def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
         return self.call_at(env_ids, "render")
 
+    # Saving and loading
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data from which other envs go on: with `resumable` from this very step, and else from new episodes."""
+        with self._dispatcher.turns.take():
+            return self._states.save()
+
+    def load_state_dict(self, state: dict[str, Any], *, allow_pickle: bool = False) -> tuple[Any, dict[str, Any]]:
+        """Go on from a state of the same envs, on any backend. Returns the observations and info to go on from.
+
+        `info["resumed"]` is False for the envs that start a fresh episode instead.
+        """
+        with self._dispatcher.turns.take():
+            obs, restored = loader_of(self, state, allow_pickle)()
+        if restored.warning:
+            warnings.warn(restored.warning, stacklevel=2)
+        info = infos.from_rows(enumerate(restored.infos), self.num_envs)
+        return obs, info | {"resumed": restored.exact, "_resumed": np.ones(self.num_envs, bool)}
+
     # Closing
 
     @property  # type: ignore[override]
@@ -233,6 +254,19 @@ def settle(runner: VectorEnv) -> None:
     with runner._dispatcher.turns.take():
         runner._dispatcher.settle()
         runner._dispatcher.wait(Job())  # stands in for that reset
+
+
+def loader_of(runner: VectorEnv, state: Any, allow_pickle: bool) -> Callable[[], tuple[Any, Restored]]:
+    """Check a state, and return a function that loads it and gives the observations."""
+    with runner._dispatcher.turns.take():
+        content = runner._states.checked(state, allow_pickle)
+
+    def load() -> tuple[Any, Restored]:
+        with runner._dispatcher.turns.take():
+            restored = runner._states.restore(content)
+            return runner._stepper.reset_result(runner._states.fetch())[0], restored
+
+    return load
 
 
 def sender_of(runner: VectorEnv) -> Sender:

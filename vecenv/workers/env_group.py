@@ -1,4 +1,4 @@
-"""A slice of envs stepped in a row: the only code that calls an env or performs an autoreset."""
+"""A slice of envs stepped in a row. With its subclasses in `resuming`, the only code that calls or resets an env."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ _FLAGGED = 1  # it was reset within its last step, whose flags are still in the 
 _ENDED = 2
 _LOST = 3  # it failed in mid-episode, and the caller has yet to be told
 
-_NOTHING = object()
+NOTHING = object()  # as the last observation of an env that has given none
 
 
 class EnvGroup:
@@ -60,7 +60,7 @@ class EnvGroup:
         `status[0]` gets the mark of the env and phase that the group is in, and 0 between requests.
         """
         self.ids, self._factories, self._rules, self._status = ids, factories, rules, status
-        self._pack: Packer = pack_for_parent if remote else pack_copy
+        self._pack: Packer = pack_for_parent if remote and rules.host is None else pack_copy
         self._pack_result: Packer = pack_for_parent if remote else pack_data
         self._rows, self._table = range(len(ids)), Tabulator(ids).table
         self._step_marks = [Phase.STEP.mark(i) for i in ids]
@@ -69,10 +69,11 @@ class EnvGroup:
         self.envs: list[Any] = [None] * len(ids)
         self._state = [_RUNNING] * len(ids)
         # The env's own object: slots cannot serve, since the caller may have written to the one that held it.
-        self._last_obs: list[Any] = [_NOTHING] * len(ids)
+        self._last_obs: list[Any] = [NOTHING] * len(ids)
         self._reset_options: list[Packed | None] = [None] * len(ids)
         self._specs: dict[int, RebuildSpec] = {}
         self._never_reset: set[int] = set()  # of the rebuilt envs
+        self._handlers: Any = {verb: getattr(type(self), verb.name.lower(), None) for verb in Verb}
 
     def attach(self, block: ResultBlock, rows: slice) -> None:
         """Write results to, and read actions from, these rows of the block."""
@@ -84,12 +85,12 @@ class EnvGroup:
         self._usual_rewards = rewards.rows(self._rewards)
         self._terminated: Any = block.terminated[rows].data  # memoryviews are quicker than arrays for one item
         self._truncated: Any = block.truncated[rows].data
-        self._plain: tuple[Any, Any] = (_NOTHING, None)  # the last parts that named one shared array, and its rows
+        self._plain: tuple[Any, Any] = (NOTHING, None)  # the last parts that named one shared array, and its rows
 
     def handle(self, request: Request) -> Reply | None:
         verb, payload, ids, slot = request
         rows = self._rows if ids is None else [i - self.ids.start for i in ids]
-        reply = _HANDLERS[verb](self, slot, rows, payload)
+        reply: Reply | None = self._handlers[verb](self, slot, rows, payload)
         self._status[0] = 0
         return reply
 
@@ -120,12 +121,9 @@ class EnvGroup:
     def apply(self, slot: int, rows: Sequence[int], call: Call) -> Reply | None:
         def run(k: int) -> Any:
             if k in self._never_reset:  # the caller had reset it, and may rely on that to render, say
-                self._enter(k, Phase.RESET).reset(seed=self._specs[k].seed, options=_opened(self._reset_options[k]))
+                self._enter(k, Phase.RESET).reset(seed=self._specs[k].seed, options=opened(self._reset_options[k]))
                 self._never_reset.remove(k)
-            env = self._enter(k, call.phase)
-            function, args = _opened(call.function)
-            own = [_opened(call.own[self.ids[k]])] if self.ids[k] in call.own else []
-            return function(env, *own, *args)
+            return self._call(k, self._enter(k, call.phase), call)
 
         return self._each(rows, run, f"the value of {call.name!r}", call.name if call.phase is Phase.CALL else "")
 
@@ -140,7 +138,7 @@ class EnvGroup:
             spec = self._specs[k] = specs[self.ids[k]]  # first: an interrupt must not leave neither env nor spec
             self._close(k)  # it has failed already, so a second failure is no news
             self._reset_options[k] = spec.reset_options
-            self._last_obs[k] = _NOTHING if spec.last_obs is None else unpack(spec.last_obs)
+            self._last_obs[k] = NOTHING if spec.last_obs is None else unpack(spec.last_obs)
             self._terminated[k], self._truncated[k] = spec.flags
             self._state[k] = _LOST if spec.mid_episode else _ENDED
             self._never_reset.add(k)
@@ -226,7 +224,7 @@ class EnvGroup:
                 )
         if k in self._specs:
             for name, (assign, value) in self._specs[k].attributes.items():
-                assign(env, _opened(value), name)
+                assign(env, opened(value), name)
         self.envs[k] = env
         return env
 
@@ -234,6 +232,11 @@ class EnvGroup:
         env = self.envs[k] if self.envs[k] is not None else self._construct(k)
         self._status[0] = phase.mark(self.ids[k])
         return env
+
+    def _call(self, k: int, env: Any, call: Call) -> Any:
+        function, args = opened(call.function)
+        own = [opened(call.own[self.ids[k]])] if self.ids[k] in call.own else []
+        return function(env, *own, *args)
 
     def _close(self, k: int) -> Failure | None:
         if self.envs[k] is None:
@@ -252,7 +255,7 @@ class EnvGroup:
             seed = spec.seed
         # As in Gymnasium, an autoreset with nothing to pass calls a bare reset().
         bare = phase == Phase.AUTORESET and seed is None and options is None
-        result = env.reset() if bare else env.reset(seed=seed, options=_opened(options))
+        result = env.reset() if bare else env.reset(seed=seed, options=opened(options))
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"reset() must return (observation, info), got a {type(result).__name__}")
         self._writers[slot](k, result[0])
@@ -266,7 +269,7 @@ class EnvGroup:
 
     def _repeat(self, k: int, slot: int) -> None:
         self._status[0] = Phase.RESET.mark(self.ids[k])
-        if self._last_obs[k] is not _NOTHING:
+        if self._last_obs[k] is not NOTHING:
             self._writers[slot](k, self._last_obs[k])
             return
         for column, blank in zip(self._columns[slot], self._observations.empty(1), strict=True):
@@ -303,6 +306,11 @@ class EnvGroup:
     def _set_outcome(self, k: int, terminated: bool, truncated: bool) -> None:
         self._rewards[k], self._terminated[k], self._truncated[k] = 0.0, terminated, truncated
 
+    def _settle(self, k: int, obs: Any, terminated: bool, truncated: bool) -> None:
+        """Take the env to have just given this result."""
+        self._last_obs[k], self._terminated[k], self._truncated[k] = obs, terminated, truncated
+        self._state[k] = _RUNNING if not (terminated or truncated) else _FLAGGED if self._same_step else _ENDED
+
     def _kept(self, info: Any) -> dict[Any, Any]:
         if type(info) is not dict:
             if not isinstance(info, Mapping):
@@ -321,6 +329,9 @@ class EnvGroup:
         """Each env's action, its own to keep."""
         if parts is None:  # only envs that were just rebuilt, which ignore theirs
             return itertools.repeat(None)
+        return self._action_layout.values(self._action_columns(rows, parts), len(rows))
+
+    def _action_columns(self, rows: Sequence[int], parts: Sequence[ActionPart]) -> list[Iterable[Any]]:
         columns: list[Iterable[Any]] = []
         for index, part in enumerate(parts):
             if isinstance(part, str):
@@ -333,7 +344,7 @@ class EnvGroup:
             else:
                 shape = (len(rows), *self._action_layout.leaves[index].shape)
                 columns.append(np.ndarray(shape, part[0], part[1]).copy())
-        return self._action_layout.values(columns, len(rows))
+        return columns
 
     def _each(self, rows: Sequence[int], work: Callable[[int], Any], what: str, doing: str = "") -> Reply | None:
         values = {}
@@ -357,7 +368,7 @@ class EnvGroup:
                 for index, (leaf, column) in enumerate(zip(self._observations.leaves, self._columns[slot], strict=True))
                 if not leaf.fixed
             }
-            return Reply(infos.pack(notes, self._pack), objects, tuple(failures), time.perf_counter())
+            return Reply(infos.pack(notes, self._pack), objects, tuple(failures), None, time.perf_counter())
         except Unsendable as error:
             return Reply(failures=(*failures, Failure.unsendable(error, phase)))
 
@@ -374,24 +385,7 @@ class EnvGroup:
         return Failure(error, ids, phase, doing)
 
 
-def make_group(ids: range, factories: Any, rules: Rules, status: Any, remote: bool) -> Any:
-    """What answers a worker's requests: an env group, or the actor that drives it."""
-    group = EnvGroup(ids, factories, rules, status, remote)
-    return group if rules.host is None else unpack(rules.host)(group, rules, status, remote)
-
-
-_HANDLERS: dict[Verb, Callable[..., Reply | None]] = {
-    Verb.BUILD: EnvGroup.build,
-    Verb.APPLY: EnvGroup.apply,
-    Verb.SET_RESET_OPTIONS: EnvGroup.set_reset_options,
-    Verb.REBUILD: EnvGroup.rebuild,
-    Verb.RESET: EnvGroup.reset,
-    Verb.STEP: EnvGroup.step,
-    Verb.TIMED_STEP: EnvGroup.timed_step,
-}
-
-
-def _opened(packed: Packed | None) -> Any:
+def opened(packed: Packed | None) -> Any:
     """A copy for one env to keep."""
     return None if packed is None else copy_data(unpack(packed))
 

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments, infos
 from vecenv.workers.protocol import Rules
+from vecenv.workers.resuming import journal
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,13 @@ class Options:
     info_keys: frozenset[Any] | None  # None keeps all
     context: str | None
     info_format: Callable[..., dict[Any, Any]]  # `infos.merge`, or `infos.split` under an adapter
+    resumable: bool = False
     host: bytes | None = None  # see `Rules`
 
     @property
     def rules(self) -> Rules:
-        return Rules(self.autoreset_mode, self.info_keys, self.max_restarts > 0, self.host)
+        most_steps = journal.MOST_STEPS if self.resumable else 0
+        return Rules(self.autoreset_mode, self.info_keys, self.max_restarts > 0, self.host, most_steps)
 
 
 def check_options(
@@ -39,6 +42,7 @@ def check_options(
     observation_mode: Any = "same",
     env_timeout: float | None = None,
     max_restarts: int = 0,
+    resumable: bool = False,
     worker_threads: int | None = 1,
     info_keys: Any = "all",
     context: str | None = None,
@@ -62,6 +66,8 @@ def check_options(
         raise ValueError(f"worker={worker!r} cannot be used: a worker here steps several envs. Use an env wrapper")
     if context is not None and context not in multiprocessing.get_all_start_methods():
         raise ValueError(f"context must be None or one of {multiprocessing.get_all_start_methods()}, got {context!r}")
+    if not isinstance(resumable, bool):
+        raise TypeError(f"resumable must be True or False, got {resumable!r}")
     limits = {"num_workers": num_workers, "max_concurrency": max_concurrency}
     return Options(
         num_workers=min((arguments.integer(k, v) for k, v in limits.items() if v is not None), default=None),
@@ -73,6 +79,7 @@ def check_options(
         info_keys=arguments.info_key_set(info_keys),
         context=context,
         info_format=info_format,
+        resumable=resumable,
     )
 
 

@@ -33,6 +33,11 @@ class Verb(IntEnum):
     # For an actor. Their payloads are in `collection/actors/messages.py`.
     PREPARE = 10
     COLLECT = 11  # its reply's values are `Collected`
+    SAVE_ACTOR = 12
+    LOAD_ACTOR = 13
+    # For saving and loading the envs.
+    CAPTURE = 14  # None
+    RESTORE = 15  # env id -> Resumption
 
 
 WRITES_ROWS = frozenset({Verb.RESET, Verb.STEP, Verb.TIMED_STEP})  # their results are in the block
@@ -64,6 +69,7 @@ class Reply(NamedTuple):
     values: Any = None  # packed infos, or packed values by env id
     objects: dict[int, list[Packed]] | None = None  # by leaf, the observations that have no fixed size
     failures: tuple[Failure, ...] = ()
+    journal: Any = None  # its new entries, where the parent keeps a copy
     finished: float = 0.0  # by `time.perf_counter`
 
     def encode(self) -> bytes:
@@ -116,6 +122,7 @@ class Rules(NamedTuple):
     info_keys: frozenset[Any] | None
     keep_going: bool  # after one env fails, go on to the others: the parent will restart it
     host: bytes | None = None  # a packed `host(group, rules, status, remote)`, which stands in for the group
+    most_steps: int = 0  # of an episode in the journal; 0 without `resumable`
 
 
 class Call(NamedTuple):
@@ -125,6 +132,9 @@ class Call(NamedTuple):
     name: str  # what errors call it
     function: Packed  # with its args
     own: Mapping[int, Packed]
+    # For the journal, if there is one.
+    assign: Callable[..., None] | None = None  # it sets the attribute `name` to the env's own value, in this way
+    arguments: Packed | None = None  # it reads the attribute `name`, and calls a method with these (args, kwargs)
 
 
 class ResetArgs(NamedTuple):
@@ -144,6 +154,16 @@ class RebuildSpec(NamedTuple):
     last_obs: Packed | None = None  # None where the env was never reset
     flags: tuple[bool, bool] = (False, False)  # terminated and truncated, of its last result
     mid_episode: bool = False
+    record: Any = None  # from the journal, of an env that is to be played back to where it was
+
+
+class Resumption(NamedTuple):
+    """What an env is loaded from."""
+
+    saved: Packed  # its part of a state
+    reset_options: Packed | None
+    seed: int  # for a fresh episode, should it not come back
+    harmful: bool = False  # an attempt to bring it back has ended a worker
 
 
 class Setup(NamedTuple):

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.buffers.checkpoint import codec
+from vecenv import codec
 from vecenv.buffers.checkpoint.containers import Array, Source
 from vecenv.buffers.flat import SPARSE, Key
 from vecenv.buffers.memory import CHUNK_BYTES, spans, zeros

@@ -15,9 +15,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import system
+from vecenv import codec, system
 from vecenv.arguments import integer, number
-from vecenv.buffers.checkpoint import codec, containers
+from vecenv.buffers.checkpoint import containers
 from vecenv.buffers.checkpoint.containers import Foreign, Source
 from vecenv.buffers.checkpoint.contents import Export, Import
 from vecenv.buffers.config import Config

@@ -18,7 +18,6 @@ from gymnasium import spaces
 
 from vecenv.arguments import integer, number
 from vecenv.buffers import Batch, Hindsight, Prioritized, ReplayBuffer, Timesteps
-from vecenv.buffers.checkpoint.codec import fill_bounds
 from vecenv.buffers.checkpoint.state import pickle_notice
 from vecenv.buffers.config import Config, OnEvict, Path
 from vecenv.buffers.destinations import destination_of
@@ -31,6 +30,7 @@ from vecenv.buffers.ring.runs import Kind, Window
 from vecenv.buffers.samplers import Annealing, checked_priorities
 from vecenv.buffers.stats import ShardedStats, summed
 from vecenv.buffers.values import id_array
+from vecenv.codec import fill_bounds
 from vecenv.errors import ShardLost
 from vecenv.integrations.ray import archive, draws
 from vecenv.integrations.ray.destination import ShardedDestination

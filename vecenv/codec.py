@@ -1,7 +1,7 @@
 """Python values and Gymnasium's spaces as JSON, so that reading them back runs no code from the file.
 
 None, bool, int, float, str and list are themselves. Anything else is `{tag: content}`. A type that has no tag here is
-pickled, and is read only with `allow_pickle`. These tags are part of the checkpoint format: add, but never change.
+pickled, and is read only with `allow_pickle`. These tags are part of the saved formats: add, but never change.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import cloudpickle
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.buffers.config import Config
 from vecenv.layout import object_array
 from vecenv.machine import available_memory
 
@@ -50,8 +49,8 @@ def _box(low: Any, high: Any, shape: tuple[int, ...], dtype: str) -> spaces.Box:
     return box
 
 
-def fill_bounds(config: Config) -> None:
-    """Give decoded Boxes the writable bounds that any other has."""
+def fill_bounds(config: Any) -> None:
+    """Give the decoded Boxes of a buffer's config the writable bounds that any other has."""
     leaves = *config.observations.leaves, *config.actions.leaves
     for box in (config.reward_space, *(leaf.space for leaf in leaves)):
         if type(box) is spaces.Box and not box.low.flags.writeable:
@@ -111,7 +110,7 @@ def encode(value: Any) -> Any:
     try:
         return {"pickle": [f"{kind.__module__}.{kind.__qualname__}", _text(cloudpickle.dumps(value))]}
     except Exception as error:
-        raise TypeError(f"the buffer holds a {name} that cannot be saved, as it does not pickle: {error}") from error
+        raise TypeError(f"a {name} cannot be saved, as it does not pickle: {error}") from error
 
 
 def pickled_classes(data: Any) -> Iterator[str]:

@@ -1,0 +1,84 @@
+"""Envs whose every result depends on all that has happened to them, so that any slip in resuming shows."""
+
+import json
+import os
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from tests.envs import strike
+
+
+class Walk(gym.Env):
+    """Observes [position, step, first draw of the episode]. It changes its action in place, and reuses its array."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (3,), np.float64)
+    action_space = spaces.Box(-1, 1, (2,), np.float32)
+
+    def __init__(self, ending=0.15):
+        self.ending, self.wind, self.level, self.obs, self.steps = ending, 0.0, 0, np.zeros(3), 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        start = self.np_random.random()
+        self.obs[:] = start + self.wind + self.level + (options or {}).get("offset", 0), 0, start
+        return self.obs, {"at": self.obs[0]}
+
+    def step(self, action):
+        self.obs[:2] += action.sum() + self.wind + self.level + self.noise(), 1
+        action *= 0
+        self.steps += 1
+        draw = self.np_random.random()
+        return self.obs, self.obs[0], draw < self.ending / 2, draw > 1 - self.ending / 2, {"at": self.obs[0]}
+
+    def noise(self):
+        return self.np_random.normal()
+
+    def push(self, by):
+        self.obs[0] += by
+        return self.obs[0]
+
+    def level_up(self):
+        self.level += 1
+
+    def pid(self):
+        return os.getpid()
+
+
+class Wild(Walk):
+    """No seed governs it."""
+
+    def noise(self):
+        return np.random.default_rng().normal()
+
+
+class Saving(Walk):
+    """Its episodes depend on the ones before, so it cannot be played again; but it can save itself."""
+
+    def noise(self):
+        return self.steps
+
+    def state_dict(self):
+        return {"obs": self.obs, "steps": self.steps, "rng": self.np_random.bit_generator.state}
+
+    def load_state_dict(self, state):
+        self.obs, self.steps, self.np_random.bit_generator.state = state["obs"], state["steps"], state["rng"]
+
+
+class Fragile(Walk):
+    """Strikes in the first step after the file `trigger` has appeared, which it uses up."""
+
+    trigger = fault = None
+
+    def step(self, action):
+        if self.trigger and Path(self.trigger).exists() and self.obs[1] >= int(Path(self.trigger).read_text() or 0):
+            Path(self.trigger).unlink()
+            strike(self.fault or "segfault")
+        return super().step(action)
+
+
+def carried(state):
+    """As it comes back from a file."""
+    return json.loads(json.dumps(state))
