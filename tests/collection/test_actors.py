@@ -247,6 +247,23 @@ def test_rows_have_whole_weights_and_their_version(actors_of, backend):
     assert buffer.stats().eligible == (versions >= 27).sum() and buffer.sample(999).extras["weights"].min() >= 27
 
 
+def test_weights_set_after_a_load_have_the_loaded_version(actors_of):
+    actors = actors_of(backend="dummy", num_workers=None)
+    saved = fill(actors, max_staleness=2)
+    saved.version = 500
+    buffer = fill(actors, max_staleness=2)
+    buffer.load_state_dict(saved.state_dict())
+    actors.set_weights(weights_of(500))
+    assert actors.collect(steps=8).steps == buffer.stats().eligible == 8
+
+
+def test_closed_actors_do_not_start(actors_of):
+    actors = actors_of(backend="dummy", num_workers=None)
+    actors.close()
+    with pytest.raises(gym.error.ClosedEnvironmentError):
+        actors.start()
+
+
 @pytest.mark.slow
 def test_torch_weights(actors_of):
     import torch

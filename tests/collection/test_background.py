@@ -103,6 +103,43 @@ def test_calls_out_of_order(collecting):
                 call()
 
 
+def test_stop_ends_a_wait_at_the_limiter_of_a_buffer_that_takes_the_evicted_rows(collecting):
+    source = collecting(counters(LENGTHS))
+    pair = source.buffer.observation_space, source.buffer.action_space
+    older = vecenv.ReplayBuffer(1_000_000, *pair, limiter=vecenv.RateLimiter(max_adds_per_second=0.001))
+    source.buffer = vecenv.ReplayBuffer(20, *pair, on_evict=older.extend)
+    with source.running():
+        assert eventually(lambda: len(older))
+        time.sleep(0.2)
+    assert source.poll().steps == len(older) + 20
+    assert_no_gap(older, source.buffer)
+
+
+def test_it_cannot_be_stopped_from_its_own_thread(collecting):
+    source = collecting(counters(LENGTHS))
+    pair, limiter = (source.buffer.observation_space, source.buffer.action_space), vecenv.RateLimiter(min_size=20)
+    source.buffer = vecenv.ReplayBuffer(20, *pair, limiter=limiter, on_evict=lambda _: source.stop())
+    with pytest.raises(RuntimeError, match="would wait for itself"), source.running():
+        eventually(lambda: source.poll() is None)
+
+
+@pytest.mark.parametrize("then", ["background", "episodes"])
+def test_what_follows_a_collect_that_the_limiter_cut_short(collecting, then):
+    source = collecting(counters(LENGTHS), limiter=vecenv.RateLimiter(1, min_size=200, tolerance=200, timeout=0))
+    buffer = source.buffer
+    with pytest.raises(vecenv.RateLimited):
+        source.collect(steps=1000)
+    while buffer.can_sample(10):
+        buffer.sample(10)
+    if then == "episodes":
+        assert source.collect(episodes=2).episode_lengths.tolist() == LENGTHS[:2]
+        return
+    with source.running():
+        pass
+    stats, rows = source.poll(), buffer.get(buffer.ids())
+    assert (stats.steps, len(stats.episode_returns)) == (len(rows), (rows.terminated | rows.truncated).sum())
+
+
 def test_the_buffer_is_replaced_while_it_runs(collecting):
     source = collecting(counters(LENGTHS))
     first = source.buffer

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +53,7 @@ class Destination:
 
     @property
     def version(self) -> int:
-        return self._store.rows.version
+        return self._core.store.rows.version  # not `_store`'s, which a load leaves behind
 
     def superseded(self) -> bool:
         return self._core.store is not self._store
@@ -87,7 +88,7 @@ class Inlet(ChunkReceiver):
 
     def __init__(self, core: Core, first_env: int) -> None:
         super().__init__(core, first_env)
-        self._stored = 0  # the number of the last chunk that went in
+        self._stored: Callable[[], Chunk | None] = lambda: None  # the last that went in. Numbers recur after a restart
         with core.lock:
             self._store, self._loan = core.store, sharing.Loan(core.store)
 
@@ -104,13 +105,13 @@ class Inlet(ChunkReceiver):
             self._loan.settle(held)
 
     def has(self, chunk: Chunk) -> bool:
-        return self._stored == chunk.number
+        return self._stored() is chunk
 
     def _write(self, chunk: Chunk, version: int | None, leaving: Leaving) -> np.ndarray:
         if self._core.store is not self._store:
             raise Superseded
         with interrupts.deferred():
-            ids, self._stored = super()._write(chunk, version, leaving), chunk.number
+            ids, self._stored = super()._write(chunk, version, leaving), weakref.ref(chunk)
         return ids
 
 

@@ -17,6 +17,7 @@ from vecenv import system
 class Feeder:
     def __init__(self, buffer: Any) -> None:
         self.gate = gate_of(buffer)
+        self.waits_at = self.gate  # or at another buffer's, to which `on_evict` passes rows
         self.stopping = False
         self.failure: BaseException | None = None
         self.reported = False  # whether the failure has been raised to the user
@@ -43,8 +44,8 @@ class Feeder:
             _feeders.discard(self)
 
     def _wake(self) -> None:
-        if self.gate is not None:
-            self.gate.interrupt()
+        for gate in {self.gate, self.waits_at} - {None}:
+            gate.interrupt()
 
 
 _feeders: weakref.WeakSet[Feeder] = weakref.WeakSet()

@@ -73,6 +73,8 @@ class Gate:
     def wait_to_add(self, count: int, buffer: Sized, timeout: float | None = None) -> None:
         """`timeout` takes the place of the limiter's."""
         limiter, feeder = self.limiter, current_feeder()
+        if feeder is not None:
+            feeder.waits_at = self  # before it looks at `stopping`, so that a stop is either seen or wakes it
         if len(buffer) >= limiter.min_size:
             limiter._require_window(count, self.sample_batch)
             self._note("add_batch", count)

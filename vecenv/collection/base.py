@@ -70,6 +70,7 @@ class Collecting:
     def stop(self) -> None:
         """End the background's work, store the steps in hand, and raise its failure if it had one."""
         if (background := self._background) is not None:
+            background.require_other_thread()
             background.stop()
             self._background = None
             background.raise_failure()
@@ -145,6 +146,13 @@ class _Background:
         finally:
             self._at_exit.cancel()
             self._ended.set()
+
+    def require_other_thread(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise RuntimeError(
+                "the background cannot be stopped, reset or given a buffer by its own policy or on_evict, since it "
+                "would wait for itself. Set a flag there, and act on it in the thread that called start()"
+            )
 
     def stop(self, seconds: float = float("inf")) -> None:
         self._feeder.stop()

@@ -129,6 +129,10 @@ class Actors(Collecting):
                     "add",
                 )
 
+    def start(self) -> None:
+        self._dispatcher.require_sound()  # else only a later `poll` or `stop` would tell
+        super().start()
+
     def set_weights(self, weights: Any) -> None:
         """Give each policy this nesting of arrays or tensors, through its `load_state_dict`, between two steps.
 

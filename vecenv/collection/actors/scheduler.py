@@ -103,7 +103,7 @@ class Scheduler:
             with self._dispatcher.turns.take():
                 self._dispatcher.require_sound()
                 self._repair()
-            self._finish(totals)  # what a limiter refused
+            self._finish(totals if goal.episodes is None else Totals())  # what a limiter refused is of older episodes
             self._aim(goal)
             self._pump(goal, totals)
             self._finish(totals)
