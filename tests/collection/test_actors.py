@@ -3,6 +3,7 @@ import signal
 import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -226,6 +227,28 @@ def test_a_limiter_that_refuses_loses_nothing(actors_of):
     true_rows(buffer)
 
 
+def test_chunks_grow_to_what_the_learners_batches_leave_room_for(actors_of):
+    actors = actors_of(backend="dummy", num_workers=None)
+    buffer = fill(actors, limiter=vecenv.RateLimiter(1))
+    with actors.running():
+        for _ in range(4):
+            buffer.sample(200)
+    assert actors.num_envs < core_of(buffer).gate.add_batch <= 200 / 2
+    true_rows(buffer)
+
+
+def test_a_limiter_does_not_hold_back_a_failure_that_has_come(actors_of):
+    actors = actors_of(backend="dummy", num_workers=None)
+    buffer = fill(actors, limiter=vecenv.RateLimiter(1, min_size=8, tolerance=32))
+    actors.collect(steps=40)  # all that it admits. Env 3 is now at t = 4
+    for name, value in {"culprit": 3, "phase": "step", "fault": "raise", "at": 5}.items():
+        actors.set_attr(name, value)
+    actors.start()
+    with pytest.raises(ZeroDivisionError):
+        eventually(lambda: actors.poll() is None)
+    assert len(true_rows(buffer)) == 44
+
+
 # Weights
 
 
@@ -255,6 +278,11 @@ def test_weights_set_after_a_load_have_the_loaded_version(actors_of):
     buffer.load_state_dict(saved.state_dict())
     actors.set_weights(weights_of(500))
     assert actors.collect(steps=8).steps == buffer.stats().eligible == 8
+
+
+def test_a_policy_in_place_of_make_policy_is_refused():
+    with pytest.raises(TypeError, match="Marking is a policy itself"):
+        vecenv.Actors(Indexed, 1, Marking(SimpleNamespace(index=0)))
 
 
 def test_closed_actors_do_not_start(actors_of):

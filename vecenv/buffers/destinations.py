@@ -61,8 +61,8 @@ class Destination:
     def inlet(self, first_env: int) -> Inlet:
         return Inlet(self._core, first_env)
 
-    def chunk_rows(self, writers: int) -> int:
-        """The most rows that one chunk should have."""
+    def chunk_rows(self, writers: int, repeatable: bool = True) -> int:
+        """The most rows that one chunk should have. Unless `repeatable`, that follows the learner's batches."""
         config, limiter = self.config, self.config.limiter
         size = max(_CHUNK_BYTES, min(_PLACED_BYTES, _ALL_PLACED_BYTES // writers) * bool(self.plan.handles))
         rows = [_CHUNK_ROWS, size // max(config.step_bytes, 1)]
@@ -70,6 +70,8 @@ class Destination:
             rows.append(config.capacity // (4 * writers))  # frames on their way enlarge the pool, which never shrinks
         if limiter is not None and limiter.samples_per_insert:
             slack = limiter.tolerance / limiter.samples_per_insert if limiter.tolerance else limiter.min_size / 10
+            if not (repeatable or limiter.tolerance or self._core.gate is None):  # the default tolerance has room
+                slack = max(slack, self._core.gate.sample_batch / limiter.samples_per_insert)
             rows.append(int(min(slack / (2 * writers), _CHUNK_ROWS)))
         if limiter is not None and limiter.max_adds_per_second:
             rows.append(int(min(limiter.max_adds_per_second * _PACED_SECONDS, _CHUNK_ROWS)))

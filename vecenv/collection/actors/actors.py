@@ -212,6 +212,11 @@ def _shipped(make_policy: Any) -> bytes | None:
         return None
     if not callable(make_policy):
         raise TypeError(f"make_policy must be a function from an actor to its policy, or None, got {make_policy!r}")
+    if hasattr(make_policy, "load_state_dict") and not isinstance(make_policy, type):
+        raise TypeError(
+            f"make_policy must be a function that makes a policy, but this {type(make_policy).__name__} is a policy "
+            "itself. Pass `lambda actor: policy`"
+        )
     try:
         return pack_for_worker(make_policy)
     except Exception as error:

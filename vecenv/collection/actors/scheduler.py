@@ -15,9 +15,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from vecenv.buffers.destinations import Destination, Inlet, Superseded, destination_of
+from vecenv.buffers.feeders import current_feeder
 from vecenv.buffers.ring.sharing import Slots
 from vecenv.collection.actors.messages import Collect, Harvest, Quota
 from vecenv.collection.actors.weights import WeightSet, WeightStore
@@ -148,15 +147,20 @@ class Scheduler:
     def _aim(self, goal: Goal) -> None:
         count = self._dispatcher.num_envs
         rounds = math.inf if goal.steps is None else -(-goal.steps // count)
-        rows = _BLOCK * count if self._destination is None else self._destination.chunk_rows(len(self._actors))
-        self._block = block = int(np.clip(rows // len(self._actors[0].worker.ids), 1, _BLOCK))
         self._ordered = goal.steps is not None or goal.episodes is not None
+        self._block = block = self._chunk_rounds()
         quota = Quota(next(self._numbers), rounds, block, _SECONDS if self._ordered else _BACKGROUND_SECONDS, False)
         shares = None if goal.episodes is None else goal.shares(count)
         for actor in self._actors:
             owed = None if shares is None else shares[actor.worker.rows]
             actor.quota, actor.stored = quota._replace(fresh=self._fresh, owed=owed), 0
         self._fresh = False
+
+    def _chunk_rounds(self) -> int:
+        if self._destination is None:
+            return _BLOCK
+        rows = self._destination.chunk_rows(len(self._actors), repeatable=self._ordered)
+        return max(1, min(rows // len(self._actors[0].worker.ids), _BLOCK))
 
     # Running
 
@@ -200,6 +204,8 @@ class Scheduler:
         quota, weights, granted = actor.quota, self._weights.newest, {}
         if quota is None:
             return
+        if not self._ordered:
+            quota = quota._replace(block=self._chunk_rounds())
         if actor.inlet is not None:
             rounds = int(min((len(actor.flights) + 1) * quota.block, quota.rounds - quota.done))
             in_hand = [actor.held, *(flight.granted for flight in actor.flights)]
@@ -270,6 +276,8 @@ class Scheduler:
 
     def _salvage(self, totals: Totals) -> None:
         """An actor has failed. The steps that have come are good."""
+        if (feeder := current_feeder()) is not None:
+            feeder.stop()  # or a limiter would hold back the failure along with them
         with contextlib.suppress(Exception):
             self._take_replies()
             for actor in self._actors:
