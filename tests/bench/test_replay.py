@@ -22,4 +22,7 @@ def test_every_contender_is_measured():
     assert [each["rows"] for each in result["scaling"]] == [320, 3200, 32000]
     sizes = result["atari"]["bytes_per_step"]
     assert sizes["vecenv, compressed"] < 84 * 84 < sizes["vecenv"] < sizes["SB3"] / 7
-    assert all(name in replay.render(result) for name in (*result["operations"], *sizes))
+    stacks = result["agents"]["bytes_per_step"]
+    assert len(stacks) == 2 and all(1 < size / (3 * 84 * 84) < 1.1 for size in stacks.values())
+    assert list(result["agents"]["hindsight"]) == ["vecenv", "SB3"] and len(result["agents"]["timesteps"]) == 2
+    assert all(name in replay.render(result) for name in (*result["operations"], *sizes, *stacks))

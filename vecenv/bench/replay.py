@@ -18,6 +18,7 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv.arguments import integer
+from vecenv.bench import agents
 from vecenv.bench.measure import Plan, aligned, in_turns, led_in, progress
 from vecenv.buffers import Batch, Prioritized, ReplayBuffer
 from vecenv.machine import available_memory
@@ -52,6 +53,9 @@ def run(plan: Plan, *, rows: int = 1_000_000, atari_rows: int = 10_000) -> dict[
             "operations": _operations(rows, peers, plan),
             "atari": _atari(atari_rows, peers, plan, skipped),
             "scaling": _scaling(rows, plan, skipped),
+            "agents": agents.run(
+                functools.partial(_race, plan=plan), max(rows // 10, 100 * ENVS), atari_rows, "SB3" in peers
+            ),
         }
     return result | {"skipped": skipped}
 
@@ -71,7 +75,7 @@ def render(result: dict[str, Any]) -> str:
     lines += [*aligned(table), "", "vecenv by size; us a call"]
     table = [["rows", *result["operations"]]]
     table += [[f"{each['rows']:,}", *(f"{us:.1f}" for us in each["us"].values())] for each in result["scaling"]]
-    lines += aligned(table)
+    lines += [*aligned(table), "", *agents.render(result["agents"])]
     if result["skipped"]:
         lines += ["", f"skipped: {', '.join(result['skipped'])}"]
     return "\n".join(lines)
