@@ -63,7 +63,9 @@ class Writer:
         Where an episode ends, `next_obs` is its final observation, and that env needs `start` before its next step.
         """
         core, check, streams = self._core, self._core.validator, self._streams
-        envs = check.envs(env_ids, check.count("reward", reward) if env_ids is None else 0)
+        envs = check.everyone
+        if env_ids is not None or type(reward) is not np.ndarray or not reward.ndim or len(reward) != len(envs[1]):
+            envs = check.envs(env_ids, check.count("reward", reward) if env_ids is None else 0)
         if not envs[1]:
             return check.nothing("next_obs", next_obs)
         if self._direct and extras is None and (next_info is None or not check.keeps_info):

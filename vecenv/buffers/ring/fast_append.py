@@ -22,6 +22,7 @@ class FastAppend:
         self._rows, self._allocate, self._storage = rows, pool.allocate, pool.storages[0]
         self._frames, self._reward, self._action = (rows.field[name] for name in ("next_obs0", "reward", "action/0"))
         self._sparse = tuple(table.columns for table in rows.sparse)
+        self._ids_from, self._ids = 0, np.arange(0)  # ids to come, as a slice costs less than `arange`
         self._known: dict[int, tuple[Any, ...]] = {}  # by row count, the form of the last arguments that fitted
 
     def append(
@@ -43,7 +44,9 @@ class FastAppend:
             if streams.info.columns or not streams.open.issuperset(envs[1]):
                 return None
             steady, places = None, streams.places(*envs)
-        frames, ids = self._allocate(count), np.arange(end, end + count)
+        if not 0 <= (at := end - self._ids_from) <= len(self._ids) - count:
+            self._ids_from, self._ids, at = end, np.arange(end, end + max(count, 1024)), 0
+        frames, ids = self._allocate(count), self._ids[at : at + count]
         self._storage.put(frames, next_obs)
         try:
             where = rows.vacate(count)

@@ -104,7 +104,8 @@ class FramePool:
         rows = self._rows
         for start, stop in spans(max(self._marked, rows.oldest), rows.end):
             for low, high in rows.slot_ranges(start, stop):
-                until = np.arange(start + 1, start + 1 + high - low).repeat((self.stack or (1,))[0])
+                until = np.arange(start + 1, start + 1 + high - low)
+                until = until.repeat(self.stack[0]) if self.stack else until
                 # Where an index repeats, the last value stays. A frame that a newer row has too is in that row's obs.
                 for field in (self.next_field, self.obs_field):
                     self._needed_until[rows.field[field][low:high].ravel()] = until

@@ -69,14 +69,14 @@ class StepValidator:
         self.info_keys = info_key_set(info_keys)
         self.keeps_info = self.info_keys is None or bool(self.info_keys)
         self._action_fields = action_fields(self.actions)
-        self._all: Envs = np.arange(0), range(0)
+        self.everyone: Envs = np.arange(0), range(0)  # what `env_ids=None` last stood for
 
     def envs(self, env_ids: Any, count: int = 0) -> Envs:
         """Distinct env ids; None stands for the first `count`."""
         if env_ids is None:
-            everyone = self._all
+            everyone = self.everyone
             if len(everyone[1]) != count:
-                everyone = self._all = np.arange(count), range(count)
+                everyone = self.everyone = np.arange(count), range(count)
             return everyone
         if type(env_ids) is np.ndarray and env_ids.dtype == _INT64 and env_ids.ndim == 1:
             listed = env_ids.tolist()
