@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.wrappers import FrameStackObservation, TransformObservation
 
 from tests.buffers.support import CHOICE, assert_same
-from vecenv import Batch, ReplayBuffer, RolloutBuffer
+from tests.envs import Counter
+from vecenv import Actors, Batch, Decision, Normalizer, ReplayBuffer, RolloutBuffer
 from vecenv.buffers.base import core_of
 from vecenv.buffers.chunks import ChunkReceiver, ChunkSink
 
@@ -78,3 +80,29 @@ def test_the_advice_names_what_a_stack_may_be(monkeypatch, space, advice):
     monkeypatch.setattr("vecenv.buffers.budget.available_memory", lambda: 30 * 10**9)
     with pytest.raises(MemoryError, match=advice):
         ReplayBuffer(10**6, space, CHOICE)
+
+
+def test_actors_fill_a_stack_on_the_last_axis_and_get_a_normalizer_with_their_weights():
+    def env():
+        stacked = FrameStackObservation(Counter(), 3)
+        return TransformObservation(stacked, np.transpose, spaces.Box(-np.inf, np.inf, (3, 3)))
+
+    class Policy:
+        def __init__(self, actor):
+            self.normalizer = Normalizer(spaces.Box(-np.inf, np.inf, (3, 3)))
+
+        def load_state_dict(self, weights):
+            self.normalizer.load_state_dict(weights["normalizer"])
+
+        def __call__(self, obs):
+            return Decision(np.zeros(len(obs), int), {"scaled": self.normalizer(obs)})
+
+    with Actors(env, 2, Policy, num_workers=1) as actors:
+        own = actors.single_observation_space, actors.single_action_space
+        actors.buffer, normalizer = ReplayBuffer(99, *own, frame_stack=3, stack_axis=-1), Normalizer(own[0])
+        normalizer.update(np.arange(18).reshape(2, 3, 3))
+        actors.set_weights({"normalizer": normalizer.state_dict()})
+        actors.collect(steps=20)
+        batch = actors.buffer.get(actors.buffer.ids())
+    assert_same(batch.extras["scaled"], normalizer(batch.obs))
+    assert len(batch) == 20 and (batch.next_obs[:, 2, -1] == batch.obs[:, 2, -1] + 1).all()

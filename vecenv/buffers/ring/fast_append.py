@@ -18,12 +18,18 @@ from vecenv.buffers.ring.streams import Steady, Streams
 
 
 class FastAppend:
-    def __init__(self, rows: Rows, pool: FramePool) -> None:
+    def __init__(self, rows: Rows, pool: FramePool, grows: bool) -> None:
         self._rows, self._allocate, self._storage = rows, pool.allocate, pool.storages[0]
-        self._frames, self._reward, self._action = (rows.field[name] for name in ("next_obs0", "reward", "action/0"))
-        self._sparse = tuple(table.columns for table in rows.sparse)
+        self._grows = grows
+        self._bind()
         self._ids_from, self._ids = 0, np.arange(0)  # ids to come, as a slice costs less than `arange`
         self._known: dict[int, tuple[Any, ...]] = {}  # by row count, the form of the last arguments that fitted
+
+    def _bind(self) -> None:
+        rows = self._rows
+        self._frames, self._reward, self._action = (rows.field[name] for name in ("next_obs0", "reward", "action/0"))
+        self._sparse = tuple(table.columns for table in rows.sparse)
+        self._bound = rows.record  # last, so that an interrupted call is made again
 
     def append(
         self, streams: Streams, envs: Envs, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any
@@ -37,6 +43,11 @@ class FastAppend:
         )  # fmt: skip
         if (form != self._known.get(count) and not self._fits(form, count)) or not surely_float32(reward):
             return None
+        if self._grows:
+            if len(rows) + count > rows.capacity:
+                return None
+            if self._bound is not rows.record:
+                self._bind()
         end, ending = rows.end, (terminated.tobytes() + truncated.tobytes()).strip(b"\0")
         if end % rows.capacity + count > rows.capacity or streams.version != rows.version or any(self._sparse):
             return None

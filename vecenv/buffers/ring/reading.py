@@ -141,9 +141,9 @@ def next_observations(store: Store, records: np.ndarray, key: Any = None) -> Any
 
 def _observations(store: Store, columns: list[Any]) -> Any:
     """Columns as the pools gave them, in their space's shapes and nesting. One that was not read is None."""
-    for pool in store.pools:
-        if pool.group.axis is not None and columns[place := pool.places[0]] is not None:
-            columns[place] = pool.group.joined(columns[place], store.observations.leaves[place])
+    for group in store.split:
+        if columns[place := group.places[0]] is not None:
+            columns[place] = group.joined(columns[place], store.observations.leaves[place])
     return nested(store.observations, columns)
 
 

@@ -44,6 +44,7 @@ class Store:
     ) -> None:
         self.observations, self.actions = observations, actions
         self._grows = grows
+        self.split = [group for group in groups if group.axis is not None]  # stacks that are stored in another form
         self.rows = Rows(capacity, [group.stack for group in groups], self.actions, reward_shape)
         self.sources: weakref.WeakSet[Streams] = weakref.WeakSet()  # weak: a dropped writer pins no frames
         self.pools = [
@@ -53,7 +54,7 @@ class Store:
             for i, group in enumerate(groups)
         ]
         plain = all(layout.fixed and not layout.nested for layout in (self.observations, self.actions))
-        self.fast_append = FastAppend(self.rows, self.pools[0]) if plain and not groups[0].stack and not grows else None
+        self.fast_append = FastAppend(self.rows, self.pools[0], grows) if plain and not groups[0].stack else None
 
     @property
     def nbytes(self) -> int:
@@ -65,7 +66,7 @@ class Store:
             pool.storages[pool.places.index(place)] = storage
             pool.members[pool.places.index(place)] = (place, storage)
             if self.fast_append is not None:
-                self.fast_append = FastAppend(self.rows, pool)
+                self.fast_append = FastAppend(self.rows, pool, self._grows)
 
     def new_streams(self) -> Streams:
         streams = Streams(self.rows.record.dtype)
