@@ -1,5 +1,7 @@
 """Picking rows of a batch, mapping over it, and passing it to other libraries."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -63,6 +65,7 @@ def test_map_reaches_every_numeric_array_and_as_dict_every_field(buffer):
     assert mapped.obs == {"at": [[0, 1], [0, 2]], "pair": (("t1", "t2"), [1, 2])} and mapped.mask is None
     assert mapped.info["a"]["b"] is batch.info["a"]["b"] and mapped.info["a"]["_b"] == [True, True]
     assert_same(Batch(**batch.as_dict()), batch)
+    assert list(vars(batch)) == [each.name for each in dataclasses.fields(Batch)]
     assert "mask" not in batch.as_dict() and batch.as_dict()["reward"] is batch.reward
 
 

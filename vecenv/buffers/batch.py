@@ -32,8 +32,19 @@ class Columns:
     __dataclass_fields__: ClassVar[dict[str, Any]]
     _FLAG: ClassVar[str] = "terminated"  # a field with one value for each step
 
-    # For `extend`, and no field, since it is no data to learn from: each row's id, `previous` and `first` in the ring.
-    lineage: Any = None
+    __slots__ = ("_lineage",)
+
+    @property
+    def lineage(self) -> Any:
+        """For `extend`: each row's id, `previous` and `first` in the ring. It is no field, and not in `vars`."""
+        return getattr(self, "_lineage", None)
+
+    @lineage.setter
+    def lineage(self, value: Any) -> None:
+        self._lineage = value
+
+    def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        return vars(self), {"lineage": self.lineage}
 
     def __len__(self) -> int:
         return len(getattr(self, self._FLAG))
@@ -152,7 +163,10 @@ class Batch(Columns):
     lineage: InitVar[Any] = None
 
     def __post_init__(self, lineage: Any) -> None:
-        self.lineage = lineage  # type: ignore[misc]
+        self._lineage = lineage
+
+
+del Batch.lineage  # the argument's default, which would hide the property
 
 
 @dataclass(eq=False)
