@@ -43,7 +43,7 @@ class Interrupt:
 
     def __init__(self, point, within=_PACKAGE):
         self.point, self.fired, self.where = point, False, ""
-        self._left, self._within, self._pid = point, within, os.getpid()
+        self._left, self._within, self._pid = point, within.replace("/", os.sep), os.getpid()
 
     def __enter__(self):
         self._profile, self._collecting = sys.getprofile(), gc.isenabled()

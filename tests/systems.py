@@ -10,7 +10,10 @@ import time
 
 import psutil
 
+from vecenv.system.features import LINUX
+
 WINDOWS = sys.platform == "win32"
+SHARES_FILES = LINUX or WINDOWS  # with a process that is running already
 # The quick ways to start a worker, where there are any.
 FORK, FORKSERVER = (None, None) if WINDOWS else ("fork", "forkserver")
 SLEEPER = [sys.executable, "-S", "-c", "import time; time.sleep(600)"] if WINDOWS else ["sleep", "600"]

@@ -15,9 +15,10 @@ import vecenv
 from tests.collection.policies import Indexed, Marking, Pictured, pictured, weights_of
 from tests.interrupts import each_interrupt
 from tests.support import alive, assert_same, eventually, printed, run_script, start_script
-from tests.systems import FORKSERVER, GUARDS, KILL, open_files
+from tests.systems import FORKSERVER, GUARDS, KILL, SHARES_FILES, open_files
 from vecenv.buffers.base import core_of
 
+SHARED = "Shared" if SHARES_FILES else "Plain"
 STACKED = {"frame_stack": {"stack": 3}}
 
 
@@ -126,8 +127,8 @@ def test_a_seed_gives_one_buffer_however_the_actors_are_delayed(actors_of):
 @pytest.mark.parametrize(
     ("backend", "options", "memory"),
     [
-        ("shmem", {}, ["Shared", "Plain", "Shared", "Objects"]),
-        ("shmem", STACKED | {"sampler": vecenv.Prioritized()}, ["Shared", "Plain", "Objects", "Shared"]),
+        ("shmem", {}, [SHARED, "Plain", SHARED, "Objects"]),
+        ("shmem", STACKED | {"sampler": vecenv.Prioritized()}, [SHARED, "Plain", "Objects", SHARED]),
         ("shmem", STACKED | {"compress": True}, ["Compressed", "Plain", "Objects", "Compressed"]),
         ("shmem", {"directory": True}, ["OnDisk"] * 3 + ["Objects"]),
         ("subproc", {}, ["Plain"] * 3 + ["Objects"]),
@@ -155,7 +156,7 @@ def test_a_buffer_keeps_its_rows_when_its_frames_become_shared_and_after_a_load(
     state, second.buffer = buffer.state_dict(), buffer
     for actors in (second, first, second):
         actors.collect(steps=20)
-    assert len(true_rows(buffer, gaps=True)) == 100 and "Shared" in memory_of(buffer)
+    assert len(true_rows(buffer, gaps=True)) == 100 and SHARED in memory_of(buffer)
     buffer.load_state_dict(state)
     second.collect(steps=20)
     with second.running():
@@ -167,6 +168,7 @@ def test_a_buffer_keeps_its_rows_when_its_frames_become_shared_and_after_a_load(
 
 
 @pytest.mark.posix
+@pytest.mark.skipif(not SHARES_FILES, reason="frames are not shared here")
 def test_a_forked_copy_reads_shared_frames_until_they_change(tmp_path):
     source = """
         import os, vecenv

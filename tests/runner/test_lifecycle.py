@@ -21,6 +21,7 @@ from tests.support import alive, eventually, run_script, slow, start_script
 from tests.systems import open_files, press_ctrl_c
 from vecenv import machine, system
 from vecenv.runner.backends import BACKENDS
+from vecenv.system.features import LINUX
 
 
 def family(envs):
@@ -77,6 +78,7 @@ def hide_processes(env):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("context", [slow(None), "fork", slow("spawn"), "forkserver"])
 @pytest.mark.posix
+@pytest.mark.skipif(not LINUX, reason="only Linux has a mark that no offspring can drop")
 def test_hidden_offspring_end_after_a_close_or_a_crash(build, context):
     envs = build("shmem", counters([9, 9]), context=context)
     first, second = envs.call("run", hide_processes)

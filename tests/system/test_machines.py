@@ -9,6 +9,7 @@ import pytest
 
 from tests.envs import Parent
 from tests.support import ROOT, alive, eventually, start_script
+from tests.systems import KILL, WINDOWS
 from vecenv import system
 from vecenv.system.features import LINUX
 
@@ -30,7 +31,10 @@ def test_clean_up_goes_on_where_an_environment_cannot_be_read(build, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr(psutil.Process, "environ", as_on_macos)
         envs.close()
-    assert not any(map(alive, pids))
+    escaped = [pid for pid in pids if alive(pid)]
+    for pid in escaped:
+        os.kill(pid, KILL)
+    assert escaped == ([] if LINUX or WINDOWS else pids[2:])  # only its environment told of the one in its own session
 
 
 @pytest.mark.posix

@@ -4,6 +4,7 @@ import socket
 
 import pytest
 
+from vecenv import system
 from vecenv.workers.process.channel import EMPTY, MAILBOX_SIZE, WATCHING, Channel, frame, send_again, take_if_all_empty
 from vecenv.workers.process.waiting import Waiter
 
@@ -65,6 +66,7 @@ def test_only_empty_frames_are_taken_unseen(ends):
     assert take_if_all_empty([receiver]) and not take_if_all_empty([receiver]) and not receiver.receive()
 
 
+@pytest.mark.skipif(not system.ORDERED_STORES, reason="a waiter uses no mailboxes here")
 def test_a_waiter_that_has_stopped_watching_still_finds_a_boxed_frame(ends):
     sender, receiver = ends
     waiter = Waiter()

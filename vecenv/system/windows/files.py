@@ -69,12 +69,25 @@ def replace_file(new: str, old: str) -> None:
     while time.monotonic() < deadline:
         with contextlib.suppress(PermissionError):
             return os.replace(new, old)
-        with contextlib.suppress(OSError):  # two renames, which get past those who have used `open_to_read`
-            kernel.replace_file(old, new, None, 0, None, None)
-            return
+        with contextlib.suppress(PermissionError):
+            return _swap(new, old)
         time.sleep(0.05)
     os.rename(new, kept := f"{old}.{secrets.token_hex(4)}.new")
     raise PermissionError(errno.EACCES, f"the file is read-only, or a program has it open. The new one is {kept}")
+
+
+def _swap(new: str, old: str) -> None:
+    """A file that is open by `open_to_read` cannot be replaced, but it can be renamed and deleted."""
+    if not os.access(old, os.W_OK):
+        raise PermissionError
+    os.rename(old, aside := f"{old}.{secrets.token_hex(4)}.old")
+    try:
+        os.replace(new, old)
+    except OSError:
+        os.rename(aside, old)
+        raise
+    with contextlib.suppress(OSError):  # the save has succeeded
+        os.unlink(aside)
 
 
 def anonymous_file() -> int:

@@ -28,7 +28,6 @@ close_handle = _function("CloseHandle", BOOL, HANDLE)
 
 create_file = _function("CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
 final_path = _function("GetFinalPathNameByHandleW", DWORD, HANDLE, LPWSTR, DWORD, DWORD)
-replace_file = _function("ReplaceFileW", BOOL, LPCWSTR, LPCWSTR, LPCWSTR, DWORD, LPVOID, LPVOID)
 
 create_event = _function("CreateEventW", HANDLE, LPVOID, BOOL, BOOL, LPCWSTR)
 open_event = _function("OpenEventW", HANDLE, DWORD, BOOL, LPCWSTR)
