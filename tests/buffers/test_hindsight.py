@@ -122,3 +122,13 @@ def test_fetch_with_its_own_functions(monkeypatch):
     distance = np.linalg.norm(batch.next_obs["achieved_goal"] - batch.obs["desired_goal"], axis=1)
     assert batch.reward.tolist() == (-1.0 * (distance > 0.05)).tolist() and not batch.terminated.any()
     assert (batch.reward[batch.relabelled] == 0).mean() > (batch.reward[~batch.relabelled] == 0).mean()
+
+
+def test_a_reward_may_be_bools_and_be_worked_out_in_place():
+    def in_place(achieved, desired, info):
+        achieved -= desired
+        return ~achieved.any(axis=1)
+
+    batch = goal_buffer(3, envs=[0]).sample(30, hindsight=Hindsight(in_place, reached, "final", ratio=1))
+    assert set(batch.id) == {0, 1, 2}
+    assert batch.reward.tolist() == batch.terminated.tolist() == (batch.id == 2).tolist()

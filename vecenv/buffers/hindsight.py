@@ -6,6 +6,7 @@ It has two halves. `draw_goals` reads the store, under the buffer's lock or in a
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -140,8 +141,7 @@ def relabel(batch: Batch, outcomes: Outcomes, hindsight: Hindsight, gamma: float
     time = np.arange(len(outcomes)) - starts.repeat(lengths)
     outcomes.desired = _cast(outcomes.desired, batch.obs[DESIRED])
     batch.obs[DESIRED] = _put(batch.obs[DESIRED], rows, outcomes.desired, starts)
-    arguments = outcomes.achieved, outcomes.desired, outcomes.next_info
-    rewards = per_row("the result of reward_fn", hindsight.reward_fn(*arguments), len(time), batch.reward.shape[1:])
+    rewards = _rewards(hindsight, outcomes, batch.reward.shape[1:])
     if hindsight.terminated_fn is not None:
         ended = _terminated(hindsight.terminated_fn, outcomes)
         steps = np.minimum(lengths, np.minimum.reduceat(np.where(ended, time, len(time)), starts) + 1)
@@ -158,11 +158,18 @@ def relabel(batch: Batch, outcomes: Outcomes, hindsight: Hindsight, gamma: float
     return batch
 
 
+def _rewards(hindsight: Hindsight, outcomes: Outcomes, shape: tuple[int, ...]) -> np.ndarray:
+    goals = outcomes.achieved, outcomes.desired
+    if hindsight.terminated_fn is not None:  # it is asked next, and `achieved -= desired` must not reach it
+        goals = copy.deepcopy(goals)
+    rewards = np.asarray(to_numpy(hindsight.reward_fn(*goals, outcomes.next_info)))
+    rewards = rewards.astype(np.float64) if rewards.dtype == bool else rewards
+    return per_row("the result of reward_fn", rewards, len(outcomes), shape)
+
+
 def _terminated(function: GoalFunction, outcomes: Outcomes) -> np.ndarray:
-    count, ended = (
-        len(outcomes),
-        np.asarray(to_numpy(function(outcomes.achieved, outcomes.desired, outcomes.next_info))),
-    )
+    count = len(outcomes)
+    ended = np.asarray(to_numpy(function(outcomes.achieved, outcomes.desired, outcomes.next_info)))
     if ended.shape == () and count > 1 and not ended:
         # Fetch's is always False. A maze's is one verdict on the whole batch, and so tells itself apart on one goal.
         one = outcomes[:1]
