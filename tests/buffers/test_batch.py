@@ -98,3 +98,18 @@ def test_a_batch_is_a_pytree_whichever_is_imported_first(tmp_path, library, earl
         print(type(doubled).__name__, doubled.reward.tolist(), doubled.mask, type({library}.__loader__).__name__)
     """
     assert run_script(tmp_path, source) == "Batch [2.0, 4.0] None SourceFileLoader\n"
+
+
+@pytest.mark.parametrize("method", ["sample_sequences", "sample_timesteps"])
+def test_one_sequence_is_indexed_by_time_and_keeps_its_id(buffer, method):
+    batch = getattr(buffer, method)(3, 4)
+    assert_same(batch[2][1:].as_dict(), batch[2, 1:].as_dict())
+    assert batch[2][1:].id == batch.id[2]
+
+
+def test_transitions_on_two_axes_have_an_id_for_each():
+    buffer = ReplayBuffer(9, POINT, spaces.Discrete(99))
+    for t in range(6):
+        buffer.add(*step(t))
+    grid = buffer.get(buffer.ids())[np.arange(6).reshape(2, 3)]
+    assert_same(grid[:, 1], buffer.get([1, 4]))

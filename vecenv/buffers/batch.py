@@ -17,7 +17,7 @@ from vecenv.tensors import is_tensor, to_numpy
 
 T = TypeVar("T", bound="Columns")
 
-_PER_SEQUENCE = ("id", "weight")  # the fields that have no time axis
+_PER_SEQUENCE = ("id", "weight")  # the fields that have no time axis in sequences
 
 
 class Items(tuple[Any, ...]):
@@ -51,7 +51,8 @@ class Columns:
 
     def __getitem__(self: T, index: Any) -> T:
         """Some rows, by a slice, a mask or indices, as in NumPy. Sequences take a second index, or a mask, for time."""
-        axes, rows = max(np.ndim(getattr(self, self._FLAG)), 1), len(self)
+        shape = np.shape(getattr(self, self._FLAG))
+        axes, rows = max(len(shape), 1), len(self)
         index = _checked_index(index, axes)
 
         def pick(value: Any, where: tuple[Any, ...]) -> Any:
@@ -68,7 +69,10 @@ class Columns:
         given = self.as_dict() | (
             {} if self.lineage is None or len(self.lineage) != rows else {"lineage": self.lineage}
         )
-        picked = {name: pick(value, index[:1] if name in _PER_SEQUENCE else index) for name, value in given.items()}
+        picked = {}
+        for name, value in given.items():
+            timeless = name in _PER_SEQUENCE and np.shape(value) != shape  # of one sequence, it is a single number
+            picked[name] = pick(value, index[: min(np.ndim(value), 1)] if timeless else index)
         return dataclasses.replace(self, **picked)
 
     def as_dict(self) -> dict[str, Any]:
