@@ -52,7 +52,7 @@ def test_each_frame_is_stored_once_and_comes_back(tmp_path, way, frame, axis):
 @pytest.mark.parametrize(
     ("shape", "options", "message"),
     [
-        ((84, 84, 4), {"frame_stack": 4}, "say which axis holds them: stack_axis=-1"),
+        ((84, 84, 4), {"frame_stack": 4}, "say which axis holds them: stack_axis=-1 for the last, or 0 for the first"),
         ((84, 84, 9), {"frame_stack": 4, "stack_axis": -1}, r"4 frames on axis 2, but .* \(84, 84, 9\)"),
         ((84, 84, 9), {"frame_stack": 3, "stack_axis": 3}, "stack_axis must be from -3 to 2"),
         ((84, 84, 9), {"stack_axis": -1}, "stack_axis=-1 needs a frame_stack"),
@@ -106,3 +106,10 @@ def test_actors_fill_a_stack_on_the_last_axis_and_get_a_normalizer_with_their_we
         batch = actors.buffer.get(actors.buffer.ids())
     assert_same(batch.extras["scaled"], normalizer(batch.obs))
     assert len(batch) == 20 and (batch.next_obs[:, 2, -1] == batch.obs[:, 2, -1] + 1).all()
+
+
+@pytest.mark.parametrize(("shape", "depth"), [((9, 6, 6), 3), ((12, 8, 8), 4)])
+def test_small_square_frames_are_on_the_first_axis_by_default(shape, depth):
+    space = spaces.Box(0, 255, shape, np.uint8)
+    default, given = (ReplayBuffer(9, space, CHOICE, frame_stack=depth, stack_axis=axis) for axis in (None, 0))
+    assert default.state_dict()["header"]["options"] == given.state_dict()["header"]["options"]

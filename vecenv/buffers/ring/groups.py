@@ -83,11 +83,13 @@ def _stacked(place: int, leaf: Leaf, depth: int, given: Any) -> LeafGroup:
     shape = leaf.shape
     axis = 0 if given is None or not shape else integer("stack_axis", given, -len(shape), len(shape) - 1) % len(shape)
     # The 84 rows of an (84, 84, 4) image are also 4 equal parts, so there axis 0 must be asked for.
+    # A leaf that ends in a square, as (12, 8, 8) does, has its channels first.
     last = len(shape) > 1 and shape[-1] % depth == 0
-    doubtful = given is None and last and depth != shape[0] > shape[-1]
+    doubtful = given is None and last and depth != shape[0] > shape[-1] != shape[-2]
     if not shape or shape[axis] % depth or doubtful:
         what = f"the leaf {leaf.name!r}" if leaf.path else "the observation"
         advice = "; say which axis holds them: stack_axis=-1 for the last" if last and given is None else ""
+        advice += ", or 0 for the first" if doubtful and not shape[0] % depth else ""
         advice += f"; to stack only some leaves, name them: frame_stack={{name: {depth}}}" if leaf.path else ""
         raise ValueError(
             f"frame_stack={depth} needs {depth} frames on axis {axis}, but {what} has shape {shape}{advice}"
