@@ -69,6 +69,7 @@ def test_tensors_stay_tensors():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
+        (lambda each: each.load_state_dict({"count": 1, "mean": [0, 0], "var": [1, 1]}), ValueError, "by leaf name"),
         (lambda own: own.update([[1, np.nan]]), ValueError, "NaN. Nothing was changed"),
         (lambda own: own.update(np.zeros((2, 1))), SpaceMismatch, r"shape \(2,\).* found \(2, 1\)"),
         (lambda own: own(0.5), SpaceMismatch, r"shape \(2,\)"),

@@ -108,6 +108,8 @@ class Normalizer:
             raise ValueError(f"{name} must be a Normalizer's state_dict(), with count, mean and var, got {found}")
         shapes, figures = {leaf.name: leaf.shape for leaf in self._leaves}, []
         for kind in ("mean", "var"):
+            if not isinstance(state[kind], Mapping):
+                raise ValueError(f"{name}[{kind!r}] must be a dict of arrays by leaf name, with the shapes {shapes}")
             arrays = {key: np.array(to_numpy(value), np.float64) for key, value in state[kind].items()}
             if (theirs := {key: array.shape for key, array in arrays.items()}) != shapes:
                 raise ValueError(f"{name} has a {kind} for the leaves {theirs}, but this normalizer's are {shapes}")
