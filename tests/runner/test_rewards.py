@@ -105,6 +105,38 @@ def test_the_env_that_shows_a_wrappers_shape_is_not_the_one_that_runs(build):
     assert_equals_loop(envs, factories, 8)
 
 
+class Through(gym.Wrapper):
+    """Counts its steps, and gives `function(wrapper, reward, info)` as the reward."""
+
+    def __init__(self, env, function):
+        super().__init__(env)
+        self.function, self.draws = function, []
+
+    def step(self, action):
+        obs, reward, *flags, info = self.env.step(action)
+        self.draws.append(np.random.random())
+        return obs, self.function(self, reward, info), *flags, info
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda self, reward, info: reward.sum(), ()),
+        (lambda self, reward, info: reward * self.unwrapped.reward_space.high, (2, 3)),
+        (lambda self, reward, info: reward[0], (3,)),
+        (lambda self, reward, info: len(self.unwrapped.resets), ()),  # which the stand-in lacks
+    ],
+)
+def test_finding_a_wrappers_shape_leaves_no_trace(build, function, shape):
+    made = [gym.wrappers.TimeLimit(Through(Vectored(i), function), 9) for i in range(2)]
+    np.random.seed(0)
+    envs = build("dummy", [iter(made).__next__] * 2)
+    assert np.random.random() == np.random.RandomState(0).random()
+    assert envs.get_attr("resets") == envs.get_attr("draws") == ([], [])
+    envs.reset()
+    assert envs.single_reward_space.shape == envs.step([0, 0])[1].shape[1:] == shape
+
+
 def mo_env(name, wrapper=None, **options):
     import mo_gymnasium
 
@@ -119,9 +151,17 @@ def mo_env(name, wrapper=None, **options):
         (partial(mo_env, "deep-sea-treasure-v0"), (2,)),
         (partial(mo_env, "fruit-tree-v0", "MOClipReward", idx=0, min_r=0, max_r=1), (6,)),
         (partial(mo_env, "deep-sea-treasure-v0", "LinearReward"), ()),
+        (partial(mo_env, "deep-sea-treasure-v0", "MONormalizeReward", idx=0), (2,)),
+        (partial(mo_env, "deep-sea-treasure-v0", "MOMaxAndSkipObservation"), (2,)),
     ],
 )
 def test_mo_gymnasium(build, factory, shape):
     envs = build("shmem", [factory] * 3, autoreset_mode="SameStep")
     assert envs.single_reward_space.shape == shape
     assert_equals_loop(envs, [factory] * 3, 40)
+
+
+@pytest.mark.filterwarnings("ignore:.*precision lowered")
+def test_mo_gymnasiums_statistics_keep_the_shape(build):
+    envs = build("dummy", [partial(mo_env, "deep-sea-treasure-v0", "MORecordEpisodeStatistics")])
+    assert envs.single_reward_space.shape == (2,)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+import random
 import reprlib
 from typing import Any
 
@@ -25,29 +26,76 @@ def unbounded(shape: tuple[int, ...] = ()) -> gym.spaces.Box:
 
 
 def declared(env: Any) -> tuple[gym.spaces.Box, bool]:
-    """The outermost `reward_space`, else that of a number; and whether the env's rewards are sure to have its shape.
+    """The space of the env's rewards, and whether they are sure to have its shape. The env is left as it is.
 
     A wrapper that makes one number of a vector, as MO-Gymnasium's LinearReward does, leaves the inner env's space in
-    view. And an env that declares a vector of one may well return a number.
+    view. And an env that declares a vector of one may well return a number, which only `tried` can tell.
     """
-    untouched = True
-    while not isinstance(space := getattr(env, "reward_space", None), gym.spaces.Box):
+    if not isinstance(space := getattr(env, "reward_space", None), gym.spaces.Box):
         if not isinstance(env, gym.Wrapper):
             return unbounded(), True
-        untouched &= type(env).step.__module__.startswith("gymnasium.") and not isinstance(env, gym.RewardWrapper)
-        env = env.env
-    return space, not space.shape or (untouched and math.prod(space.shape) > 1)
+        space, sure = declared(env.env)
+        if sure and space.shape and _may_reshape(env):
+            space = _of_shape(space, _shape_through(env, space.shape))
+        return space, sure
+    return space, not space.shape or math.prod(space.shape) > 1
 
 
 def tried(env: gym.Env[Any, Any], space: gym.spaces.Box) -> gym.spaces.Box:
     """`space`, unless a step shows another shape. The env is no longer as it was made."""
     try:
+        return _of_shape(space, _first_shape(env))
+    except Exception:  # it may need options, or legal actions. Any one number passes for any other
+        return space
+
+
+def _may_reshape(wrapper: gym.Wrapper[Any, Any, Any, Any]) -> bool:
+    return isinstance(wrapper, gym.RewardWrapper) or not type(wrapper).step.__module__.startswith("gymnasium.")
+
+
+def _shape_through(wrapper: gym.Wrapper[Any, Any, Any, Any], shape: tuple[int, ...]) -> tuple[int, ...]:
+    """What the wrapper makes of a reward of this shape, tried on a copy of it around a stand-in for its env."""
+    stand_in, inner = _StandIn(wrapper.env, shape), wrapper.env
+    replaced = {id(inner): stand_in}
+    while isinstance(inner, gym.Wrapper):
+        replaced[id(inner := inner.env)] = stand_in
+    try:
+        return _first_shape(copy.deepcopy(wrapper, replaced))
+    except Exception:  # the usual reward is assumed. A vector is refused when it comes, with the line that declares it
+        return ()
+
+
+class _StandIn(gym.Env[Any, Any]):
+    """Has an env's spaces, and copies of its plain attributes. Nothing that is done to it reaches the env."""
+
+    def __init__(self, env: gym.Env[Any, Any], shape: tuple[int, ...]) -> None:
+        self._read, self._shape = env.get_wrapper_attr, shape
+
+    def __getattr__(self, name: str) -> Any:
+        if isinstance(value := self._read(name), (int, float, str, np.ndarray, np.generic, gym.Space)):
+            return copy.deepcopy(value)
+        raise AttributeError(name)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        return self.observation_space.sample(), {}
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        return self.observation_space.sample(), np.ones(self._shape, np.float32), False, False, {}
+
+
+def _first_shape(env: gym.Env[Any, Any]) -> tuple[int, ...]:
+    streams = random.getstate(), np.random.get_state()  # the envs that run may draw from these
+    try:
         env.reset(seed=0)
         actions = copy.deepcopy(env.action_space)
         actions.seed(0)
-        shape = np.shape(to_numpy(env.step(actions.sample())[1]))
-    except Exception:  # it may need options, or legal actions. A reward that does not fit is refused when it comes
-        return space
+        return np.shape(to_numpy(env.step(actions.sample())[1]))
+    finally:
+        random.setstate(streams[0])
+        np.random.set_state(streams[1])
+
+
+def _of_shape(space: gym.spaces.Box, shape: tuple[int, ...]) -> gym.spaces.Box:
     return space if shape == space.shape else unbounded(() if math.prod(shape) == 1 else shape)
 
 
