@@ -58,11 +58,14 @@ class Team(gym.Env[Any, Any]):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[Any, Any]]:
         if not (acting := self._alive):
             raise gym.error.ResetNeeded("no agent is left to act: call reset() first")
-        if self._stacked:
-            parts, unflatten, row_of = self._actions.flatten(action), self._actions.unflatten, self._row_of
+        row_of = self._row_of
+        if not self._stacked:
+            actions = {agent: action[agent] for agent in acting}
+        elif self._actions.nested:
+            parts, unflatten = self._actions.flatten(action), self._actions.unflatten
             actions = {agent: unflatten([part[row_of[agent]] for part in parts]) for agent in acting}
         else:
-            actions = {agent: action[agent] for agent in acting}
+            actions = {agent: action[row_of[agent]] for agent in acting}
         obs, rewards, terminations, truncations, infos = self.env.step(actions)
         observation = self._observe(obs, terminations, truncations, "step")
         reward = np.array([rewards.get(agent, 0.0) for agent in self.possible_agents], np.float64).reshape(-1)
@@ -117,6 +120,8 @@ class Team(gym.Env[Any, Any]):
     def _gathered(self, obs: Mapping[Any, Any], phase: str) -> Any:
         agents = self.possible_agents
         if self._stacked:
+            if (whole := _as_they_are(self._observations[0], [*map(obs.get, agents)])) is not None:
+                return whole
             rows = {row: obs[agent] for row, agent in enumerate(agents) if agent in obs}
             return self._filled(self._observations[0], rows, len(agents), "observation of {agent!r}", phase)
         return {
@@ -136,6 +141,17 @@ class Team(gym.Env[Any, Any]):
             except Misfit as misfit:
                 raise misfit.named(what.format(agent=self.possible_agents[row]) if rows else what, [], phase) from None
         return layout.batch(columns) if rows else layout.unflatten([column[0] for column in columns])
+
+
+def _as_they_are(layout: Layout, values: list[Any]) -> np.ndarray | None:
+    """The values stacked, in the usual case that each is one array that needs no converting."""
+    if layout.nested or not layout.fixed:
+        return None
+    shape, dtype = layout.leaves[0].shape, layout.leaves[0].dtype
+    for value in values:
+        if type(value) is not np.ndarray or value.shape != shape or value.dtype != dtype:
+            return None
+    return np.array(values)
 
 
 def _check(env: Any, state: Any) -> None:
