@@ -1,3 +1,4 @@
+import itertools
 import threading
 
 import numpy as np
@@ -66,6 +67,16 @@ def test_tables_give_what_packs_give(steps):
         mixed = [table or pack for table, pack in zip(tables, packs, strict=True)]
         assert_same(infos.merge(mixed, 6), infos.merge(packs, 6))
         assert repr(infos.split(mixed, 6)["each"]) == repr(reported)
+
+
+def test_subsets_get_their_own_rows_by_either_way(build, local_backend):
+    envs = build(local_backend, [Scripted] * 6)
+    envs.set_attr("info", [{"n": i} for i in range(6)])
+    assert Tabulator(range(6)).table_of_some([(0, {"n": 0}), (2, {"n": 2})])
+    for ids in [[0, 2, 3, 5], [5, 3, 2, 0], [0, 3, 2, 5], [1, 4, 5], *map(list, itertools.permutations(range(6), 2))]:
+        envs.reset()
+        info = envs.step([0] * len(ids), env_ids=ids)[4]
+        assert_same(info, {"n": np.array(ids), "_n": np.ones(len(ids), bool)})
 
 
 def test_infos_that_repeat_are_the_callers_own(build, local_backend):

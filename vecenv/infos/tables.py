@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import pickle
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
@@ -25,13 +25,16 @@ _CODES: dict[type, tuple[str, str]] = {
     np.int8: ("b", "i1"), np.int16: ("h", "i2"), np.int32: ("i", "i4"), np.int64: ("q", "i8"),
     np.uint8: ("B", "u1"), np.uint16: ("H", "u2"), np.uint32: ("I", "u4"), np.uint64: ("Q", "u8"),
 }  # fmt: skip
+# Subsets that differ from step to step would cost a new header each, so only this many are ever learnt.
+_SUBSETS = 16
 
 
 class Tabulator:
     """Makes one group's tables."""
 
-    def __init__(self, ids: range) -> None:
+    def __init__(self, ids: Sequence[int]) -> None:
         self._ids = ids
+        self._subsets: dict[tuple[int, ...], Tabulator] = {}
         self._keys: list[Any] = []  # of all the envs in the last table, one env after another
         self._kinds: list[type] = []
         self._header, self._format = b"", struct.Struct("")
@@ -48,6 +51,13 @@ class Tabulator:
         except struct.error:  # an int past int64
             return None
 
+    def table_of_some(self, notes: Sequence[tuple[int, dict[Any, Any]]]) -> Table | None:
+        """For (env id, info) pairs of a subset that steps together again and again, as a collector's group does."""
+        ids, infos = zip(*notes, strict=True)
+        if ids not in self._subsets and len(ids) > 1 and len(self._subsets) < _SUBSETS:
+            self._subsets[ids] = Tabulator(ids)
+        return self._subsets[ids].table(infos) if ids in self._subsets else None
+
     def _learn(self, keys: list[Any], kinds: list[type], width: int) -> bool:
         own_keys, own_kinds, count = keys[:width], kinds[:width], len(self._ids)
         if keys != own_keys * count or kinds != own_kinds * count or not _CODES.keys() >= set(own_kinds):
@@ -61,10 +71,10 @@ class Tabulator:
         return True
 
 
-def merge(tables: Sequence[Table], rows: int) -> dict[str, Any] | None:
-    """The vector info of envs 0 to `rows - 1`, or None unless the tables agree and hold just those, in order."""
+def merge(tables: Sequence[Table], rows: int, row_of: Mapping[int, int] | None) -> dict[str, Any] | None:
+    """The vector info, or None unless the tables agree and hold just the envs of rows 0 to `rows - 1`, in order."""
     headers, data = zip(*tables, strict=True)
-    if (plan := _plan(headers, rows)) is None:
+    if (plan := _plan(headers, rows, None if row_of is None else tuple(row_of.items()))) is None:
         return None
     dtype, names, masks = plan
     records, merged = np.frombuffer(b"".join(data), dtype), {}
@@ -93,7 +103,7 @@ def reporters(table: Table, key: str) -> list[int]:
 
 
 @functools.lru_cache(1024)
-def _read(header: bytes) -> tuple[range, list[str], list[type], np.dtype[Any]]:
+def _read(header: bytes) -> tuple[Sequence[int], list[str], list[type], np.dtype[Any]]:
     ids, keys, kinds = pickle.loads(header)
     return ids, keys, kinds, np.dtype({"names": keys, "formats": [_CODES[kind][1] for kind in kinds]})
 
@@ -104,9 +114,13 @@ def _rows(header: bytes) -> struct.Struct:
 
 
 @functools.lru_cache(64)
-def _plan(headers: tuple[bytes, ...], rows: int) -> tuple[np.dtype[Any], list[tuple[str, str]], np.ndarray] | None:
+def _plan(
+    headers: tuple[bytes, ...], rows: int, places: tuple[tuple[int, int], ...] | None
+) -> tuple[np.dtype[Any], list[tuple[str, str]], np.ndarray] | None:
     parts = [_read(header) for header in headers]
     _, keys, kinds, dtype = parts[0]
-    if any(part[1:3] != (keys, kinds) for part in parts) or [i for part in parts for i in part[0]] != [*range(rows)]:
+    ids = [i for part in parts for i in part[0]]
+    at = ids if places is None else [*map(dict(places).get, ids)]
+    if any(part[1:3] != (keys, kinds) for part in parts) or at != [*range(rows)]:
         return None
     return dtype, [(key, f"_{key}") for key in keys], np.ones((len(keys), rows), bool)

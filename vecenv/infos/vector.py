@@ -18,7 +18,7 @@ _PYTHON_DTYPES = {"int": np.dtype(np.int64), "float": np.dtype(np.float64), "boo
 
 def merge(packs: Sequence[Any], rows: int, row_of: Mapping[int, int] | None = None) -> dict[Any, Any]:
     """One vector info of `rows` rows, from packs and tables. `row_of` maps env ids to rows, where they differ."""
-    if row_of is None and {*map(type, packs)} == {tuple} and (whole := tables.merge(packs, rows)):
+    if {*map(type, packs)} == {tuple} and (whole := tables.merge(packs, rows, row_of)):
         return whole
     by_key: dict[Any, list[tuple[list[int], Any, Any]]] = {}
     for one in map(untabled, packs):

@@ -62,7 +62,7 @@ class EnvGroup:
         self.ids, self._factories, self._rules, self._status = ids, factories, rules, status
         self._pack: Packer = pack_for_parent if remote and rules.host is None else pack_copy
         self._pack_result: Packer = pack_for_parent if remote else pack_data
-        self._rows, self._table = range(len(ids)), Tabulator(ids).table
+        self._rows, self._tabulator = range(len(ids)), Tabulator(ids)
         self._step_marks = [Phase.STEP.mark(i) for i in ids]
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
         self._sifted = rules.info_keys is not None or rules.keep_going  # `_kept` has more to check than the type
@@ -195,8 +195,12 @@ class EnvGroup:
         if not failures and self._observations.fixed:
             if not notes:
                 return None
-            if len(notes) == len(envs) and rows is self._rows and (table := self._table([note[1] for note in notes])):
-                return Reply(table)
+            if len(notes) == len(rows):
+                if rows is not self._rows:
+                    if table := self._tabulator.table_of_some(notes):
+                        return Reply(table, finished=time.perf_counter())
+                elif table := self._tabulator.table([note[1] for note in notes]):
+                    return Reply(table)
         return self._reply(slot, rows, notes, failures, "step")
 
     def timed_step(self, slot: int, rows: Sequence[int], parts: Sequence[ActionPart] | None) -> Reply | None:
