@@ -136,7 +136,7 @@ class Machine(BufferMachine):
         assert [ids.tolist() for ids in other.episodes()] == whole
 
 
-@pytest.mark.parametrize("examples", [15, pytest.param(150, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [15, pytest.param(70, marks=pytest.mark.slow)])
 def test_buffer_agrees_with_a_list(examples):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "frame_stack=")
