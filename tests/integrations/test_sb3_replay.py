@@ -151,8 +151,9 @@ def test_refused_options(options, error, message):
         ReplayBuffer(10, spaces.Box(0, 1, (3,)), spaces.Discrete(2), **options)
 
 
-def test_hindsight_in_place_of_her(tmp_path):
-    env, goal = BitFlippingEnv(4), spaces.Box(0, 1, (4,))
+@pytest.mark.parametrize("discrete", [False, True])
+def test_hindsight_in_place_of_her(tmp_path, discrete):
+    env, goal = BitFlippingEnv(4, discrete_obs_space=discrete), spaces.Box(0, 1, (4,))
     kwargs = {"hindsight": vecenv.Hindsight(lambda *goals: env.compute_reward(*goals), ratio=1)}
     options = {"replay_buffer_class": ReplayBuffer, "learning_starts": 2, "buffer_size": 99, "seed": 0}
     model = DQN("MultiInputPolicy", env, replay_buffer_kwargs=kwargs, **options).learn(40)

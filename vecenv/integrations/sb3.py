@@ -184,6 +184,8 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         self._layout = Layout(stored_space)
         if hindsight is not None:
             _require_goals(hindsight, Layout(observation_space), self._layout)
+            if isinstance(observation_space[ACHIEVED], spaces.Discrete):  # type: ignore[index]
+                hindsight = _on_columns(hindsight)
         self.hindsight = hindsight
         self._shapes = [self.obs_shape[leaf.path[0]] if leaf.path else self.obs_shape for leaf in self._layout.leaves]
         # SB3 stores actions flat, and those of a Box rescaled to [-1, 1], which no integer dtype holds.
@@ -274,6 +276,16 @@ def _require_goals(hindsight: Any, own: Layout, stored: Layout) -> None:
     for leaf, held in zip(own.leaves, stored.leaves, strict=True):
         if leaf.name in (ACHIEVED, DESIRED) and leaf.shape != held.shape:
             raise ValueError(f"hindsight cannot be used with a frame_stack of {leaf.name!r}; name only the other keys")
+
+
+def _on_columns(hindsight: buffers.Hindsight) -> buffers.Hindsight:
+    """SB3's envs expect a batch of Discrete goals as `HerReplayBuffer` gives it, shaped [rows, 1]."""
+
+    def wrapped(function: Any) -> Any:
+        return lambda achieved, desired, info: function(achieved[:, None], desired[:, None], info)
+
+    terminated_fn = None if hindsight.terminated_fn is None else wrapped(hindsight.terminated_fn)
+    return buffers.Hindsight(wrapped(hindsight.reward_fn), terminated_fn, hindsight.strategy, hindsight.ratio)
 
 
 def _with_frame_axes(space: spaces.Space[Any], frame_stack: Any) -> spaces.Space[Any]:
