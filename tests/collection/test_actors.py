@@ -168,6 +168,19 @@ def test_a_buffer_keeps_its_rows_when_its_frames_become_shared_and_after_a_load(
 
 
 @pytest.mark.posix
+def test_actors_let_go_of_a_replaced_buffers_memory(actors_of):
+    actors, counts = actors_of(wrappers=[Pictured]), []
+    for _ in range(4):
+        buffer = fill(actors, 200)
+        actors.collect(steps=20)
+        worker = psutil.Process(int(buffer.get([0]).extras["pid"][0]))
+        actors.buffer = None
+        counts.append(worker.num_fds())
+    fill(actors, 200)
+    assert len(set(counts)) == 1 and ("Shared" not in memory_of(buffer) or worker.num_fds() >= counts[0] + 4)
+
+
+@pytest.mark.posix
 @pytest.mark.skipif(not SHARES_FILES, reason="frames are not shared here")
 def test_a_forked_copy_reads_shared_frames_until_they_change(tmp_path):
     source = """

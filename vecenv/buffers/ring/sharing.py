@@ -163,13 +163,13 @@ class Borrower:
 
     def has_room(self, num_envs: int) -> bool:
         """Whether one more step of so many envs is sure to find slots."""
-        return all(len(one.free) >= most_frames(one.pool, num_envs) for one in self._accounts.values())
+        return all(len(one.free) >= one.frames_a_step * num_envs for one in self._accounts.values())
 
     def held(self) -> Slots:
         """The slots that are not used yet, and those of the observations that open streams will start from."""
         held = {}
         for number, account in self._accounts.items():
-            pinned = [account.slots[streams.pinned(account.pool.obs_field)].ravel() for streams in self._sources]
+            pinned = [account.slots[streams.pinned(account.obs_field)].ravel() for streams in self._sources]
             held[number] = np.concatenate([account.free, *pinned])
         return held
 
@@ -180,10 +180,13 @@ def most_frames(pool: FramePool, num_envs: int) -> int:
 
 
 class _Account:
-    """Of one pool: the slots that are still free, and the slot of each of the pool's own indices."""
+    """Of one pool: the slots that are still free, and the slot of each of the pool's own indices.
+
+    It does not refer to the pool: a cycle would keep a replaced buffer's memory mapped until the garbage collector ran.
+    """
 
     def __init__(self, pool: FramePool) -> None:
-        self.pool, self.free = pool, _NO_SLOTS
+        self.obs_field, self.frames_a_step, self.free = pool.obs_field, most_frames(pool, 1), _NO_SLOTS
         self.slots = np.zeros(len(pool.in_use()), np.int64)
 
 

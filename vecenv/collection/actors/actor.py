@@ -156,6 +156,7 @@ class Actor:
                 self._driver = self._make_driver()
             plan = unpack(request.sink)
             self._sink, self._borrower = (None, None) if plan is None else plan.open()
+            self._halted = bool  # the last one refers to the old sink's memory
             self._totals.take()  # of rows that an interrupt left in the old sink
             self._driver.buffer, self._sink_number = self._sink, request.sink_number
             self._env.wants_infos = self._pass_context or (plan is not None and bool(plan.config.info_keys))
