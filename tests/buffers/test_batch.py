@@ -113,3 +113,15 @@ def test_transitions_on_two_axes_have_an_id_for_each():
         buffer.add(*step(t))
     grid = buffer.get(buffer.ids())[np.arange(6).reshape(2, 3)]
     assert_same(grid[:, 1], buffer.get([1, 4]))
+
+
+@pytest.mark.slow
+def test_a_programs_own_registration_stands(tmp_path):
+    pytest.importorskip("jax")
+    source = """
+        import jax, vecenv
+        from tests.buffers.support import filled
+        jax.tree_util.register_pytree_node(vecenv.Batch, lambda batch: ([batch.reward], None), lambda _, parts: parts)
+        print(len(jax.tree.leaves(filled(3).get([0, 1]))))
+    """
+    assert run_script(tmp_path, source) == "1\n"

@@ -34,6 +34,10 @@ class Columns:
 
     __slots__ = ("_lineage",)
 
+    def __new__(cls, *fields: Any, **named: Any) -> Any:
+        pytrees.register(Batch, Timesteps)  # as late as this, so that a program's own registration comes first
+        return object.__new__(cls)
+
     @property
     def lineage(self) -> Any:
         """For `extend`: each row's id, `previous` and `first` in the ring. It is no field, and not in `vars`."""
@@ -195,9 +199,6 @@ class Timesteps(Columns):
     weight: Any
     info: dict[Any, Any]
     extras: dict[Any, Any]
-
-
-pytrees.register(Batch, Timesteps)
 
 
 def _checked_index(index: Any, axes: int) -> tuple[Any, ...]:

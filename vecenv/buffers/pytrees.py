@@ -6,7 +6,9 @@ module, and would pay tens of milliseconds for that library.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import importlib.abc
 import importlib.util
 import sys
@@ -16,8 +18,9 @@ from types import ModuleType
 from typing import Any
 
 
+@functools.cache
 def register(*classes: type) -> None:
-    """Each class takes its fields by name, and has an `as_dict` of those that are not None."""
+    """Each class takes its fields by name, and has an `as_dict`. One that a library knows already is left as it is."""
     for name, tell in (("jax", _tell_jax), ("torch", _tell_torch)):
         if (module := sys.modules.get(name)) is not None:
             tell(module, classes)
@@ -29,7 +32,8 @@ def _tell_jax(jax: ModuleType, classes: tuple[type, ...]) -> None:
     if not hasattr(jax.tree_util, "register_dataclass"):  # an old release, whose import must not fail for this
         return
     for kind in classes:
-        jax.tree_util.register_dataclass(kind, [each.name for each in dataclasses.fields(kind)], [])
+        with contextlib.suppress(ValueError):
+            jax.tree_util.register_dataclass(kind, [each.name for each in dataclasses.fields(kind)], [])
 
 
 def _tell_torch(torch: ModuleType, classes: tuple[type, ...]) -> None:
@@ -37,7 +41,7 @@ def _tell_torch(torch: ModuleType, classes: tuple[type, ...]) -> None:
     pytree = importlib.import_module("torch.utils._pytree")
     if not hasattr(pytree, "GetAttrKey"):  # an old release, whose import must not fail for this
         return
-    for kind in classes:
+    for kind in (kind for kind in classes if kind not in pytree.SUPPORTED_NODES):
         pytree.register_pytree_node(
             kind,
             lambda batch: (list(batch.as_dict().values()), list(batch.as_dict())),
