@@ -12,8 +12,9 @@ from vecenv import arguments
 from vecenv.errors import name_envs
 from vecenv.packing import Packed
 from vecenv.runner import inputs
-from vecenv.runner.dispatcher import Dispatcher, Job, Posts
+from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.inputs import EnvIds
+from vecenv.runner.jobs import Job, Posts
 from vecenv.workers.protocol import Call, Phase, Request, Verb
 from vecenv.workers.resuming.journal import set_attr as set_attr
 

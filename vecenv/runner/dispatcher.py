@@ -1,4 +1,4 @@
-"""Requests out to a backend and replies back in: what is in flight, and the failures and interrupts that meet it.
+"""Requests out to a backend and replies back in: what may start, what is in flight, and waiting for it.
 
 Whoever uses a dispatcher holds its `turns` from the first check to the reading of the results. Only `close` and `stop`
 are called without.
@@ -13,20 +13,22 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
 from vecenv import system
-from vecenv.errors import EnvError, EnvTimeout, VecEnvError, WorkerDied, name_envs
-from vecenv.packing import Unsendable, unpack_of_env
+from vecenv.errors import EnvTimeout, VecEnvError, WorkerDied, name_envs
+from vecenv.runner.jobs import Job, Posts, Queues, Values
+from vecenv.runner.recovery import Recovery
+from vecenv.runner.replies import Replies
 from vecenv.runner.restarts import RestartLog, announce_restart
 from vecenv.runner.turns import Turns
 from vecenv.workers.base import Backend, Worker
 from vecenv.workers.failures import Failure
-from vecenv.workers.protocol import WRITES_ROWS, Reply, Request, Verb
-from vecenv.workers.results import SPARE, ResultBlock
+from vecenv.workers.protocol import Reply, Request, Verb
+from vecenv.workers.results import ResultBlock
 
 # Seconds between checks for a worker that is dead or stuck with its channel still open.
 _TICK = 0.05
@@ -37,40 +39,6 @@ _LEAVE_GRACE = 1.0
 _EMPTY = Reply()
 _T = TypeVar("_T")
 
-Posts = Sequence[tuple[Worker, Request]]
-Values = list[tuple[int, Any]]  # (a worker's first env, its packed infos or its values by env id)
-
-
-class Job:
-    """One call of the runner's, or one env's step after `send`."""
-
-    __slots__ = ("error", "finished", "ids", "slot", "values", "waiting")
-
-    def __init__(self, ids: list[int] | None = None, slot: int = SPARE) -> None:
-        self.ids, self.slot = ids, slot
-        self.waiting = 0  # replies still to come
-        self.values: Values = []
-        self.error: tuple[int, BaseException] | None = None  # of a call: the lowest env's
-        self.finished = 0.0
-
-    def note_error(self, env_id: int, error: BaseException) -> None:
-        if self.error is None or env_id < self.error[0]:
-            self.error = (env_id, error)
-
-    def unpacked(self, ids: Iterable[int], what: str, phase: str) -> list[Any]:
-        """The results of a finished BUILD or APPLY."""
-        if self.error:
-            error, self.error = self.error[1], None
-            try:
-                raise error
-            finally:
-                del error  # the traceback holds this frame
-        packed = {i: one for _, some in self.values for i, one in some.items()}
-        try:
-            return [unpack_of_env(packed[i], i, what) for i in ids]
-        except Unsendable as error:
-            raise Failure.unsendable(error, phase).exception() from error.__cause__
-
 
 class Dispatcher:
     def __init__(self, backend: Backend, owner: str) -> None:
@@ -78,22 +46,19 @@ class Dispatcher:
         self.backend, self._owner, self._pid = backend, owner, os.getpid()
         self.num_envs = len(backend.factories)
         self.log = RestartLog(self.num_envs, backend.options)
+        self._queues = Queues(backend)
+        self._recovery = Recovery(backend, self._queues, self.log)
+        self._replies = Replies(self.log, self._recovery)
         self.turns, self._stopping = Turns(), threading.RLock()
         self.closed = self._stopped = False
-        self._block: Any = None
-        self._restarts = False  # not while the envs are first built
         self._next_check = 0.0
-        self._unanswered: dict[Worker, deque[tuple[Job, Request]]] = {}
         self._deferred: tuple[str, Job] | None = None  # the *_async call that has not been waited for
         self._timed_out = False  # whether a wait for it has run out
         self._in_flight: set[int] = set()  # sent, and not yet received
-        self._arrived: list[Job] = []  # the finished jobs among those
         self._driver = 0  # the thread that last left something deferred or in flight
         self._setting: tuple[Posts, Callable[[Job], None]] | None = None  # what `change` has begun and not finished
-        self._unfinished: set[Worker] = set()  # being replaced: it may run, and not know what its envs were
         # True while requests and replies are being moved. Found true afterwards, it tells of an interrupt.
         self._busy = False
-        self._failure: tuple[type[VecEnvError], str, list[int], str] | None = None  # as text: no frames kept alive
         _dispatchers.add(self)
 
     # Starting
@@ -103,18 +68,21 @@ class Dispatcher:
         self.backend.start()
         self.workers: list[Worker] = self.backend.workers
         self.worker_of = [worker for worker in self.workers for _ in worker.ids]
-        self._unanswered = {worker: deque() for worker in self.workers}
+        self._queues.update({worker: deque() for worker in self.workers})
         job = self.submit(Job(), [(worker, Request(Verb.BUILD)) for worker in self.workers])
         self.wait(job)
         reports = job.unpacked(range(self.num_envs), "its spaces or metadata", "construct")
         return [report or reports[worker.ids.start] for report, worker in zip(reports, self.worker_of, strict=True)]
 
     def attach(self, block: ResultBlock) -> None:
-        self._block = block
-        self.log.watch(block)
+        self._watch(block)
         for worker in self.workers:
             self.backend.attach(worker, block)
-        self._restarts = self.backend.options.max_restarts > 0
+        self._recovery.restarts = self.backend.options.max_restarts > 0
+
+    def _watch(self, block: ResultBlock | None) -> None:
+        for part in (self.log, self._recovery, self._replies):
+            part.watch(block)
 
     # What may start
 
@@ -123,7 +91,7 @@ class Dispatcher:
 
         With `queue`, it may go behind what another thread has left in flight. It must then write no rows.
         """
-        if not (self.closed or self._failure or self._busy or self._deferred or self._in_flight):
+        if not (self.closed or self._recovery.failure or self._busy or self._deferred or self._in_flight):
             return
         self._require_usable()
         if queue and self._driver != threading.get_ident():
@@ -148,23 +116,23 @@ class Dispatcher:
         return bool(self._deferred) and not (self._timed_out or self._busy)
 
     def interrupted(self) -> bool:
-        return self._busy and not (self.closed or self._failure)
+        return self._busy and not (self.closed or self._recovery.failure)
 
     def unsound(self) -> bool:
         """Whether it is open, and the envs cannot be asked for anything."""
-        return not self.closed and bool(self._busy or self._failure)
+        return not self.closed and bool(self._busy or self._recovery.failure)
 
     def require_sound(self) -> None:
         """Raise if it is closed or has failed."""
-        if self.closed or self._failure:
+        if self.closed or self._recovery.failure:
             self._require_usable()
 
     def _require_usable(self) -> None:
         if self.closed:
             forked = ", as it is in any forked child" if os.getpid() != self._pid else ""
             raise ClosedEnvironmentError(f"Trying to operate on `{self._owner}`, which is closed{forked}.")
-        if self._failure:
-            kind, text, ids, phase = self._failure
+        if self._recovery.failure:
+            kind, text, ids, phase = self._recovery.failure
             raise kind(f"the runner failed earlier and can only be closed. The failure was: {text}", ids, phase)
         if self._busy:
             raise VecEnvError(
@@ -180,7 +148,7 @@ class Dispatcher:
         self._deferred, self._timed_out = None, False
         self._in_flight.clear()
         self._drain()
-        self._arrived.clear()
+        self._replies.arrived.clear()
 
     def mend(self) -> None:
         """`settle`, for workers that reset their envs themselves."""
@@ -201,14 +169,7 @@ class Dispatcher:
     def submit(self, job: Job, posts: Posts) -> Job:
         """Post the requests. `wait` or `defer` must follow."""
         self._busy = True
-        if len(posts) == len(self.workers):
-            requests = dict(posts)
-            posts = [(worker, requests[worker]) for worker in self.backend.order()]
-        for worker, request in posts:
-            worker.post(request)
-            self._unanswered[worker].append((job, request))
-            job.waiting += 1
-        return job
+        return self._queues.post(job, posts)
 
     def post(self, worker: Worker, request: Request) -> Job:
         """Leave one request with a worker. Any later `poll` or wait may finish its job."""
@@ -238,17 +199,17 @@ class Dispatcher:
 
     def step_all(self, request: Request) -> Values:
         """`submit` and `wait` for one step of all the envs, with less to do. Returns the job's values."""
-        if self._restarts and any(self._unanswered.values()):
+        if self._recovery.restarts and any(self._queues.values()):
             self._drain()  # a call that killed its worker has raised without waiting for the new one
         self._busy = True
         if self.backend.broadcast(request, _TICK):
-            if self._restarts:
+            if self._recovery.restarts:
                 self.log.note_results([*range(self.num_envs)], request.slot, True, ())
             values = []
         else:
             job = Job(None, request.slot)
             job.waiting, values = len(self.workers), job.values
-            for unanswered in self._unanswered.values():
+            for unanswered in self._queues.values():
                 unanswered.append((job, request))
             while job.waiting:
                 self._receive(_TICK)
@@ -257,7 +218,7 @@ class Dispatcher:
 
     def wait(self, job: Job) -> Job:
         self._busy = True
-        if job.waiting == len(self.workers) and all(self._unanswered.values()):
+        if job.waiting == len(self.workers) and all(self._queues.values()):
             self.backend.wait_for_all(_TICK)
         while job.waiting:
             self._receive(_TICK)
@@ -306,7 +267,7 @@ class Dispatcher:
         self._busy = True
         while job.waiting:
             self._receive(_TICK)
-        self._arrived.remove(job)
+        self._replies.arrived.remove(job)
         self._in_flight.difference_update(job.ids or ())
         result = read(job.ids, job.values)
         self._busy = False
@@ -319,14 +280,14 @@ class Dispatcher:
         if not flying and deadline is None:
             raise NoAsyncCallError("Calling `recv` with no env in flight. Call `send` first.", "step")
         wanted = flying if count is None else min(count, flying)
-        if len(self._arrived) < flying and len(self.workers) > 1:
+        if len(self._replies.arrived) < flying and len(self.workers) > 1:
             self._poll(0.0)  # an env that finished earlier may not have been heard yet
-        while len(self._arrived) < wanted and any(self._unanswered.values()):
+        while len(self._replies.arrived) < wanted and any(self._queues.values()):
             if not self._poll(float("inf") if deadline is None else deadline):
                 break
         self._busy = True
-        self._arrived.sort(key=lambda job: job.finished)
-        jobs, self._arrived = self._arrived[:wanted], self._arrived[wanted:]
+        self._replies.arrived.sort(key=lambda job: job.finished)
+        jobs, self._replies.arrived = self._replies.arrived[:wanted], self._replies.arrived[wanted:]
         if wanted == flying:
             jobs.sort(key=lambda job: job.ids or [])  # the order says nothing here, so make it repeatable
         ids = [i for job in jobs for i in job.ids or ()]
@@ -347,7 +308,7 @@ class Dispatcher:
     def _drain(self) -> None:
         """Wait for every reply that is still to come."""
         self._busy = True
-        while any(self._unanswered.values()):
+        while any(self._queues.values()):
             self._receive(_TICK)
 
     def _receive(self, timeout: float) -> None:
@@ -355,142 +316,33 @@ class Dispatcher:
             try:
                 answers = worker.take()
             except (WorkerDied, EnvTimeout) as error:
-                self._lose(worker, error)
+                self._recovery.lose(worker, error)
                 continue
             for reply, rows in answers:
-                job, request = self._unanswered[worker].popleft()
+                job, request = self._queues[worker].popleft()
                 job.waiting -= 1
-                if reply is not None or rows is not None or self._restarts:
-                    self._digest(worker, job, request, reply or _EMPTY, rows)
+                if reply is not None or rows is not None or self._recovery.restarts:
+                    self._replies.digest(worker, job, request, reply or _EMPTY, rows)
         if time.monotonic() > self._next_check:
             self._next_check = time.monotonic() + _TICK
             if self.closed:  # by another thread, which waits for this one to leave
                 self._require_usable()
             for worker in self.workers:
                 try:
-                    if self._unanswered[worker]:
+                    if self._queues[worker]:
                         worker.check()
                 except (WorkerDied, EnvTimeout) as error:
-                    self._lose(worker, error)
-
-    def _digest(self, worker: Worker, job: Job, request: Request, reply: Reply, rows: Any) -> None:
-        values, objects, failures, entries, job.finished = reply
-        if entries and self.log.journal is not None:
-            self.log.journal.follow(entries)
-        if values:
-            job.values.append((worker.ids.start, values))
-        if request.verb is Verb.COLLECT:
-            self.log.note_steps(values.stepped if values else [])
-            for failure in failures:
-                self._charge(failure)
-            if failed := [i for failure in failures for i in failure.env_ids]:
-                self._restart(worker, failed, [], failed)
-            for failure in failures:
-                announce_restart(failure.env_ids, str(failure))
-            return
-        if request.verb not in WRITES_ROWS:
-            for failure in failures:
-                if request.verb is Verb.BUILD:
-                    self.fail(failure)
-                job.note_error(failure.env_ids[0], failure.exception())
-            return
-        if rows is not None:
-            self._block.absorb(request.slot, request.ids or worker.rows, rows)
-        if objects:
-            try:
-                self._block.absorb_objects(request.slot, request.ids or worker.ids, objects)
-            except Unsendable as error:
-                self.fail(Failure.unsendable(error, "reset" if request.verb is Verb.RESET else "step"))
-        for failure in failures:
-            if not failure.ours and (mistake := self._mistake(request, failure)):
-                raise _noted(failure.exception(), mistake)  # left as by an interrupt: a reset mends it
-            self._charge(failure)
-        if self._restarts:
-            failed = [i for failure in failures for i in failure.env_ids]
-            self.log.note_reply(request, [i for i in request.ids or worker.ids if i not in failed], values)
-            if failed:
-                self._restart(worker, failed, [(job, request._replace(ids=failed))], failed)
-            for failure in failures:
-                announce_restart(failure.env_ids, str(failure))
-        if request.verb is Verb.TIMED_STEP and not job.waiting:
-            self._arrived.append(job)
+                    self._recovery.lose(worker, error)
 
     # Failures
 
     def fail(self, failure: Failure) -> NoReturn:
         """Raise it, and refuse all later calls."""
-        self._failure = (EnvError, str(failure), failure.env_ids, failure.phase)
-        raise failure.exception() if failure.ours else self._counted(failure.exception())
-
-    def _charge(self, failure: Failure) -> None:
-        """`fail`, unless a restart may answer it."""
-        if failure.ours or not self._restarts or not self.log.charge(failure.env_ids, failure.phase):
-            self.fail(failure)
-
-    def _mistake(self, request: Request, failure: Failure) -> str | None:
-        """What the caller did wrong, if that explains an env's exception. Some envs accept it, so it is let through."""
-        if request.verb is Verb.RESET:
-            return request.payload.doubt  # type: ignore[no-any-return]
-        if self.log.never_reset(failure.env_ids):
-            return "It was stepped before its first reset. Call reset() first"
-        return None
-
-    def _counted(self, error: BaseException) -> BaseException:
-        if self._restarts and isinstance(error, Exception):
-            return _noted(error, f"not restarted (max_restarts={self.backend.options.max_restarts} failures in a row)")
-        return error
-
-    def _lose(self, worker: Worker, error: VecEnvError) -> None:
-        """A worker is dead or stuck."""
-        culprits, unanswered = error.env_ids if error.phase != "idle" else [], self._unanswered[worker]
-        if not self._restarts or not self.log.charge(error.env_ids, error.phase):
-            self._failure = (type(error), str(error).partition("\n")[0], error.env_ids, error.phase)
-            self.backend.abandon(worker)
-            raise self._counted(error)
-        again = [(job, request) for job, request in unanswered if request.verb is not Verb.REBUILD]
-        for job, _ in unanswered:
-            job.waiting -= 1
-        unanswered.clear()
-        if error.phase in ("call", "render"):  # it would only kill the next worker too
-            for fatal in [entry for entry in again if entry[1].verb in (Verb.APPLY, Verb.CAPTURE)][:1]:
-                again.remove(fatal)
-                fatal[0].note_error(culprits[0], error)
-        self._replace(worker)
-        spared = self._restart(worker, list(worker.ids), again, culprits)
-        self._unfinished.discard(worker)
-        announce_restart(worker.ids, str(error), spared)
-
-    def _replace(self, worker: Worker) -> None:
-        self._unfinished.add(worker)
-        try:
-            self.backend.replace(worker)
-        except (VecEnvError, OSError) as error:
-            text = f"{name_envs(worker.ids)} got no new worker: {error}"
-            self._failure = (VecEnvError, text, [*worker.ids], "construct")
-            raise
-        self.backend.attach(worker, self._block)
-
-    def _restart(
-        self, worker: Worker, ids: list[int], again: list[tuple[Job, Request]], culprits: list[int]
-    ) -> list[int]:
-        """Have these envs rebuilt, and ask again for what they still owe. Returns those that are played back."""
-        spared = self.log.bystanders(ids, culprits)
-        self.submit(Job(), [(worker, self.log.rebuild_request(ids, self.backend.pack_actions, True, spared))])
-        for job, request in again:
-            self.submit(job, [(worker, self.log.repeated(request, culprits, spared))])
-        return spared
+        self._recovery.fail(failure)
 
     def _recover(self) -> None:
         """After an interrupt, bring every worker back to having nothing in hand."""
-        silent = self.backend.resync()
-        stuck = [worker for worker in self.workers if worker in silent or worker in self._unfinished]
-        for unanswered in self._unanswered.values():
-            unanswered.clear()
-        for worker in stuck:
-            self._replace(worker)
-            request = self.log.rebuild_request(list(worker.ids), self.backend.pack_actions, announce=False)
-            self.submit(Job(), [(worker, request)])
-            self._unfinished.discard(worker)
+        stuck = self._recovery.replace_stuck()
         if self._setting:
             # Tried once, and not where a worker hung: the setting itself may be what hangs.
             (posts, note), self._setting = self._setting, None
@@ -505,7 +357,7 @@ class Dispatcher:
         if self._stopped:
             return
         self._shut(grace)
-        sound = not (self._failure or self._busy)
+        sound = not (self._recovery.failure or self._busy)
         self.stop(grace, raising=sound)
         if sound and self._deferred and not self._timed_out:
             name = self._deferred[0]
@@ -521,8 +373,7 @@ class Dispatcher:
             if self._stopped:
                 return
             failures, complaints = self.backend.stop(grace)
-            self._block = None  # the mapping goes with the last result that the caller holds
-            self.log.watch(None)
+            self._watch(None)  # the mapping goes with the last result that the caller holds
             self._stopped = True
         first = failures.pop(0) if failures and raising else None
         for text in [*complaints, *map(str, failures)]:
@@ -541,11 +392,6 @@ class Dispatcher:
         self.turns, self._stopping = Turns(), threading.RLock()  # their holders may not have come along
         if not self.backend.in_process:
             self.closed = self._stopped = True
-
-
-def _noted(error: BaseException, note: str) -> BaseException:
-    error.__dict__["__notes__"] = [*getattr(error, "__notes__", ()), note]
-    return error
 
 
 _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()

@@ -6,7 +6,8 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
-from vecenv.runner.dispatcher import Dispatcher, Job
+from vecenv.runner.dispatcher import Dispatcher
+from vecenv.runner.jobs import Job
 from vecenv.runner.stepper import AS_AUTORESET, Step, Stepper
 
 

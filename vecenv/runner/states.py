@@ -13,7 +13,8 @@ from vecenv.errors import name_envs
 from vecenv.packing import pack_data
 from vecenv.runner import inputs
 from vecenv.runner.calls import Calls
-from vecenv.runner.dispatcher import Dispatcher, Job
+from vecenv.runner.dispatcher import Dispatcher
+from vecenv.runner.jobs import Job
 from vecenv.workers.protocol import Request, ResetArgs, Resumption, Verb
 from vecenv.workers.results import SPARE
 from vecenv.workers.resuming.groups import name_of

@@ -14,7 +14,8 @@ from vecenv.errors import VecEnvError, name_envs
 from vecenv.layout import Layout
 from vecenv.packing import Unsendable
 from vecenv.runner import inputs
-from vecenv.runner.dispatcher import Dispatcher, Job, Posts, Values
+from vecenv.runner.dispatcher import Dispatcher
+from vecenv.runner.jobs import Job, Posts, Values
 from vecenv.workers.failures import Failure
 from vecenv.workers.protocol import Request, ResetArgs, Verb
 from vecenv.workers.results import SPARE, BlockPlan

@@ -16,9 +16,10 @@ from gymnasium.vector.utils import batch_space
 from vecenv import arguments, infos
 from vecenv.layout import Layout
 from vecenv.runner import calls
-from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher, Job
+from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher
 from vecenv.runner.driving import Sender
 from vecenv.runner.inputs import EnvIds, check_factories
+from vecenv.runner.jobs import Job
 from vecenv.runner.spaces import agree
 from vecenv.runner.states import EnvStates, Restored
 from vecenv.runner.stepper import Step, Stepper

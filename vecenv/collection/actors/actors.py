@@ -27,8 +27,9 @@ from vecenv.layout import Layout, Leaf
 from vecenv.packing import pack_for_worker
 from vecenv.runner import calls
 from vecenv.runner.backends import env_factory, hosting_backend
-from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher, Job
+from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher
 from vecenv.runner.inputs import EnvIds
+from vecenv.runner.jobs import Job
 from vecenv.runner.spaces import agree
 from vecenv.workers.protocol import Request, Verb
 from vecenv.workers.results import BlockPlan, ResultBlock

@@ -23,7 +23,8 @@ from vecenv.collection.actors.weights import WeightSet, WeightStore
 from vecenv.collection.stats import Goal, Totals
 from vecenv.errors import RateLimited
 from vecenv.packing import pack_for_worker, unpack
-from vecenv.runner.dispatcher import Dispatcher, Job
+from vecenv.runner.dispatcher import Dispatcher
+from vecenv.runner.jobs import Job
 from vecenv.workers.base import Worker
 from vecenv.workers.protocol import Request, Verb
 
