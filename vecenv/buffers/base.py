@@ -110,6 +110,12 @@ class Buffer(Generic[CoreT]):
             self._core.update_extras(ids, flat)
 
 
+def note_seed(buffer: Any, seed: int) -> None:
+    """A collector is about to fill this buffer from this seed. Warns if a loaded one has been filled from it."""
+    if isinstance(buffer, Buffer):
+        buffer._core.seeds.note(seed)
+
+
 def core_of(buffer: Buffer[CoreT]) -> CoreT:
     """For vecenv's own modules, which need more of a buffer than users do."""
     return buffer._core

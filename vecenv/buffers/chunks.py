@@ -36,6 +36,7 @@ class Chunk:
     sparse: list[Flat]
     frames: dict[int, sharing.Exported]  # by leaf
     numbers: list[np.ndarray]  # for each group of leaves: [obs or next_obs, row, place in the stack]
+    rejoins: tuple[int, ...] = ()  # envs whose first row here goes on from the receiver's last, of an earlier sink
 
     def __len__(self) -> int:
         return len(self.env_id)
@@ -118,9 +119,21 @@ class ChunkReceiver:
         """
         return self._core.write(len(chunk), lambda leaving: self._write(chunk, version, leaving), priorities)
 
+    def links(self, num_envs: int) -> np.ndarray:
+        """The last row of each of the sender's envs, or a negative number after a cut."""
+        with self._core.lock:
+            return self._streams.links(range(num_envs))
+
+    def link(self, previous: np.ndarray) -> None:
+        """Take over the `links` of another receiver, for a chunk that `rejoins` them."""
+        with self._core.lock:
+            places = self._streams.reach(range(len(previous)))
+            self._streams.field["previous"][places] = previous
+
     def _write(self, chunk: Chunk, version: int | None, leaving: Leaving) -> np.ndarray:
         store, rows, streams = self._core.store, self._core.store.rows, self._streams
         env_id, previous, first = chunk.env_id.astype(np.int64), chunk.previous.astype(np.int64), chunk.values["first"]
+        rejoined = streams.links(chunk.rejoins) if chunk.rejoins else ()
         if chunk.number != self._added + 1:
             streams.cut()
         earlier = (previous == _EARLIER).nonzero()[0]
@@ -138,7 +151,11 @@ class ChunkReceiver:
         links = streams.field["previous"][places[envs.searchsorted(env_id[earlier])]]
         previous[previous >= 0] += rows.end
         previous[earlier] = np.where(links >= 0, links, np.where(first[earlier], -1, MID_EPISODE))
-        values.update(previous=previous, first=first | (previous < 0), env_id=env_id + self._first_env)
+        first = first | (previous < 0)
+        for env, link in zip(chunk.rejoins, rejoined, strict=True):
+            for row in (env_id == env).nonzero()[0][: int(link >= 0)]:
+                first[row], previous[row] = previous[row] != MID_EPISODE, link
+        values.update(previous=previous, first=first, env_id=env_id + self._first_env)
         # The streams move on first, unlinked: if these rows are refused, the next chunk still finds its frames.
         streams.cut(listed)
         for pool in store.pools:

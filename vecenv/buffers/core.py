@@ -21,6 +21,7 @@ from vecenv.buffers.evictions import Evictions
 from vecenv.buffers.flat import Flat, sliced
 from vecenv.buffers.limits import Gate
 from vecenv.buffers.memory import assign_together
+from vecenv.buffers.provenance import Seeds
 from vecenv.buffers.ring import reading
 from vecenv.buffers.ring.runs import Kind, Runs, Window
 from vecenv.buffers.ring.steps import Steps, StepValidator
@@ -46,6 +47,7 @@ class Core:
         self.gate = None if config.limiter is None else Gate(config.limiter, self.lock)
         self.evictions = None if config.on_evict is None else Evictions(config.on_evict, self.lock)
         self.closed = False
+        self.seeds = Seeds()
         forks.watch(self)
 
     def __len__(self) -> int:
@@ -60,6 +62,16 @@ class Core:
         config = self.config
         shape = config.capacity, config.observations, config.actions, config.reward_shape, config.groups
         return Store(*shape, compress=config.compress, folder=config.directory, grows=self.grows)
+
+    def replace_store(self, store: Store, **with_it: Any) -> None:
+        """Take a loaded store in place of the present one, and cut every stream. The caller holds the lock."""
+        old = self.store
+        for streams in old.sources:
+            streams.cut()
+            store.sources.add(streams)
+        assign_together(self, store=store, **with_it)
+        store.resume(self.streams)
+        old.close()
 
     def add(self, steps: Steps, priority: Any = None, *, repeats: bool = False) -> np.ndarray:
         """Store whole transitions. With `repeats`, envs may recur."""
@@ -191,13 +203,7 @@ class ReplayCore(Core):
 
     def adopt(self, store: Store, sampler: Sampler, draws: Draws, limiter_counts: dict[str, int]) -> None:
         """Take a checkpoint's contents in place of the present ones, and cut every stream."""
-        old = self.store
-        for streams in old.sources:
-            streams.cut()
-            store.sources.add(streams)
-        assign_together(self, store=store, sampler=sampler, rng=sampler.rng, draws=draws, _episodes=None, _runs={})
-        store.resume(self.streams)
-        old.close()
+        self.replace_store(store, sampler=sampler, rng=sampler.rng, draws=draws, _episodes=None, _runs={})
         if self.gate is not None:
             self.gate.reset(**limiter_counts)
 

@@ -12,6 +12,7 @@ from gymnasium import spaces
 from vecenv.arguments import integer, number
 from vecenv.buffers.base import Buffer
 from vecenv.buffers.batch import Batch
+from vecenv.buffers.checkpoint import rollouts
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Core
 from vecenv.buffers.ring import reading
@@ -124,6 +125,19 @@ class RolloutBuffer(Buffer[Core]):
         with self._core.lock:
             self._estimates = None
             self._core.store.clear()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The rows, their advantages and the random state, as plain data."""
+        with self._core.lock:
+            one = self._estimates
+            estimates = one and (one.ids.start, one.ids.stop, one.gamma, one.advantage, one.value_target)
+            return rollouts.to_state(self._core, estimates)
+
+    def load_state_dict(self, state: dict[str, Any], *, allow_pickle: bool = False) -> None:
+        """Replace the contents with those of a buffer of the same options, and cut every segment."""
+        with self._core.lock:
+            saved = rollouts.restore(self._core, state, allow_pickle)
+            self._estimates = saved and _Estimates(range(*saved[:2]), *saved[2:])
 
     def _some_ids(self) -> np.ndarray:
         if not len(self):

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from vecenv.buffers.core import Core
+from vecenv.buffers.flat import nest
+from vecenv.buffers.ring import reading
 from vecenv.buffers.ring.store import Leaving
 from vecenv.errors import name_envs
 
@@ -107,3 +109,25 @@ class Writer:
                 f"append has no observation to go on from for {name_envs(idle)}: call writer.start(obs, env_ids=...) "
                 "at first, after an episode ends, and after a cut or load_state_dict"
             )
+
+
+def saved_streams(writer: Writer, num_envs: int, with_obs: bool) -> dict[str, Any]:
+    """Where the envs 0 to `num_envs - 1` have got to. `with_obs` adds what the open ones go on from."""
+    core, streams = writer._core, writer._streams
+    with core.lock:
+        ids = np.array(sorted(streams.open), np.int64)
+        previous, places = streams.links(range(num_envs)), streams.reach(ids.tolist())
+        saved = {"previous": previous, "open": ids, "first": streams.field["first"][places]}
+        if with_obs and len(ids):
+            saved["obs"] = reading.drafted(core.store, streams.drafts[places])
+            saved["info"] = nest(streams.info.read(places))
+        return saved
+
+
+def link_streams(writer: Writer, previous: np.ndarray, midway: np.ndarray) -> None:
+    """Have each env's next row go on from the row `previous`. The envs `midway` were started, but not by a reset."""
+    with writer._core.lock:
+        streams = writer._streams
+        places = streams.reach(range(len(previous)))
+        streams.field["previous"][places] = previous
+        streams.field["first"][places[midway]] = False

@@ -7,12 +7,13 @@ import multiprocessing.util
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
-from vecenv import arguments
+from vecenv import arguments, states
 from vecenv.buffers import destinations  # noqa: F401
 from vecenv.buffers.feeders import Feeder
+from vecenv.collection import resuming
 from vecenv.collection.stats import CollectStats, Goal, Totals
 from vecenv.errors import RateLimited
 
@@ -34,6 +35,8 @@ class Source(Protocol):
 
 
 class Collecting:
+    _KIND: str  # what its state is called
+
     def __init__(self, source: Source) -> None:
         self._source = source
         self._unpolled = Totals(bounded=True)
@@ -96,6 +99,36 @@ class Collecting:
             self._background.raise_failure()
         return self._unpolled.take()
 
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data from which a new process goes on, with the envs' state in it. Save the buffer beside it."""
+        self._require_stopped("take a state that fits the buffer")
+        content, envs = self._save()
+        unreported = {"unpolled": self._unpolled.saved(), "carried": self._carried and self._carried.saved()}
+        return states.sealed(self._KIND, content | unreported, envs=envs)
+
+    def load_state_dict(self, state: dict[str, Any], *, allow_pickle: bool = False) -> None:
+        """Go on from a state of the same envs, on any backend and number of workers. Load the buffer first."""
+        self._require_stopped("load a state")
+        content = states.opened(self._KIND, state, allow_pickle, "envs")
+        notes = self._loader(content, allow_pickle)()
+        self._unpolled = Totals(bounded=True).load(content["unpolled"])
+        self._carried = content["carried"] and Totals().load(content["carried"])
+        for note in notes:
+            warnings.warn(note, stacklevel=2)
+
+    def _save(self) -> tuple[dict[str, Any], states.State | None]:
+        raise NotImplementedError
+
+    def _loader(self, content: Mapping[str, Any], allow_pickle: bool) -> resuming.Loader:
+        raise NotImplementedError
+
+    def _store_steps_in_hand(self) -> None:
+        """Past the limiter, as `stop` does. The next `poll` counts them."""
+        self._hand_on(self._unpolled)
+        self._background = _Background(self, self._source, self._unpolled)
+        self._background.start(stopping=True)
+        self.stop()
+
     def _hand_on(self, totals: Totals) -> None:
         """Have `totals` report the episodes of a call that a limiter cut short."""
         carried, self._carried = self._carried, None
@@ -133,7 +166,8 @@ class _Background:
         # When the owner is dropped, and at exit ahead of the finalizers that close the envs.
         self._at_exit = multiprocessing.util.Finalize(owner, self.stop, (_EXIT_GRACE,), exitpriority=11)
 
-    def start(self) -> None:
+    def start(self, stopping: bool = False) -> None:
+        self._feeder.stopping = stopping
         self._thread.start()
 
     def _run(self, source: Source, totals: Totals) -> None:

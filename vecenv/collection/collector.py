@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
 
 from vecenv import arguments
-from vecenv.collection import probing
+from vecenv.collection import probing, resuming
 from vecenv.collection.base import Collecting
 from vecenv.collection.driver import Driver
 
@@ -21,6 +21,8 @@ class Collector(Collecting):
     call is `policy(obs, context)`. With `wait_num`, each batch is the first `wait_num` envs to finish. With `groups`,
     the policy decides for one of that many fixed sets of envs while the others step.
     """
+
+    _KIND = "Collector"
 
     def __init__(
         self,
@@ -93,3 +95,9 @@ class Collector(Collecting):
         seed = None if seed is None else arguments.integer("seed", seed, 0)
         with self._paused():
             self._driver.reset(seed, options)
+
+    def _save(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        return resuming.save(self._driver)
+
+    def _loader(self, content: Mapping[str, Any], allow_pickle: bool) -> resuming.Loader:
+        return resuming.loader(self._driver, content, allow_pickle)

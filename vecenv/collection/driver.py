@@ -8,17 +8,19 @@ envs        other libraries' vector envs as ours
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from vecenv import infos
+from vecenv.buffers.base import note_seed
 from vecenv.collection import schedules
 from vecenv.collection.envs import OtherEnvs, OwnEnvs
 from vecenv.collection.policies import Context, Decision, checked
 from vecenv.collection.probing import Traits
 from vecenv.collection.random_actions import random_actions
+from vecenv.collection.recorder import Recorder
 from vecenv.collection.stats import Goal, Totals
 from vecenv.collection.transitions import Decided, Ready, Transitions
 from vecenv.errors import RateLimited
@@ -50,6 +52,7 @@ class Driver:
         else:
             self._schedule = (schedules.Lockstep if traits.declared else schedules.WaryLockstep)(*parts)
         self._seed = seed  # until the first reset
+        self._last_seed: int | None = None
         self._seed_actions(seed)
         self._filler: Any = None
         # False from the start of every change until its end, so that wherever an error lands, a reset follows.
@@ -73,6 +76,10 @@ class Driver:
         self._transitions.use(buffer)
 
     @property
+    def recorder(self) -> Recorder:
+        return self._transitions.recorder
+
+    @property
     def owed(self) -> np.ndarray:
         """Under a goal of episodes, those that each env has still to finish."""
         return self._tally.owed
@@ -89,10 +96,10 @@ class Driver:
         self.aim(goal, totals)
         self.advance()
 
-    def aim(self, goal: Goal, totals: Totals) -> None:
-        """Set what `advance` works towards, and where it counts."""
+    def aim(self, goal: Goal, totals: Totals, midway: bool = False) -> None:
+        """Set what `advance` works towards, and where it counts. `midway`: the episodes under way are this goal's."""
         self._episodic = goal.episodes is not None
-        self._whole &= self._fresh or not self._episodic
+        self._whole &= self._fresh or midway or not self._episodic
         self._tally.aim(goal, totals)
 
     def advance(self) -> None:
@@ -129,8 +136,11 @@ class Driver:
 
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         seed = self._seed if seed is None else seed
+        if seed is not None:
+            note_seed(self.buffer, seed)
         obs, info = self._envs.reset(seed, options)
         if seed is not None:
+            self._last_seed = seed
             self._seed_actions(seed)
         self._schedule.restart(self._transitions.after_reset(obs, info))
         self._seed = None
@@ -138,6 +148,65 @@ class Driver:
     def _seed_actions(self, seed: int | None) -> None:
         envs = self._envs
         self._random = random_actions(envs.actions, envs.num_envs, seed, envs.traits.first_env, envs.traits.draw)
+
+    # Saving and loading, between two runs
+
+    def progress(self) -> list[dict[str, Any]]:
+        """Each env's, so that it does not matter how envs are shared among drivers. The observations are left out."""
+        common = {"whole": self._whole, "fresh": self._fresh, "seed": self._seed, "ended": False, "info": None}
+        saved = [common | self._tally.saved(i) | {"random": self._random.saved(i)} for i in range(self._envs.num_envs)]
+        keys = "all" if self._pass_context else self.buffer.info_keys if self.recorder.stores_info else ()
+        for ready in self._schedule.waiting() if self._whole else ():
+            for row, i in enumerate(ready.ids.tolist()):
+                saved[i]["ended"] = ready.ended is not None and bool(ready.ended[row])
+                if keys:
+                    info = infos.row(ready.info, row)
+                    saved[i]["info"] = {key: info[key] for key in info if keys == "all" or key in keys}
+        return saved
+
+    def turn(self, with_obs: bool) -> dict[str, Any]:
+        """What a `Collector` needs beside the progress. Only lockstep can give its observations."""
+        ready = self._schedule.waiting()[0] if self._whole else None
+        return {
+            "first": 0 if ready is None else int(ready.ids[0]),
+            "obs": ready.obs if ready is not None and with_obs else None,
+            "filler": self._filler,
+            "last_seed": self._last_seed,
+        }
+
+    def forget(self) -> None:
+        """A load begins. Should it fail, a reset follows."""
+        self._whole = False
+
+    def reset_unseen(self, last_seed: int | None) -> None:
+        """Reset the envs with a seed that follows from the last, and leave the random actions as they are."""
+        self._last_seed = int(np.random.SeedSequence(last_seed, spawn_key=(0,)).generate_state(1)[0] >> 2)
+        self._envs.reset(self._last_seed, None)
+
+    def go_on(
+        self,
+        obs: Any,
+        progress: Sequence[dict[str, Any]],
+        exact: np.ndarray,
+        last_infos: Sequence[dict[str, Any]],
+        turn: dict[str, Any] | None = None,
+    ) -> None:
+        """The envs that are `exact` are where `progress` left them. The others have just been reset."""
+        everyone, self._seed = self._tally.everyone, progress[0]["seed"]
+        for i, one in enumerate(progress):
+            self._random.load(i, one["random"])
+        self._tally.load(progress)
+        self._tally.abandon(everyone[~exact])
+        self._filler = turn and turn["filler"]
+        if not all(one["whole"] for one in progress):
+            return
+        rows = zip(progress, exact, last_infos, strict=True)
+        own = [one["info"] if same and one["info"] is not None else last for one, same, last in rows]
+        info, ended = infos.from_rows(enumerate(own), len(own)), exact & [one["ended"] for one in progress]
+        self.recorder.reopen(obs, info)
+        self._schedule.restart(Ready(everyone, obs, info, ended if ended.any() else None))
+        self._schedule.begin_with(turn["first"] if turn else 0)
+        self._whole, self._fresh = True, all(one["fresh"] for one in progress)
 
     # Deciding
 

@@ -18,8 +18,8 @@ Draw = Callable[[list[int], list[int]], Sequence[Any]]
 
 def random_actions(
     layout: Layout, num_envs: int, seed: int | None, first_env: int = 0, draw: Draw | None = None
-) -> Callable[[np.ndarray], Any]:
-    """A function from env ids to a batch of their next actions."""
+) -> _DrawnAhead | _DrawnInTime:
+    """A function from env ids to a batch of their next actions. `saved(i)` and `load(i, saved)` keep env i's stream."""
     streams = np.random.SeedSequence(seed, n_children_spawned=first_env).spawn(num_envs)
     if not _has_own_sample(layout.space):
         return _DrawnAhead(layout, streams)
@@ -59,19 +59,45 @@ class _DrawnAhead:
             space.seed(int(stream.generate_state(1)[0]))
         self._drawn = layout.empty(len(streams) * self._ahead)
         self._next = np.arange(len(streams)) * self._ahead
+        self._generators = [_generators(space) for space in self._spaces]
+        self._before: list[Any] = [None] * len(streams)  # the generators' states before the last draw
 
     def __call__(self, env_ids: np.ndarray) -> Any:
         at = self._next[env_ids]
         offset = at % self._ahead
         if np.count_nonzero(offset) < len(offset):
             for i in env_ids[offset == 0].tolist():
-                fresh = self._layout.columns(self._spaces[i].sample(), self._ahead)
-                for drawn, column in zip(self._drawn, fresh, strict=True):
-                    drawn[i * self._ahead : (i + 1) * self._ahead] = column
-                self._next[i] = i * self._ahead
+                self._draw(i)
             at = self._next[env_ids]
         self._next[env_ids] = at + 1
         return self._layout.batch([drawn[at] for drawn in self._drawn])
+
+    def _draw(self, i: int) -> None:
+        if self._ahead > 1:
+            self._before[i] = [generator.state for generator in self._generators[i]]
+        fresh = self._layout.columns(self._spaces[i].sample(), self._ahead)
+        for drawn, column in zip(self._drawn, fresh, strict=True):
+            drawn[i * self._ahead : (i + 1) * self._ahead] = column
+        self._next[i] = i * self._ahead
+
+    def saved(self, i: int) -> dict[str, Any]:
+        used = int(self._next[i] % self._ahead)
+        return {"used": used, "rng": self._before[i] if used else [one.state for one in self._generators[i]]}
+
+    def load(self, i: int, saved: dict[str, Any]) -> None:
+        for generator, state in zip(self._generators[i], saved["rng"], strict=True):
+            generator.state = state
+        if saved["used"]:
+            self._draw(i)
+        self._next[i] = i * self._ahead + saved["used"]
+
+
+def _generators(space: Any) -> list[np.random.BitGenerator]:
+    """Those of a seeded space and of every space within it."""
+    parts = getattr(space, "spaces", ())
+    inner = [getattr(space, name, None) for name in ("feature_space", "node_space", "edge_space")]
+    inner += parts.values() if isinstance(parts, dict) else parts
+    return [space.np_random.bit_generator, *(one for part in inner if part is not None for one in _generators(part))]
 
 
 class _DrawnInTime:
@@ -88,3 +114,9 @@ class _DrawnInTime:
             return self._layout.stack(actions)
         except Misfit as misfit:
             raise misfit.named("sample of the action space", env_ids + self._first_env, "step") from None
+
+    def saved(self, i: int) -> dict[str, Any]:
+        return {"used": 0, "rng": [self._generators[i].bit_generator.state]}
+
+    def load(self, i: int, saved: dict[str, Any]) -> None:
+        self._generators[i].bit_generator.state = saved["rng"][0]

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from vecenv import infos
-from vecenv.buffers.writer import NotStarted
+from vecenv.buffers.ring.rows import MID_EPISODE
+from vecenv.buffers.writer import NotStarted, Writer, link_streams, saved_streams
 from vecenv.collection.policies import Decision
 from vecenv.errors import RateLimited
 from vecenv.layout import Layout
@@ -25,6 +26,8 @@ class Recorder:
         self._all = frozenset(range(num_envs) if self.stores else ())
         self.unstarted = set(self._all)  # envs whose current observation the writer does not have. Others only read it
         self._unstored: deque[tuple[Any, ...]] = deque()  # the arguments of appends
+        self._lost: list[int] = []  # envs to cut once those are stored, as a load did not bring them back
+        self._loaded: dict[str, Any] | None = None  # streams that `reopen` has yet to take up
 
     def start(self, ids: np.ndarray, rows: np.ndarray, obs: Any, info: dict[str, Any], first: np.ndarray) -> None:
         """Open segments for these rows of a batch. `first` says which of them start an episode."""
@@ -77,6 +80,9 @@ class Recorder:
     def resume(self) -> None:
         """Store what is left from the last call, and notice a `load_state_dict` since, which cuts every segment."""
         self.flush()
+        if self._lost:
+            self.cut(np.array(self._lost))
+            self._lost = []
         self.unstarted |= self._all - self._started()
 
     def finish(self) -> None:
@@ -90,6 +96,51 @@ class Recorder:
         except RateLimited as error:
             count = sum(len(entry[0]) for entry in self._unstored)
             warnings.warn(f"the buffer being replaced did not take the last {count} steps: {error}", stacklevel=6)
+
+    # Saving and loading
+
+    def links(self) -> np.ndarray:
+        """Of a buffer in this process: the row that each env's next goes on from, or a negative number."""
+        return saved_streams(self._writer, len(self._all), False)["previous"]  # type: ignore[no-any-return]
+
+    def saved(self) -> dict[str, Any]:
+        saved = {"in_hand": list(self._unstored), "unstarted": sorted(self.unstarted), "lost": self._lost}
+        if isinstance(self._writer, Writer):
+            saved["streams"] = saved_streams(self._writer, len(self._all), with_obs=bool(self._unstored))
+        return saved
+
+    def load(self, saved: dict[str, Any], exact: np.ndarray, linked: bool) -> list[str]:
+        """Returns any warning. `reopen` must follow. Unless `linked`, the rows in the buffer are of another run."""
+        self.drop()
+        self.cut()
+        self._lost, self._loaded, in_hand = [], None, saved["in_hand"]
+        if "streams" not in saved or not isinstance(self._writer, Writer):
+            count = sum(len(entry[0]) for entry in in_hand)
+            return [f"{count} steps that a limiter had held back cannot be stored in this buffer"] * bool(count)
+        streams, lost = saved["streams"], sorted({*saved["lost"], *np.flatnonzero(~exact).tolist()})
+        self._loaded = streams | {"linked": linked}
+        if in_hand and "obs" in streams:
+            self._open(streams["open"], streams["obs"], streams["info"])
+            self._unstored, self._lost, self.unstarted = deque(in_hand), lost, set(saved["unstarted"])
+        else:
+            streams["previous"][lost] = -1
+        return []
+
+    def reopen(self, obs: Any, info: dict[str, Any]) -> None:
+        """Open the loaded segments that no step in hand has. The arguments have a row for every env."""
+        if (streams := self._loaded) is not None:
+            kept = (streams["previous"][streams["open"]] >= 0) & ~streams["first"]
+            ids, streams["first"] = streams["open"][kept], streams["first"][kept]
+            self._open(ids, self._observations.take(obs, ids), infos.take(info, ids))
+
+    def _open(self, ids: np.ndarray, obs: Any, info: dict[str, Any]) -> None:
+        streams: Any = self._loaded
+        self._loaded, midway = None, ~streams["first"] | (streams["previous"][ids] == MID_EPISODE)
+        if len(ids):
+            self._writer.start(obs, env_ids=ids, info=info if self.stores_info else None, mid_episode=midway)
+            self.unstarted.difference_update(ids.tolist())
+        if streams["linked"]:
+            link_streams(self._writer, streams["previous"], ids[~streams["first"]])
 
     def _started(self) -> frozenset[int]:
         started = getattr(self._writer, "started", None)  # one that sends chunks elsewhere is cut only by us

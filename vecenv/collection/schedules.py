@@ -41,6 +41,13 @@ class Schedule(ABC):
     @abstractmethod
     def run(self, decide: Decide) -> None: ...
 
+    @abstractmethod
+    def waiting(self) -> list[Ready]:
+        """Between two runs: all the envs, in the order of their turns."""
+
+    def begin_with(self, env_id: int) -> None:  # noqa: B027
+        """After `restart`, give this env's group the next turn."""
+
     def _store(self) -> None:
         try:
             self._transitions.recorder.flush()
@@ -68,6 +75,9 @@ class Schedule(ABC):
 class Lockstep(Schedule):
     def restart(self, ready: Ready) -> None:
         self._ready = ready
+
+    def waiting(self) -> list[Ready]:
+        return [self._ready]
 
     def run(self, decide: Decide) -> None:
         step, absorb, reached = self._envs.step, self._transitions.absorb, self._tally.reached
@@ -117,6 +127,9 @@ class FirstReady(Schedule):
     def restart(self, ready: Ready) -> None:
         self._ready = deque([ready])
         self._flying: dict[int, tuple[Decision, int] | None] = {}  # env -> its decision and row; None for a filler
+
+    def waiting(self) -> list[Ready]:
+        return list(self._ready)
 
     def run(self, decide: Decide) -> None:
         flying, tally, runner = self._flying, self._tally, self._envs.envs
@@ -176,6 +189,12 @@ class Groups(Schedule):
         # A worker's envs are consecutive, so these are spread over all the workers.
         self._ready = deque(self._some(ready, ready.ids[group :: self._count]) for group in range(self._count))
         self._flying: deque[tuple[np.ndarray, Any, list[Decided]]] = deque()  # they follow the ready ones in turn
+
+    def waiting(self) -> list[Ready]:
+        return list(self._ready)
+
+    def begin_with(self, env_id: int) -> None:
+        self._ready.rotate(-(env_id % self._count))
 
     def run(self, decide: Decide) -> None:
         self._sender = sender_of(self._envs.envs)

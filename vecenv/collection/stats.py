@@ -120,6 +120,16 @@ class Totals:
             list(final_infos),
         )
 
+    def saved(self) -> dict[str, Any]:
+        """What `take` would report, but for the time."""
+        counts = {"steps": self.steps - self._taken[0], "restarts": self.restarts - self._taken[1]}
+        return counts | {"episodes": [(total, int(length), info) for total, length, info in self._episodes]}
+
+    def load(self, saved: dict[str, Any]) -> Totals:
+        self.steps, self.restarts = saved["steps"], saved["restarts"]
+        self.add_episodes(saved["episodes"])
+        return self
+
     def _seconds(self) -> float:
         seconds, since = self._clock
         return seconds if since is None else seconds + time.perf_counter() - since
@@ -179,6 +189,14 @@ class Tally:
                 if self._episodic:
                     self.owed[i] -= 1
             self._returns[i] = self._lengths[i] = 0
+
+    def saved(self, i: int) -> dict[str, Any]:
+        return {"return": self._returns[i].tolist(), "length": int(self._lengths[i])}
+
+    def load(self, saved: Sequence[dict[str, Any]]) -> None:
+        """Under `Actors`, an env may come from an actor that had yet to learn the rewards' shape."""
+        self._returns = np.array(np.broadcast_arrays(*(one["return"] for one in saved)), np.float64)
+        self._lengths[:] = [one["length"] for one in saved]
 
     def abandon(self, ids: np.ndarray, restarted: bool = False) -> None:
         self._returns[ids] = self._lengths[ids] = 0

@@ -1,6 +1,6 @@
 """A replay buffer's state as a header and arrays.
 
-Every later release must read every earlier version: a change to what is written needs a new `VERSION`. A file
+Every later release must read every earlier version: a change that one would misread needs a new `VERSION`. A file
 has the lowest version that can describe its buffer, so that earlier releases read all that they can.
 """
 
@@ -24,6 +24,7 @@ from vecenv.buffers.config import Config
 from vecenv.buffers.core import ReplayCore
 from vecenv.buffers.flat import SPARSE
 from vecenv.buffers.limits import RateLimiter
+from vecenv.buffers.provenance import Seeds
 from vecenv.buffers.ring.rows import Rows
 from vecenv.buffers.samplers import Prioritized, TreeSampler, settings_of
 from vecenv.buffers.stats import Draws
@@ -94,6 +95,7 @@ def _export(core: ReplayCore) -> tuple[dict[str, Any], Export]:
         "recent": core.draws.totals(),
         "limiter": None if core.gate is None else core.gate.counts(),
         "priorities": None,
+        "seeds": core.seeds.used,
     }
     priorities = None
     if isinstance(sampler, TreeSampler) and sampler.annealing is not None:
@@ -219,9 +221,11 @@ class Saved:
                     core.priorities("its priorities", sampler.priorities[slots], len(slots))
                 sampler.largest, sampler.prioritized_to = number("largest", saved.pop("largest"), 1, 1e300), rows.end
                 sampler.annealing.restore(**saved)
+            seeds = Seeds.loaded(state.get("seeds"), len(rows))
             codec.fill_bounds(core.config)
         except BaseException:
             store.close()
             raise
         with core.lock, deferred():
             core.adopt(store, sampler, draws, counts)
+            core.seeds = seeds

@@ -147,6 +147,15 @@ def _observations(store: Store, columns: list[Any]) -> Any:
     return nested(store.observations, columns)
 
 
+def drafted(store: Store, drafts: np.ndarray) -> Any:
+    """The observations that some streams' next rows will start from."""
+    obs: list[Any] = [None] * len(store.observations.leaves)
+    for pool in store.pools:
+        for place, storage in pool.members:
+            obs[place] = storage.take_pair(drafts[pool.obs_field], drafts[pool.obs_field])[0]
+    return store.observations.batch(store.observations.columns(_observations(store, obs), len(drafts)))
+
+
 def _gather(
     store: Store, slots: np.ndarray, records: np.ndarray, last: np.ndarray, ends: np.ndarray, valid: np.ndarray | None
 ) -> Batch:

@@ -224,10 +224,8 @@ class Store:
     ) -> None:
         """Add rows whose frames are in the pools. `flats` are their infos, next infos and extras."""
         rows, count = self.rows, len(records)
-        if self._grows and len(rows) + count > rows.capacity:
-            rows.grow(max(2 * rows.capacity, len(rows) + count))
-            for pool in self.pools:
-                pool.reserve(rows.capacity)
+        if self._grows:
+            self.make_room(count)
         infos, next_infos, extras = rows.sparse
         if any(flats) or infos.columns or next_infos.columns or extras.columns:
             in_use = rows.stored_slots
@@ -246,6 +244,13 @@ class Store:
             some = {name: column[part] for name, column in values.items()}
             rows.write(records[part], some, [sliced(flat, part) for flat in flats])
             low += size
+
+    def make_room(self, count: int) -> None:
+        """In a store that grows, for this many more rows."""
+        if len(rows := self.rows) + count > rows.capacity:
+            rows.grow(max(2 * rows.capacity, len(rows) + count))
+            for pool in self.pools:
+                pool.reserve(rows.capacity)
 
     def clear(self) -> None:
         """Drop every row. Open streams go on from where they are."""

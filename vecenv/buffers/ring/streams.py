@@ -91,6 +91,18 @@ class Streams:
             self.open -= set(listed)
             self.field["previous"][places] = -1
 
+    def links(self, listed: Sequence[int]) -> np.ndarray:
+        """The row that each of these envs' next goes on from, or a negative number."""
+        places = self.reach(listed)  # first, since it may replace the tables
+        return self.field["previous"][places]
+
+    def reach(self, listed: Sequence[int]) -> np.ndarray:
+        """The places of any envs, for a caller that may change their drafts."""
+        self.steady = None
+        if len(listed):
+            self.enrol(listed)
+        return np.asarray(self.places(np.array(listed, np.int64), list(listed)))
+
     def pinned(self, field: str) -> np.ndarray:
         """The frames of one pool that open streams will start from."""
         listed = list(self.open)

@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import random
-import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +16,8 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv import system
 from vecenv.collection.actors.group_env import EnvsFailed, GroupEnv
-from vecenv.collection.actors.messages import ActorInfo, Collect, Harvest, Prepare, Quota
+from vecenv.collection.actors.messages import ActorInfo, Collect, Harvest, LoadActor, Prepare, Quota
+from vecenv.collection.actors.randomness import Randomness, seed_globals
 from vecenv.collection.actors.weights import Shipped
 from vecenv.collection.driver import Driver
 from vecenv.collection.probing import Traits
@@ -27,8 +26,9 @@ from vecenv.errors import SpaceMismatch
 from vecenv.packing import Packed, pack_for_parent, unpack
 from vecenv.workers.env_group import EnvGroup
 from vecenv.workers.failures import Failure
-from vecenv.workers.protocol import Collected, Phase, Reply, Request, Rules, Verb
+from vecenv.workers.protocol import Collected, Phase, RebuildSpec, Reply, Request, Rules, Verb
 from vecenv.workers.results import BlockPlan, ResultBlock
+from vecenv.workers.resuming.groups import ResumableGroup
 
 
 class Actor:
@@ -53,6 +53,9 @@ class Actor:
         self._start = 0  # the env's count of rounds when the quota began
         # After a restart, chunks start small. Else an env that often crashes would never get a step home.
         self._most_rounds = float("inf")
+        self._randomness: Randomness | None = None
+        self._rejoins: tuple[int, ...] = ()  # rows whose episodes were brought back, until a chunk has said so
+        self._rejoined_quota = -1  # the number of the quota that a lost worker had begun
 
     def attach(self, block: ResultBlock, rows: slice) -> None:
         """Of the block, only the layouts count: results stay in this process."""
@@ -70,14 +73,64 @@ class Actor:
             if request.verb is Verb.PREPARE:
                 return self._prepare(request.payload)
             if request.verb is Verb.REBUILD:
-                if self._driver is None or self._policy is None:
-                    self._seed = next(iter(request.payload.values())).seed
-                self._most_rounds = 1.0
-                self._env.rebuild(request.payload)
+                self._rebuild(request.payload)
                 return None
+            if request.verb is Verb.SAVE_ACTOR:
+                streams = self._randomness.saved() if self._randomness else {}
+                return Reply({self.ids.start: pack_for_parent((self._progress(), streams))})
+            if request.verb is Verb.LOAD_ACTOR:
+                return Reply({self.ids.start: pack_for_parent(self._load(unpack(request.payload)))})
             return self._group.handle(request)
         finally:
             self._status[0] = 0
+
+    # Going on after a load, or after the loss of a worker
+
+    def _rebuild(self, specs: Mapping[int, RebuildSpec]) -> None:
+        if self._driver is None or self._policy is None:
+            self._seed = next(iter(specs.values())).seed
+        self._most_rounds = 1.0
+        self._env.rebuild(specs)
+        riders = [spec.record and spec.record.rider for spec in specs.values()]
+        if self._driver is None and len(riders) == len(self.ids) and all(one and one["whole"] for one in riders):
+            self._go_on(riders, self._env.came_back(), [{}] * len(riders))
+            self._rejoined_quota = riders[0]["quota"]
+            self._annotate()
+
+    def _load(self, request: LoadActor) -> bool:
+        self._env.mend()
+        self._rejoined_quota, self._rejoins = -1, ()
+        streams, randomness = request.streams, self._randomness
+        same = streams is not None and (randomness.load(streams) if randomness else not streams)
+        if not same:
+            self._seed, self._policy, self._randomness = request.seed, None, None
+        if request.progress is None:
+            self._driver, self._sink_number = self._make_driver(), 0
+        else:
+            self._go_on(request.progress, request.exact, request.infos)
+        self._annotate()
+        return same or self._make_policy is None
+
+    def _go_on(self, progress: list[dict[str, Any]], exact: np.ndarray, infos: list[dict[str, Any]]) -> None:
+        """The next request brings a new sink, whose first chunk tells the parent which segments it continues."""
+        self._driver, self._sink_number, self._sink, self._fresh = self._make_driver(), 0, None, False
+        self._driver.go_on(self._env.last_observations(), progress, exact, infos)
+        self._rejoins = tuple(row for row, one in enumerate(progress) if exact[row] and one["linked"])
+
+    def _progress(self) -> list[dict[str, Any]]:
+        driver = self._driver or self._make_driver()
+        links = np.full(len(self.ids), -1) if self._sink is None else driver.recorder.links()
+        whole = not (self._fresh or self._env.broken) and driver.goes_on()
+        return [
+            one | {"whole": whole, "linked": bool(links[row] >= 0) or row in self._rejoins}
+            for row, one in enumerate(driver.progress())
+        ]
+
+    def _annotate(self) -> None:
+        """Have the parent's copy of the journal hold all that a new worker needs."""
+        if self._rules.keep_going and isinstance(self._group, ResumableGroup):
+            quota = max(self._quota.number, self._rejoined_quota)
+            self._group.annotate([one | {"quota": quota} for one in self._progress()])
 
     # The policy
 
@@ -98,11 +151,11 @@ class Actor:
             seed = int(np.random.SeedSequence(self._seed, spawn_key=(index, 0)).generate_state(1)[0] >> 1)
             make_policy = unpack(self._make_policy)
             if self._remote:
-                _seed_globals(seed)
+                seed_globals(seed)
             policy = make_policy(ActorInfo(index, seed, np.array(self.ids)))
             if not callable(policy):
                 raise TypeError(f"make_policy must return a function from observations to actions, got {policy!r}")
-            self._policy, self._weights = policy, 0
+            self._policy, self._weights, self._randomness = policy, 0, Randomness(policy, self._remote)
         if weights is not None and weights.number != self._weights:
             self._status[0] = Phase.POLICY.mark(self.ids.start)
             self._policy.load_state_dict(weights.load())
@@ -124,6 +177,8 @@ class Actor:
             elif not env.broken and not self._finished():
                 self._ready_policy(request.actor, request.weights)
                 self._halted = self._halt_of(request.quota)
+                if self._fresh or not self._driver.goes_on():
+                    self._rejoins = ()
                 if self._fresh:
                     self._driver.reset()
                     self._fresh = False
@@ -133,6 +188,7 @@ class Actor:
         except Exception as error:
             problem = f"the policy's extras or the envs' infos cannot be pickled between processes ({error!r})"
             return Reply(failures=(Failure.named(problem, [*self.ids], "policy", error),))
+        self._annotate()
         stepped = [*self.ids] if env.rounds > rounds else [*env.stepped]
         failures, env.failures, env.stepped = tuple(env.failures), [], set()
         self._most_rounds *= 1 + (env.rounds > rounds)
@@ -166,8 +222,9 @@ class Actor:
             self._borrower.receive(request.granted)
         if request.quota.number != self._quota.number:
             self._quota, self._start = request.quota, self._env.rounds - request.quota.done
-            self._driver.aim(Goal(None, request.quota.owed, lambda: self._halted()), self._totals)
-            self._fresh |= request.quota.fresh
+            midway = request.quota.number == self._rejoined_quota
+            self._driver.aim(Goal(None, request.quota.owed, lambda: self._halted()), self._totals, midway)
+            self._fresh |= request.quota.fresh and not midway
             self._env.report_again()
         weights = request.weights
         return weights is None or weights.loadable() or (self._policy is not None and weights.number == self._weights)
@@ -203,6 +260,8 @@ class Actor:
         if self._driver is None:
             return Harvest({}, untold=True)
         chunk = self._sink.take() if self._sink is not None and len(self._sink) else None
+        if chunk is not None:
+            chunk.rejoins, self._rejoins = self._rejoins, ()
         owed = None if self._quota.owed is None else self._driver.owed
         done = self._env.rounds - self._start
         return Harvest(self._held(), False, chunk, self._totals.take(), done, owed, self._finished())
@@ -214,11 +273,3 @@ def _can_open(handle: Any) -> bool:
     except (OSError, TypeError):
         return False
     return True
-
-
-def _seed_globals(seed: int) -> None:
-    """The process is the actor's own, so a policy that draws from a library's global stream is repeatable too."""
-    random.seed(seed)
-    np.random.seed(seed)
-    if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed)

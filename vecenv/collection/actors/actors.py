@@ -16,9 +16,10 @@ from gymnasium.envs.registration import EnvSpec
 
 from vecenv import arguments, system
 from vecenv.buffers.destinations import destination_of, require_destination
-from vecenv.collection import probing
+from vecenv.collection import probing, resuming
 from vecenv.collection.actors.actor import Actor
 from vecenv.collection.actors.messages import ActorInfo, Prepare
+from vecenv.collection.actors.resuming import ActorStates
 from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightStore
 from vecenv.collection.base import Collecting
@@ -31,6 +32,7 @@ from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher
 from vecenv.runner.inputs import EnvIds
 from vecenv.runner.jobs import Job
 from vecenv.runner.spaces import agree
+from vecenv.runner.states import EnvStates
 from vecenv.workers.protocol import Request, Verb
 from vecenv.workers.results import BlockPlan, ResultBlock
 
@@ -43,6 +45,8 @@ class Actors(Collecting):
     `make_policy(actor)` runs once in each, and returns a policy as `Collector` takes; `actor` has `index`, `seed` and
     `env_ids`. None acts at random. `env`, `backend` and `options` are as in `make`.
     """
+
+    _KIND = "Actors"
 
     def __init__(
         self,
@@ -93,6 +97,8 @@ class Actors(Collecting):
             dispatcher.log.note_seeds({i: self._seed + i for i in range(self.num_envs)})
         self._weights = WeightStore(self._shared)
         self._scheduler = Scheduler(dispatcher, self._weights, self._shared, self._takes_weights)
+        self._scheduler.seed = self._seed
+        self._states = ActorStates(dispatcher, self._scheduler, EnvStates(dispatcher, self._calls, self))
         super().__init__(self._scheduler)
         self._warned = False
         self.buffer = buffer
@@ -181,6 +187,14 @@ class Actors(Collecting):
         with self._dispatcher.turns.take():
             self._scheduler.recover()
             yield
+
+    def _save(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        if self._scheduler.has_steps_in_hand():  # their frames lie in slots that were lent, which no state can hold
+            self._store_steps_in_hand()
+        return self._states.save()
+
+    def _loader(self, content: Mapping[str, Any], allow_pickle: bool) -> resuming.Loader:
+        return self._states.loader(content, allow_pickle)
 
     # Closing
 

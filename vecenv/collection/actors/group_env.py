@@ -38,13 +38,26 @@ class GroupEnv:
         self._rebuilt: set[int] = set()  # and not reset or stepped since
 
     def rebuild(self, specs: Mapping[int, RebuildSpec]) -> None:
-        """Each of these envs' next step ends its episode as lost."""
+        """Each of these envs' next step ends its episode as lost, unless its spec lets it be played back."""
         layout = self._block.plan.observations
         blank = pack_data(layout.unflatten([column[0] for column in layout.empty(1)]))  # that step is never stored
         lost = {i: spec._replace(mid_episode=True, last_obs=blank) for i, spec in specs.items()}
         self._group.handle(Request(Verb.REBUILD, lost, list(specs)))
         self.broken = {i: failure for i, failure in self.broken.items() if i not in specs}
-        self._rebuilt.update(specs)
+        journal = getattr(self._group, "journal", None)
+        self._rebuilt.update(i for i in specs if journal is None or journal[i].gap)  # the others were played back
+
+    def came_back(self) -> np.ndarray:
+        """After `rebuild`, the mask of the envs that are where they were."""
+        return ~np.isin(self._group.ids, [*self._rebuilt])
+
+    def last_observations(self) -> Any:
+        self._group.handle(Request(Verb.RESET, ResetArgs({}, pack_data(None))))
+        return self._observations(SPARE)
+
+    def mend(self) -> None:
+        """The group has been loaded."""
+        self.failures, self.broken, self._rebuilt = [], {}, set()
 
     def reset(self, seed: int | None = None, options: None = None) -> tuple[Any, dict[str, Any]]:
         """Each env gets its own reset options. A rebuilt one takes its new seed: the old may be what broke it."""

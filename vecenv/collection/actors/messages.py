@@ -1,4 +1,4 @@
-"""What the parent and an actor say to each other, as the payloads and values of PREPARE and COLLECT."""
+"""What the parent and an actor say to each other, as the payloads and values of an actor's own requests."""
 
 from __future__ import annotations
 
@@ -54,6 +54,16 @@ class Collect(NamedTuple):
     sink: Packed | None  # a SinkPlan, or None for no buffer
     weights: Shipped | None
     granted: Slots
+
+
+class LoadActor(NamedTuple):
+    """The envs have been loaded: go on from there. The answer is whether the policy's streams do too."""
+
+    progress: list[dict[str, Any]] | None  # the driver's; None where the actors could not be asked
+    exact: np.ndarray  # the envs that are where they were
+    infos: list[dict[str, Any]]
+    streams: dict[str, Any] | None  # the policy's; None where they were another actor's
+    seed: int  # not used before, for what cannot go on
 
 
 class Harvest(NamedTuple):

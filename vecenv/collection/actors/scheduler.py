@@ -12,9 +12,13 @@ import contextlib
 import itertools
 import math
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from vecenv.buffers.base import note_seed
 from vecenv.buffers.destinations import Destination, Inlet, Superseded, destination_of
 from vecenv.buffers.feeders import current_feeder
 from vecenv.buffers.ring.sharing import Slots
@@ -70,6 +74,7 @@ class Scheduler:
         self._torn = False  # a run ended in an error: what is in flight is dropped, and the episodes with it
         self._fresh = False
         self._restarts = 0  # reported so far
+        self.seed: int | None = None  # until the first episodes
 
     def version(self) -> int | None:
         return None if self._destination is None else self._destination.version
@@ -104,6 +109,9 @@ class Scheduler:
                 self._dispatcher.require_sound()
                 self._repair()
             self._finish(totals if goal.episodes is None else Totals())  # what a limiter refused is of older episodes
+            if self.seed is not None and goal.steps != 0:
+                note_seed(self.buffer, self.seed)
+                self.seed = None
             self._aim(goal)
             self._pump(goal, totals)
             self._finish(totals)
@@ -113,6 +121,34 @@ class Scheduler:
         except BaseException:
             self._torn = True
             raise
+
+    # Saving and loading. The caller holds the turn.
+
+    def has_steps_in_hand(self) -> bool:
+        return not self._torn and any(actor.flights or actor.in_hand for actor in self._actors)
+
+    def rest(self) -> bool:
+        """Drop what an error has left in flight, and say whether the episodes go on."""
+        self._repair()
+        return not self._fresh
+
+    def saved(self) -> dict[str, Any]:
+        links = [actor.inlet.links(len(actor.worker.ids)) for actor in self._actors if actor.inlet is not None]
+        return {"seed": self.seed, "first_version": self._first_version, "previous": links and np.concatenate(links)}
+
+    def forget(self) -> None:
+        """A load begins. Should it fail, fresh episodes follow."""
+        self._torn = True
+        self._repair()
+
+    def load(self, saved: Mapping[str, Any], linked: np.ndarray) -> None:
+        """`linked` masks the envs whose next rows go on from their last in the buffer."""
+        self.seed, self._fresh = saved["seed"], False
+        if len(saved["previous"]) and linked.any():
+            self._first_version = saved["first_version"]
+            for actor in self._actors:
+                if actor.inlet is not None:
+                    actor.inlet.link(np.where(linked, saved["previous"], -1)[actor.worker.rows])
 
     # Setting up
 
