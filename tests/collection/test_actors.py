@@ -144,7 +144,7 @@ def test_large_frames_through_wrap_around(actors_of, tmp_path, backend, options,
         actors.collect(steps=200)
         true_rows(buffer)
         sizes.append(len(core_of(buffer).store.pools[0].in_use()))
-    assert sum(evicted) == 1100 and sizes[-1] < 220
+    assert sum(evicted) == 1100 and sizes[-1] < 280  # with four chunks of 12 on loan to each actor
     buffer.save(tmp_path / "saved")
     true_rows(vecenv.ReplayBuffer.load(tmp_path / "saved"))
 
