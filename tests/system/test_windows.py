@@ -1,5 +1,6 @@
 """What only Windows does: job objects, console events, exit statuses, a venv's launcher, and files that are in use."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -134,6 +135,8 @@ def test_the_temporary_folder_may_have_any_name(build, tmp_path, monkeypatch):
 
 
 def test_a_busy_process_is_told_from_one_that_sleeps():
+    if hasattr(ctypes.windll.ntdll, "wine_get_version"):
+        pytest.skip("Wine gives the caller's own processor time for every process")
     with subprocess.Popen(
         [sys._base_executable, "-S", "-c", "input()\nwhile True: pass"], stdin=subprocess.PIPE
     ) as one:

@@ -18,9 +18,10 @@ from vecenv.system.windows import kernel
 _READ, _WRITE = 0x8000_0000, 0x4000_0000
 _SHARE_ALL = 7  # others may read, write, and delete or rename
 _OPEN_EXISTING = 3
-_LONGEST_PATH = 1 << 15
 # Seconds. Virus scanners, indexers and backup programs open a file for a moment.
 _REPLACE_PATIENCE = 3.0
+# Of the anonymous files, by descriptor. Windows cannot tell a file's path on some RAM disks.
+_paths: dict[int, str] = {}
 
 
 def private_pages(size: int) -> mmap.mmap:
@@ -93,13 +94,13 @@ def _swap(new: str, old: str) -> None:
 def anonymous_file() -> int:
     """A temporary file. Windows keeps such a one in memory while it can, and deletes it however its users end."""
     path = os.path.join(tempfile.gettempdir(), f"vecenv-{secrets.token_hex(16)}")
-    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_BINARY | os.O_TEMPORARY | os.O_SHORT_LIVED)
+    fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_BINARY | os.O_TEMPORARY | os.O_SHORT_LIVED)
+    _paths[fd] = path
+    return fd
 
 
 def share_file(fd: int) -> Any:
-    path = ctypes.create_unicode_buffer(_LONGEST_PATH)
-    kernel.final_path(msvcrt.get_osfhandle(fd), path, _LONGEST_PATH, 0)
-    return path.value
+    return _paths[fd]
 
 
 def open_shared(handle: Any) -> int:

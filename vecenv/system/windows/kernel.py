@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from ctypes import c_size_t
-from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID, LPWSTR, UINT
+from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID, UINT
 from typing import Any
 
 # An instance of our own: the prototypes on `ctypes.windll` are shared with every other library.
@@ -27,7 +27,6 @@ def _function(name: str, result: Any, *arguments: Any) -> Any:
 close_handle = _function("CloseHandle", BOOL, HANDLE)
 
 create_file = _function("CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
-final_path = _function("GetFinalPathNameByHandleW", DWORD, HANDLE, LPWSTR, DWORD, DWORD)
 
 create_event = _function("CreateEventW", HANDLE, LPVOID, BOOL, BOOL, LPCWSTR)
 open_event = _function("OpenEventW", HANDLE, DWORD, BOOL, LPCWSTR)
