@@ -58,6 +58,8 @@ class BufferMachine(RuleBasedStateMachine):
         self.reported = []
 
     def teardown(self):
+        if hasattr(self, "buffer"):
+            self.buffer.close()  # Windows deletes no file that is open
         self.folder.cleanup()
 
     @initialize(rng=randoms)

@@ -12,6 +12,7 @@ import pytest
 from tests.buffers.support import CHOICE, POINT, assert_same, filled, points, step, steps
 from vecenv import NotEnoughData, Prioritized, RateLimited, RateLimiter, ReplayBuffer
 from vecenv.buffers import Monitor
+from vecenv.system import TIMER_TICK
 
 
 @pytest.mark.parametrize("sampler", [None, Prioritized()])
@@ -114,7 +115,8 @@ def test_a_rate_waits_and_drops_nothing():
     buffer, start = ReplayBuffer(9, POINT, CHOICE, limiter=RateLimiter(max_adds_per_second=50)), time.monotonic()
     for t in range(6):
         buffer.add(*step(t))
-    assert len(buffer) == 6 and time.monotonic() - start > 0.08  # a lower bound, which a slow machine cannot break
+    # A lower bound, which a slow machine cannot break.
+    assert len(buffer) == 6 and time.monotonic() - start > 0.08 - 3 * TIMER_TICK
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_a_real_env_through_a_writer(capacity):
     obs, _ = envs.reset(seed=0)
     writer.start(obs)
     for t in range(900):
-        action = np.full(5, t // 3 % 2)
+        action = np.full(5, t // 3 % 2, np.int64)
         next_obs, reward, terminated, truncated, _ = envs.step(action)
         writer.append(action, reward, next_obs, terminated, truncated)
         expected += zip(obs, action, reward.astype(np.float32), next_obs, terminated, truncated, strict=True)
@@ -289,7 +289,7 @@ def test_info_columns_widen_and_lose_nothing():
         if t == 1:
             assert_same(buffer.get([0, 1]).info, {"x": np.array([1, 0.5]), "_x": np.ones(2, bool)})
     info = buffer.get(buffer.ids()).info
-    assert_same(list(info["x"]), [1.0, 0.5, 2**60 + 1, np.ones(2), "a", None, {"in": np.int64(7)}])
+    assert_same(list(info["x"]), [1.0, 0.5, 2**60 + 1, np.ones(2), "a", None, {"in": np.int_(7)}])
     assert info["_x"].all()
 
 

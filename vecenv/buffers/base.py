@@ -91,7 +91,7 @@ class Buffer(Generic[CoreT]):
     def ids(self) -> np.ndarray:
         """The ids of all stored rows, oldest first."""
         with self._core.lock:
-            return np.arange(self._core.store.rows.oldest, self._core.store.rows.end)
+            return np.arange(self._core.store.rows.oldest, self._core.store.rows.end, dtype=np.int64)
 
     def get(self, ids: Any, *, n_step: int = 1, gamma: float = reading.GAMMA) -> Batch:
         """The transitions that start at these rows. This is not a draw: no limit applies, and nothing is counted."""

@@ -62,7 +62,7 @@ class ChunkSink:
     def take(self) -> Chunk:
         """Remove all the rows, of which there is at least one, as the next chunk for one receiver."""
         rows = self.core.store.rows
-        chunk = self.pack(self._taken + 1, np.arange(rows.oldest, rows.end))
+        chunk = self.pack(self._taken + 1, np.arange(rows.oldest, rows.end, dtype=np.int64))
         self._taken += 1
         rows.evict(rows.end)
         return chunk

@@ -40,7 +40,8 @@ def version_1_buffer(compress=True):
 
     for t in range(5):
         buffer.version = t
-        named = {"info": {"x/y": {"": [t, t]}}, "next_info": {3: ["s", None]}, "extras": {"h": np.full((2, 3), t)}}
+        pair, state = np.full(2, t, np.int64), np.full((2, 3), t, np.int64)
+        named = {"info": {"x/y": {"": pair}}, "next_info": {3: ["s", None]}, "extras": {"h": state}}
         buffer.add(obs(t), [t, t], [t, -t], obs(t + 1), [t == 1, False], [t == 3, False], priority=t + 1, **named)
         buffer.sample(3)
     return buffer
@@ -262,8 +263,8 @@ def test_a_flipped_bit_is_noticed(tmp_path, name):
         ("header.options.capacity", 10**15, MemoryError, "needs about"),
         ("header.options.observation_space.Box.2", {"tuple": [10**15]}, ValueError, "Box of shape"),
         ("header.options.directory", "elsewhere", ValueError, "has the options"),
-        ("arrays.pools/0/obs", np.full(5, 99), ValueError, "point outside"),
-        ("arrays.rows/previous", np.arange(5), ValueError, "links"),
+        ("arrays.pools/0/obs", np.full(5, 99, np.int64), ValueError, "point outside"),
+        ("arrays.rows/previous", np.arange(5, dtype=np.int64), ValueError, "links"),
         ("arrays.rows/priority", np.full(5, np.nan), ValueError, "its priorities must be finite"),
     ],
 )

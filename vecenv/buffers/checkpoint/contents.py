@@ -37,7 +37,7 @@ class Export:
 
     def __init__(self, store: Store, priorities: np.ndarray | None) -> None:
         self._store, self._priorities = store, priorities
-        self._slots = np.arange(store.rows.oldest, store.rows.end)
+        self._slots = np.arange(store.rows.oldest, store.rows.end, dtype=np.int64)
         self._slots %= store.rows.capacity
         self._frames = [np.flatnonzero(pool.in_rows()) for pool in store.pools]
         self.pickled: dict[str, str] = {}  # where the arrays consumed so far hold a pickle -> its class

@@ -131,7 +131,7 @@ class Rows:
             yield ids, ids % self.capacity
 
     def grow(self, capacity: int) -> None:
-        ids = np.arange(self.oldest, self.end)
+        ids = np.arange(self.oldest, self.end, dtype=np.int64)
         old, new = ids % self.capacity, ids % capacity
         columns = []
         for column in (self.record, *self.actions):

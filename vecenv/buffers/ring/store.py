@@ -122,7 +122,7 @@ class Store:
         for pool in self.pools:
             values[pool.next_field] = pool.put(steps.next_obs, steps.count, drafts)
         has_info = steps.next_info or streams.info.columns
-        ids = np.arange(rows.end, rows.end + steps.count)
+        ids = np.arange(rows.end, rows.end + steps.count, dtype=np.int64)
         try:
             info = streams.info.view(places) if has_info else {}
             self.commit(drafts, values, (info, steps.next_info, steps.extras), leaving)
@@ -147,11 +147,11 @@ class Store:
         start = self.rows.end
         for part in itertools.starmap(slice, itertools.pairwise(cuts)):
             self.add(streams, steps[part], leaving, True)
-        return np.arange(start, self.rows.end)
+        return np.arange(start, self.rows.end, dtype=np.int64)
 
     def add(self, streams: Streams, steps: Steps, leaving: Leaving, repeats: bool = False) -> np.ndarray:
         """Store whole transitions, finding out which continue their env's last. With `repeats`, envs may recur."""
-        rows, ids = self.rows, np.arange(self.rows.end, self.rows.end + steps.count)
+        rows, ids = self.rows, np.arange(self.rows.end, self.rows.end + steps.count, dtype=np.int64)
         rows.sparse[2].require_shapes("extras", steps.extras)
         streams.enrol(steps.listed)
         places = np.asarray(streams.places(steps.env_ids, list(steps.listed)))
