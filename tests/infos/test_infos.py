@@ -76,7 +76,7 @@ def test_subsets_get_their_own_rows_by_either_way(build, local_backend):
     for ids in [[0, 2, 3, 5], [5, 3, 2, 0], [0, 3, 2, 5], [1, 4, 5], *map(list, itertools.permutations(range(6), 2))]:
         envs.reset()
         info = envs.step([0] * len(ids), env_ids=ids)[4]
-        assert_same(info, {"n": np.array(ids), "_n": np.ones(len(ids), bool)})
+        assert_same(info, {"n": np.int64(ids), "_n": np.ones(len(ids), bool)})
 
 
 def test_infos_that_repeat_are_the_callers_own(build, local_backend):
@@ -84,7 +84,7 @@ def test_infos_that_repeat_are_the_callers_own(build, local_backend):
     envs.set_attr("info", [{"n": i, "x": np.float32(i / 3)} for i in range(4)])
     assert Tabulator(range(4)).table(envs.get_attr("info"))
     everyone = np.ones(4, bool)
-    expected = {"n": np.arange(4), "_n": everyone, "x": np.float32(np.arange(4) / 3), "_x": everyone}
+    expected = {"n": np.int64(range(4)), "_n": everyone, "x": np.float32(np.arange(4) / 3), "_x": everyone}
     for _ in range(3):
         info = envs.step(np.zeros(4, int))[4]
         assert_same(info, expected)
