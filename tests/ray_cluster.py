@@ -15,6 +15,8 @@ os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
 # Ray reports that reporting is off, too. An address with no scheme fails before any connection.
 os.environ["RAY_USAGE_STATS_REPORT_URL"] = "nowhere"
+# By default Ray's workers give way to every other process, such as the tests that run beside them.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112
 
 
 def add_node(cluster, num_cpus=2, **options):

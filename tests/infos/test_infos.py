@@ -108,8 +108,8 @@ def test_columns_and_masks(build, backend):
     assert envs.step([0, 0], env_ids=[2, 0])[4]["n"].tolist() == [0.7, 1]
 
 
-def test_info_keys_are_dropped_in_the_worker(build, backend):
-    envs = build(backend, counters([1, 1]), info_keys=["t"], autoreset_mode=MODES[1])
+def test_info_keys_are_dropped_in_the_worker(build, local_backend):
+    envs = build(local_backend, counters([1, 1]), info_keys=["t"], autoreset_mode=MODES[1])
     envs.call("run", lambda env: env.info.update(lock=threading.Lock()))
     assert set(envs.reset()[1]) == {"t", "_t"}
     assert set(envs.step([0, 0])[4]["final_info"]) == {"t", "_t"}

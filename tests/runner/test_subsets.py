@@ -29,8 +29,8 @@ def test_rows_follow_env_ids(build, backend):
     assert envs.step([], env_ids=[])[0].shape == (0, 3)
 
 
-def test_bad_ids_and_actions_step_nothing(build, backend):
-    envs = build(backend, counters([9] * 3))
+def test_bad_ids_and_actions_step_nothing(build, local_backend):
+    envs = build(local_backend, counters([9] * 3))
     envs.reset()
     for actions, ids, error in [
         ([0, 0], [1, 1], ValueError),
@@ -50,8 +50,8 @@ def test_bad_ids_and_actions_step_nothing(build, backend):
     assert envs.step([0, 0, 0])[0][:, 2].tolist() == [1, 1, 1]
 
 
-def test_seeds(build, backend):
-    envs = build(backend, counters([9] * 3))
+def test_seeds(build, local_backend):
+    envs = build(local_backend, counters([9] * 3))
     envs.reset(seed=np.int64(7))
     envs.reset(seed=[1, None, 3])
     assert envs.np_random_seed == (1, 8, 3)
@@ -65,8 +65,8 @@ def test_seeds(build, backend):
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
-def test_reset_options_reach_every_later_autoreset(build, backend, mode):
-    envs = build(backend, counters([1, 1]), autoreset_mode=mode)
+def test_reset_options_reach_every_later_autoreset(build, local_backend, mode):
+    envs = build(local_backend, counters([1, 1]), autoreset_mode=mode)
     envs.reset()
     options = {"level": 2}
     envs.set_reset_options(options, env_ids=[1])
