@@ -2,7 +2,9 @@ import copy
 import os
 import signal
 import warnings
+from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -208,6 +210,66 @@ def test_an_env_that_saves_itself_is_not_played_again(local):
     first.reset(seed=0)
     play(first, 500)
     assert len(str(first.state_dict())) < 3000
+
+
+class Tallying(gym.Wrapper):
+    """Nothing that it keeps shows in a result."""
+
+    def __init__(self, env, path):
+        super().__init__(env)
+        self.path, self.total, self.odd = path, 0, False
+        self.visits, self.running = Counter(), SimpleNamespace(mean=0.0)
+
+    def reset(self, **arguments):
+        self.odd = not self.odd
+        return self.env.reset(**arguments)
+
+    def step(self, action):
+        self.total += 1
+        self.visits[int(action[0] > 0)] += 1
+        self.running.mean += 0.1 * (float(action[0]) - self.running.mean)
+        return self.env.step(action)
+
+
+def test_what_wrappers_keep_across_episodes_comes_back_and_their_settings_stay(local):
+    def make(path):
+        return local(lambda: wrappers.RecordEpisodeStatistics(Tallying(Walk(), path)))
+
+    first, second, third = make("old"), make("new"), make("newer")
+    first.reset(seed=0)
+    play(first, 40)
+    second.load_state_dict(carried(first.state_dict()))
+    third.load_state_dict(carried(second.state_dict()))
+    assert False in first.get_attr("odd") and third.get_attr("path") == ("newer",) * 3
+    for name in ("total", "odd", "visits", "running", "episode_count", "return_queue"):
+        assert third.get_attr(name) == first.get_attr(name)
+
+
+def test_a_wrappers_attribute_that_a_restart_set_again_comes_back(local):
+    first, second = (local(lambda: Tallying(Walk(), "made"), 1, max_restarts=1) for _ in range(2))
+    first.reset(seed=0)
+    first.set_attr("path", "set")
+    first.set_attr("total", None)  # which the next step cannot add to
+    with pytest.warns(RuntimeWarning, match="restarting env 0"):
+        play(first, 1)
+    first.set_attr("total", 0)
+    play(first, 3)
+    assert_goes_on(first, second)
+    assert second.get_attr("path") == ("set",)
+
+
+class Adjustable(Walk):
+    def set_ending(self, ending):
+        self.ending = ending
+        return True
+
+
+def test_a_setter_that_returns_something_outlasts_its_episode(local):
+    first = local(Adjustable)
+    first.reset(seed=0)
+    first.call("set_ending", 0.9)
+    play(first, 10)
+    assert_goes_on(first, local(Adjustable))
 
 
 class Bonus(gym.RewardWrapper):

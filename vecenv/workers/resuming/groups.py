@@ -96,6 +96,7 @@ class ResumableGroup(SavableGroup):
         super().__init__(ids, factories, rules, status, remote)
         self.journal = Journal(ids, rules.most_steps, copied=rules.keep_going)
         self._memories: list[layers.Layers] = [{} for _ in ids]
+        self._drifts: dict[int, layers.Drift] = {}
 
     # Keeping the journal
 
@@ -127,6 +128,7 @@ class ResumableGroup(SavableGroup):
     def _construct(self, k: int) -> Any:
         env = super()._construct(k)
         self._memories[k] = {} if layers.saves_itself(env.unwrapped) else layers.with_memory(env)
+        self._drifts[k] = layers.Drift(env, self._specs[k].attributes if k in self._specs else ())
         return env
 
     def _call(self, k: int, env: Any, call: Call) -> Any:
@@ -140,7 +142,8 @@ class ResumableGroup(SavableGroup):
             return attribute
         args, kwargs = opened(call.arguments)
         result = attribute(*args, **kwargs)
-        self.journal.add_order(i, Order("command" if result is None else "query", call.name, call.arguments))
+        kind = "command" if result is None else "request" if args or kwargs else "query"
+        self.journal.add_order(i, Order(kind, call.name, call.arguments))
         return result
 
     def annotate(self, riders: Sequence[Any]) -> None:
@@ -164,6 +167,8 @@ class ResumableGroup(SavableGroup):
             "digest": states.digest(self._observations, self._last_obs[k]),
             "reward": self._rewards[k].tolist(),
         }
+        if not record.gap:
+            saved["drift"] = self._drifts[k].saved()
         if not any(map(layers.saves_itself, every.values())):
             return saved | {"layers": layers.save(self._memories[k])}
         asked = self._asked(env)
@@ -187,6 +192,8 @@ class ResumableGroup(SavableGroup):
             gap, info = self._attempt(k, self._replay, record, saved["digest"], saved["reward"])
         if not gap:
             layers.load(self._memories[k], saved["layers"])
+            if "drift" in saved:
+                self._drifts[k].load(saved["drift"])
         elif "obs" in saved:
             record.forget(gap)
             gap, info = self._attempt(k, self._ask, record, saved)

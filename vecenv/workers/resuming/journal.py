@@ -37,7 +37,7 @@ def set_attr(env: Any, value: Any, name: str) -> None:
 class Order(NamedTuple):
     """An attribute that was set, or a method that was called."""
 
-    kind: str  # "set"; "command", a call that returned None; or "query", any other
+    kind: str  # "set"; "command", a call that returned None; "request", any other with arguments; or "query"
     name: str
     value: Packed  # the attribute's, or (args, kwargs)
     assign: Callable[..., None] = set_attr

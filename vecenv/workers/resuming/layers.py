@@ -8,9 +8,11 @@ from __future__ import annotations
 import enum
 import inspect
 import logging
+import pickle
 import types
+import zlib
 from collections import Counter, deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -28,6 +30,7 @@ _LEFT_OUT = frozenset(
     | {"episode_start_time", "episode_start_times"}
 )
 _FIXTURES = (gym.Space, gym.Env, gym.vector.VectorEnv, types.ModuleType, np.dtype, enum.Enum, logging.Logger)
+_MOST_KEPT = 1 << 16  # bytes of an attribute's first value. Of a larger one, a checksum is kept
 
 
 def of(env: Any) -> Layers:
@@ -81,7 +84,7 @@ def unsaved(layers: Layers) -> list[str]:
     return [
         f"{name}.{key}"
         for name, layer in layers.items()
-        if not saves_itself(layer) and not type(layer).__module__.startswith("gymnasium.")
+        if not saves_itself(layer) and not _is_gymnasiums(layer)
         for key, value in vars(layer).items()
         if not (key in _LEFT_OUT or callable(value) or isinstance(value, _FIXTURES) or _frozen(value))
     ]
@@ -89,6 +92,74 @@ def unsaved(layers: Layers) -> list[str]:
 
 def checksum(layer: Any) -> int:
     return states.checksum(sorted(_attributes(layer).items()))
+
+
+class Drift:
+    """What has changed in an env's wrappers since it was made, such as counts that outlast an episode.
+
+    Playing one episode again cannot bring that back. What never changed is left out: it is the receiver's own setting.
+    """
+
+    def __init__(self, env: Any, assigned: Container[str] = ()) -> None:
+        """The attributes `assigned` have been set since it was made."""
+        known = with_memory(env)
+        self._layers = {
+            name: layer
+            for name, layer in wrappers(env).items()
+            if name not in known and (not _is_gymnasiums(layer) or type(layer) is gym.wrappers.RecordEpisodeStatistics)
+        }
+        self._as_made = {place: _brief(held) for place, held in self._now().items() if place[1] not in assigned}
+
+    def saved(self) -> dict[tuple[str, str], Any]:
+        return {place: held for place, held in self._now().items() if _brief(held) != self._as_made.get(place)}
+
+    def load(self, saved: Mapping[tuple[str, str], Any]) -> None:
+        """What is right already is not replaced, since others may refer to it."""
+        now = self._now()
+        first = {place: pickle.loads(one) for place in now if isinstance(one := self._as_made.get(place), bytes)}
+        for (name, key), (kind, value) in (first | dict(saved)).items():
+            if name not in self._layers or _brief((kind, value)) == _brief(now.get((name, key))):
+                continue
+            own = vars(self._layers[name])
+            if kind not in ("mapping", "object"):
+                own[key] = _thawed(kind, value)
+            elif now.get((name, key), (None,))[0] == kind:
+                _refill(own[key], kind, value)
+
+    def _now(self) -> dict[tuple[str, str], tuple[str, Any]]:
+        return {
+            (name, key): held
+            for name, layer in self._layers.items()
+            for key, value in vars(layer).items()
+            if key not in _LEFT_OUT and (held := _frozen(value) or _contents(value))
+        }
+
+
+def _contents(value: Any) -> tuple[str, Any] | None:
+    """Of what no state can make anew: a `Counter`, say, or an object with running statistics."""
+    if isinstance(value, dict):
+        return ("mapping", snapshot(items)) if _is_data(items := list(value.items())) else None
+    if isinstance(value, _FIXTURES) or not isinstance(getattr(value, "__dict__", None), dict):
+        return None
+    return "object", _attributes(value)
+
+
+def _refill(target: Any, kind: str, contents: Any) -> None:
+    if kind == "object":
+        vars(target).update({key: _thawed(*held) for key, held in contents.items()})
+        return
+    target.clear()
+    for key, value in contents:
+        target[key] = value
+
+
+def _brief(held: Any) -> bytes | int:
+    data = pickle.dumps(held)
+    return data if len(data) <= _MOST_KEPT else zlib.crc32(data)
+
+
+def _is_gymnasiums(layer: Any) -> bool:
+    return type(layer).__module__.startswith("gymnasium.")
 
 
 def _attributes(layer: Any) -> dict[str, tuple[str, Any]]:
