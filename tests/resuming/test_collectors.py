@@ -381,3 +381,52 @@ def test_states_of_version_1_load():
         unbroken[name].collect(steps=30)
         assert_same(outcome(resumed[name].collect(steps=30)), outcome(unbroken[name].collect(steps=30)))
     assert_same(rows(resumed["rollout"]), rows(unbroken["rollout"]))
+
+
+def test_a_buffer_loaded_after_the_seeded_reset_warns_too():
+    vecenv.Collector(walkers(), None, filled := replay(), seed=3).collect(steps=9)
+    (collector := vecenv.Collector(walkers(), None, replay())).reset(seed=3)
+    collector.buffer.load_state_dict(filled.state_dict())
+    with pytest.warns(UserWarning, match="same episodes again"):
+        collector.collect(steps=1)
+
+
+@pytest.mark.parametrize("steps", [0, 20])
+def test_actors_policies_are_made_from_the_saved_seed(steps):
+    def make_policy(actor):
+        rng = np.random.default_rng(actor.seed)
+        bias = rng.uniform(-0.5, 0.5)
+        return lambda obs: (bias + rng.uniform(-0.5, 0.5, (len(obs), 2))).astype(np.float32)
+
+    first = actors(replay(), make_policy, backend="dummy")
+    if steps:
+        first.collect(steps=steps)
+    state = first.state_dict()
+    for seed in (98, 99):  # the second state is taken before the policy has been made again
+        second = actors(copy_of(first.buffer), make_policy, backend="dummy", seed=seed)
+        second.load_state_dict(carried(state))
+        state = second.state_dict()
+    assert_same(outcome(second.collect(steps=40)), outcome(first.collect(steps=40)))
+    assert_same(rows(second.buffer), rows(first.buffer))
+
+
+@pytest.mark.parametrize("kind", ["collector", "actors"])
+def test_a_state_taken_within_collect_warns_and_leaves_the_run_alone(kind):
+    """As by a signal handler that saves at once."""
+
+    def make(buffer):
+        return vecenv.Collector(walkers(), None, buffer, seed=0) if kind == "collector" else actors(buffer, None)
+
+    def save(batch):
+        if not saved:
+            with pytest.warns(UserWarning, match="under way.*set a flag"):
+                saved.append(first.state_dict())
+
+    saved, unbroken = [], make(replay(20))
+    first = make(replay(20, on_evict=save))
+    assert_same(outcome(first.collect(steps=200)), outcome(unbroken.collect(steps=200)))
+    assert_same(rows(first.buffer), rows(unbroken.buffer))
+    with pytest.warns(UserWarning):
+        (second := make(replay())).load_state_dict(carried(saved[0]))
+    second.collect(steps=1)
+    assert not second.buffer.get(second.buffer.ids()).obs[:, 1].any()

@@ -42,6 +42,7 @@ class Collecting:
         self._unpolled = Totals(bounded=True)
         self._carried: Totals | None = None  # of a call that a limiter cut short; the next reports its episodes
         self._background: _Background | None = None
+        self._collecting = False  # a signal handler, the policy or another thread may find it so
 
     def collect(self, steps: int | None = None, episodes: int | None = None, progress: bool = False) -> CollectStats:
         """Collect at least `steps` transitions, going on from the last call; or exactly `episodes` fresh episodes."""
@@ -53,6 +54,7 @@ class Collecting:
         totals = Totals()
         self._hand_on(totals if steps else self._unpolled)
         try:
+            self._collecting = True
             with totals.timing(), totals.progress(progress, steps, episodes):
                 self._source.run(Goal(steps, episodes), totals)
         except BaseException as error:
@@ -61,6 +63,8 @@ class Collecting:
             else:
                 self._unpolled.adopt(totals)
             raise
+        finally:
+            self._collecting = False
         return totals.take()
 
     def start(self) -> None:
@@ -102,6 +106,12 @@ class Collecting:
     def state_dict(self) -> dict[str, Any]:
         """Plain data from which a new process goes on, with the envs' state in it. Save the buffer beside it."""
         self._require_stopped("take a state that fits the buffer")
+        if self._collecting:
+            warnings.warn(
+                "collect() is under way, so a run that loads this state starts fresh episodes. To go on exactly, have "
+                "the signal handler set a flag, and save between two calls",
+                stacklevel=2,
+            )
         content, envs = self._save()
         unreported = {"unpolled": self._unpolled.saved(), "carried": self._carried and self._carried.saved()}
         return states.sealed(self._KIND, content | unreported, envs=envs)

@@ -53,6 +53,7 @@ class Driver:
             self._schedule = (schedules.Lockstep if traits.declared else schedules.WaryLockstep)(*parts)
         self._seed = seed  # until the first reset
         self._last_seed: int | None = None
+        self._unplayed_seed: int | None = None  # of a reset from which no step has been taken
         self._seed_actions(seed)
         self._filler: Any = None
         # False from the start of every change until its end, so that wherever an error lands, a reset follows.
@@ -107,7 +108,8 @@ class Driver:
         recorder = self._transitions.recorder
         if not self._resume():
             self._reset(None, None)
-        self._fresh = False
+        self._note_seed()
+        self._fresh, self._unplayed_seed = False, None
         try:
             self._schedule.run(self._decide)
         except schedules.Refused as refused:
@@ -142,8 +144,14 @@ class Driver:
         if seed is not None:
             self._last_seed = seed
             self._seed_actions(seed)
+        self._unplayed_seed = seed
         self._schedule.restart(self._transitions.after_reset(obs, info))
         self._seed = None
+
+    def _note_seed(self) -> None:
+        """Once more, since the buffer may have been given or loaded after the reset."""
+        if self._unplayed_seed is not None:
+            note_seed(self.buffer, self._unplayed_seed)
 
     def _seed_actions(self, seed: int | None) -> None:
         envs = self._envs
@@ -176,7 +184,7 @@ class Driver:
 
     def forget(self) -> None:
         """A load begins. Should it fail, a reset follows."""
-        self._whole = False
+        self._whole, self._unplayed_seed = False, None
 
     def reset_unseen(self, last_seed: int | None) -> None:
         """Reset the envs with a seed that follows from the last, and leave the random actions as they are."""

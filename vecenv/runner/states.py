@@ -54,20 +54,23 @@ class EnvStates:
         }
 
     def save(self) -> states.State:
-        dispatcher, log = self._dispatcher, self._dispatcher.log
-        captured: list[dict[str, Any]]
-        if dispatcher.unsound():
-            gap = "was interrupted or had failed when the state was taken"
-            captured = [{"gap": NEVER_RESET if log.never_reset([i]) else gap} for i in self._ids]
+        if self._dispatcher.unsound():
             warnings.warn(
                 "an earlier call was interrupted or went wrong, so this state has no open episode and no wrapper's "
                 "running statistics. To stop between two steps, have a signal handler set a flag",
                 stacklevel=3,
             )
-        else:
-            dispatcher.require_idle("state_dict", None)
-            captured = self._ask(Verb.CAPTURE, None, "its state")
-        envs = []
+            return self.save_unasked()
+        self._dispatcher.require_idle("state_dict", None)
+        return self._sealed(self._ask(Verb.CAPTURE, None, "its state"))
+
+    def save_unasked(self) -> states.State:
+        """Only what this process knows of the envs."""
+        log, gap = self._dispatcher.log, "was interrupted or had failed when the state was taken"
+        return self._sealed([{"gap": NEVER_RESET if log.never_reset([i]) else gap} for i in self._ids])
+
+    def _sealed(self, captured: list[dict[str, Any]]) -> states.State:
+        log, envs = self._dispatcher.log, []
         for i, env in enumerate(captured):
             orders = [Order("set", name, value) for name, (_, value) in log.attributes(i).items()]
             envs.append({"gap": _WITHOUT, "standing": saved_orders(orders)} | env | log.saved(i))

@@ -54,6 +54,7 @@ class Actor:
         # After a restart, chunks start small. Else an env that often crashes would never get a step home.
         self._most_rounds = float("inf")
         self._randomness: Randomness | None = None
+        self._loaded_streams: Mapping[str, Any] = {}  # for a policy that is yet to be made
         self._rejoins: tuple[int, ...] = ()  # rows whose episodes were brought back, until a chunk has said so
         self._rejoined_quota = -1  # the number of the quota that a lost worker had begun
 
@@ -102,8 +103,11 @@ class Actor:
         self._rejoined_quota, self._rejoins = -1, ()
         streams, randomness = request.streams, self._randomness
         same = streams is not None and (randomness.load(streams) if randomness else not streams)
+        seed = request.progress[0].get("policy_seed", self._seed) if request.progress else self._seed
         if not same:
-            self._seed, self._policy, self._randomness = request.seed, None, None
+            self._seed, self._policy, self._randomness, self._loaded_streams = request.seed, None, None, {}
+        elif seed != self._seed or self._policy is None:  # `make_policy` may have built anything from its seed
+            self._seed, self._policy, self._loaded_streams = seed, None, streams or {}
         if request.progress is None:
             self._driver, self._sink_number = self._make_driver(), 0
         else:
@@ -122,7 +126,7 @@ class Actor:
         links = np.full(len(self.ids), -1) if self._sink is None else driver.recorder.links()
         whole = not (self._fresh or self._env.broken) and driver.goes_on()
         return [
-            one | {"whole": whole, "linked": bool(links[row] >= 0) or row in self._rejoins}
+            one | {"whole": whole, "policy_seed": self._seed, "linked": bool(links[row] >= 0) or row in self._rejoins}
             for row, one in enumerate(driver.progress())
         ]
 
@@ -156,6 +160,8 @@ class Actor:
             if not callable(policy):
                 raise TypeError(f"make_policy must return a function from observations to actions, got {policy!r}")
             self._policy, self._weights, self._randomness = policy, 0, Randomness(policy, self._remote)
+            self._randomness.load(self._loaded_streams)
+            self._loaded_streams = {}
         if weights is not None and weights.number != self._weights:
             self._status[0] = Phase.POLICY.mark(self.ids.start)
             self._policy.load_state_dict(weights.load())

@@ -189,6 +189,8 @@ class Actors(Collecting):
             yield
 
     def _save(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        if self._collecting:
+            return self._states.save_unasked()
         if self._scheduler.has_steps_in_hand():  # their frames lie in slots that were lent, which no state can hold
             self._store_steps_in_hand()
         return self._states.save()

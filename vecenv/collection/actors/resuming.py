@@ -33,6 +33,11 @@ class ActorStates:
                 saved["policies"] = dict(zip(slices, streams, strict=True))
             return saved | scheduler.saved() | {"buffer": resuming.fingerprint(scheduler.buffer)}, self._envs.save()
 
+    def save_unasked(self) -> tuple[dict[str, Any], states.State]:
+        """From within a run, whose requests must be left in flight."""
+        saved = {"progress": None, "policies": None, "buffer": resuming.fingerprint(self._scheduler.buffer)}
+        return saved | self._scheduler.saved(), self._envs.save_unasked()
+
     def loader(self, content: Mapping[str, Any], allow_pickle: bool) -> resuming.Loader:
         with self._dispatcher.turns.take():
             self._scheduler.recover()
