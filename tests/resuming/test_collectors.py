@@ -410,12 +410,13 @@ def test_actors_policies_are_made_from_the_saved_seed(steps):
     assert_same(rows(second.buffer), rows(first.buffer))
 
 
-@pytest.mark.parametrize("kind", ["collector", "actors"])
+@pytest.mark.parametrize("kind", ["collector", "groups", "actors"])
 def test_a_state_taken_within_collect_warns_and_leaves_the_run_alone(kind):
     """As by a signal handler that saves at once."""
 
     def make(buffer):
-        return vecenv.Collector(walkers(), None, buffer, seed=0) if kind == "collector" else actors(buffer, None)
+        groups = 2 if kind == "groups" else 1
+        return actors(buffer) if kind == "actors" else vecenv.Collector(walkers(), None, buffer, seed=0, groups=groups)
 
     def save(batch):
         if not saved:

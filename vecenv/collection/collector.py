@@ -97,7 +97,7 @@ class Collector(Collecting):
             self._driver.reset(seed, options)
 
     def _save(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        return resuming.save(self._driver)
+        return resuming.save(self._driver, self._collecting)
 
     def _loader(self, content: Mapping[str, Any], allow_pickle: bool) -> resuming.Loader:
         return resuming.loader(self._driver, content, allow_pickle)

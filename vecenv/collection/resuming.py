@@ -12,7 +12,7 @@ from vecenv.buffers import provenance
 from vecenv.buffers.base import Buffer, core_of
 from vecenv.collection.driver import Driver
 from vecenv.runner import VectorEnv
-from vecenv.runner.vector_env import loader_of
+from vecenv.runner.vector_env import loader_of, state_within_run
 from vecenv.workers.resuming import layers
 
 Loader = Callable[[], list[str]]  # loads what has been checked, and returns what the user must be told
@@ -44,7 +44,7 @@ def other_buffer(buffer: Any, saved: dict[str, int] | None) -> list[str]:
     ]
 
 
-def save(driver: Driver) -> tuple[dict[str, Any], states.State | None]:
+def save(driver: Driver, collecting: bool) -> tuple[dict[str, Any], states.State | None]:
     """The content of a `Collector`'s state, and the state of its runner."""
     envs = driver.envs
     base, saved_layers = envs.unwrapped, _saved_layers(envs)
@@ -57,7 +57,9 @@ def save(driver: Driver) -> tuple[dict[str, Any], states.State | None]:
         "layers": layers.save(saved_layers),
         "unsaved": layers.unsaved(saved_layers),
     }
-    return content, base.state_dict() if isinstance(base, VectorEnv) else None
+    if not isinstance(base, VectorEnv):
+        return content, None
+    return content, state_within_run(base) if collecting else base.state_dict()
 
 
 def loader(driver: Driver, content: Mapping[str, Any], allow_pickle: bool) -> Loader:

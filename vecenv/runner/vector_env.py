@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.error import AlreadyPendingCallError
 from gymnasium.vector.utils import batch_space
 
 from vecenv import arguments, infos
@@ -268,6 +269,14 @@ def loader_of(runner: VectorEnv, state: Any, allow_pickle: bool) -> Callable[[],
             return runner._stepper.reset_result(runner._states.fetch())[0], restored
 
     return load
+
+
+def state_within_run(runner: VectorEnv) -> dict[str, Any]:
+    """For a collector that is saved while it collects: steps that are in flight are left alone."""
+    try:
+        return runner.state_dict()
+    except AlreadyPendingCallError:
+        return runner._states.save_unasked()
 
 
 def sender_of(runner: VectorEnv) -> Sender:
