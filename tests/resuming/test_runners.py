@@ -258,6 +258,34 @@ def test_a_wrappers_attribute_that_a_restart_set_again_comes_back(local):
     assert second.get_attr("path") == ("set",)
 
 
+class Lives(gym.Wrapper):
+    """Like Atari's usual wrapper, it ends an episode at each lost life, and resets only when the game is over."""
+
+    over = True
+
+    def reset(self, **arguments):
+        if self.over:
+            return self.env.reset(**arguments)
+        obs, _, _, _, info = self.env.step(np.zeros(2, np.float32))
+        return obs, info
+
+    def step(self, action):
+        obs, reward, self.over, lost, info = self.env.step(action)
+        return obs, reward, self.over or lost, False, info
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_game_that_goes_on_through_resets_is_played_again_from_its_start(local, mode):
+    unbroken, stopped, other = (local(lambda: Lives(Walk(0.4)), autoreset_mode=mode) for _ in range(3))
+    assert_same(stopped.reset(seed=3), unbroken.reset(seed=3))
+    for step in range(25):
+        other.load_state_dict(carried(stopped.state_dict()))
+        stopped, other = other, stopped
+        assert_same(play(stopped, 1, step), play(unbroken, 1, step))
+    play(stopped, 400)
+    assert len(str(stopped.state_dict())) < 10_000  # games that are over are forgotten
+
+
 class Adjustable(Walk):
     def set_ending(self, ending):
         self.ending = ending

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import states
-from vecenv.packing import Packed, snapshot, unpack
+from vecenv.packing import Packed, pack_data, snapshot, unpack
 from vecenv.workers import rewards
 from vecenv.workers.env_group import NOTHING, EnvGroup, opened
 from vecenv.workers.protocol import ActionPart, Call, Phase, RebuildSpec, Reply, Request, Resumption, Rules
@@ -97,6 +97,7 @@ class ResumableGroup(SavableGroup):
         self.journal = Journal(ids, rules.most_steps, copied=rules.keep_going)
         self._memories: list[layers.Layers] = [{} for _ in ids]
         self._drifts: dict[int, layers.Drift] = {}
+        self._first_generators: list[Any] = [None] * len(ids)  # of the envs whose wrappers may skip a reset
 
     # Keeping the journal
 
@@ -119,15 +120,36 @@ class ResumableGroup(SavableGroup):
             self._enter(k, phase)
             with contextlib.suppress(*(Exception,) * (self._last_obs[k] is NOTHING or k in self._specs)):
                 memory = self._pack_result(layers.save(self._memories[k]))  # it may have none before a reset
+        if seed is None and self._was_seeded(k):
+            return self._reset_or_go_on(k, slot, phase, options, memory)
         if seed is None:
             self.journal.begin(i, record.seed, record.episode + 1, options, memory)
         else:
             self.journal.begin(i, seed, 0, options, memory)
         return EnvGroup._reset(self, k, slot, phase, record.episode_seed(), options)  # noqa: SLF001
 
+    def _was_seeded(self, k: int) -> bool:
+        first, env = self._first_generators[k], self.envs[k]
+        return first is not None and env is not None and env.unwrapped.np_random is not first
+
+    def _reset_or_go_on(
+        self, k: int, slot: int, phase: Phase, options: Packed | None, memory: Packed | None
+    ) -> dict[Any, Any]:
+        """A wrapper that ends an episode at each lost life lets the game go on, and then the seed does not arrive."""
+        i, inner = self.ids[k], self.envs[k].unwrapped
+        record, generator = self.journal[i], inner.np_random
+        try:
+            return EnvGroup._reset(self, k, slot, phase, record.episode_seed(1), options)  # noqa: SLF001
+        finally:
+            if inner.np_random is generator:
+                self.journal.prolong(i, options or pack_data(None), phase is Phase.AUTORESET and not self._same_step)
+            else:
+                self.journal.begin(i, record.seed, record.episode + 1, options, memory)
+
     def _construct(self, k: int) -> Any:
         env = super()._construct(k)
         self._memories[k] = {} if layers.saves_itself(env.unwrapped) else layers.with_memory(env)
+        self._first_generators[k] = env.unwrapped.np_random if layers.may_skip_resets(env) else None
         self._drifts[k] = layers.Drift(env, self._specs[k].attributes if k in self._specs else ())
         return env
 
@@ -185,7 +207,8 @@ class ResumableGroup(SavableGroup):
     def _resume(self, k: int, record: Record, saved: dict[str, Any], seed: int) -> Outcome:
         i = self.ids[k]
         info: dict[Any, Any] = {}
-        if self.journal[i].standing or self.journal[i].orders:  # the state's orders take the place of these
+        # The state's orders take the place of these, and a wrapper in mid-game might skip the reset.
+        if self.journal[i].standing or self.journal[i].orders or self._was_seeded(k):
             self._close(k)
         gap = record.gap
         if not gap:
@@ -222,7 +245,8 @@ class ResumableGroup(SavableGroup):
         env = self._enter(k, Phase.RESET)
         if record.memory is not None:
             layers.load(self._memories[k], unpack(record.memory))
-        obs, info = env.reset(seed=record.episode_seed(), options=opened(record.options))
+        later = -sum(order.kind == "reset" for _, order in record.orders)
+        obs, info = env.reset(seed=record.episode_seed(later), options=opened(record.options))
         last, done, same, unflatten, status = None, 0, False, self._action_layout.unflatten, self._status
         for until, order in (*record.orders, (len(record.actions), None)):
             self._enter(k, Phase.STEP)
@@ -231,7 +255,12 @@ class ResumableGroup(SavableGroup):
                 obs, last, _, _, info = env.step(unflatten(snapshot(list(leaves_of(action)))))
             if (done := until) == len(record.actions):  # before and after a call, which may change the env's array
                 same = same or states.digest(self._observations, obs) == digest
-            if order is not None:
+            if order is not None and order.kind == "reset":
+                later, last, same = later + 1, None, False
+                obs, info = self._enter(k, Phase.RESET).reset(
+                    seed=record.episode_seed(later), options=opened(order.value)
+                )
+            elif order is not None:
                 self._carry_out(k, order)
         if not same:
             return _DIFFERENT, {}

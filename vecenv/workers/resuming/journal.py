@@ -35,11 +35,11 @@ def set_attr(env: Any, value: Any, name: str) -> None:
 
 
 class Order(NamedTuple):
-    """An attribute that was set, or a method that was called."""
+    """An attribute that was set, a method that was called, or a reset that a wrapper kept from the env beneath."""
 
-    kind: str  # "set"; "command", a call that returned None; "request", any other with arguments; or "query"
+    kind: str  # "set"; "reset"; "command", a call that returned None; "request", another with arguments; or "query"
     name: str
-    value: Packed  # the attribute's, or (args, kwargs)
+    value: Packed  # the attribute's, (args, kwargs), or the reset's options
     assign: Callable[..., None] = set_attr
 
     def size(self) -> int:
@@ -66,17 +66,17 @@ class Record:
     rider: Any = None  # what an actor's driver knew of the env at that point
     _line: tuple[int, ...] = ()  # the seed, and the start and stride that it gives
 
-    def episode_seed(self) -> int:
+    def episode_seed(self, later: int = 0) -> int:
         """The first is the seed itself, as without `resumable`. The stride is odd, so no later one repeats."""
-        if self.episode <= 0:
+        if (episode := self.episode + later) <= 0:
             return self.seed
         if not self._line or self._line[0] != self.seed:
             self._line = (self.seed, *np.random.SeedSequence(self.seed).generate_state(2).tolist())
-        return (self._line[1] + self.episode * (self._line[2] | 1)) % _SEEDS
+        return (self._line[1] + episode * (self._line[2] | 1)) % _SEEDS
 
     def lasting(self) -> list[Order]:
         """The orders whose effect may outlast the episode."""
-        orders = [*self.standing, *(order for _, order in self.orders if order.kind != "query")]
+        orders = [*self.standing, *(order for _, order in self.orders if order.kind not in ("query", "reset"))]
         commands = [order for order in orders if order.kind == "command"]
         few = len(commands) <= _MOST_COMMANDS and sum(map(Order.size, commands)) <= _MOST_COMMAND_BYTES
         newest = {order[:2]: place for place, order in enumerate(orders)}
@@ -143,6 +143,16 @@ class Journal:
         record.seed, record.episode, record.options, record.memory = seed, episode, options, memory
         if self.outbox is not None:
             self.outbox.append(("begin", i, seed, episode, options, memory))
+
+    def prolong(self, i: int, options: Packed, in_place_of_step: bool) -> None:
+        """An episode has begun that can be played again only after the ones before it."""
+        record = self[i]
+        record.episode += 1
+        del record.actions[len(record.actions) - in_place_of_step :]
+        record.orders.append((len(record.actions), Order("reset", "reset", options)))
+        self.bound(record)
+        if self.outbox is not None:
+            self.outbox.append(("prolong", i, options, in_place_of_step))
 
     def add_actions(self, ids: Sequence[int], columns: Sequence[Any]) -> None:
         """One for each env, as a column for each leaf. Nothing else may change the columns afterwards."""

@@ -62,6 +62,10 @@ def with_memory(env: Any) -> Layers:
     }
 
 
+def may_skip_resets(env: Any) -> bool:
+    return any(not _is_gymnasiums(one) and type(one).reset is not gym.Wrapper.reset for one in wrappers(env).values())
+
+
 def save(layers: Layers) -> dict[str, Any]:
     return {
         name: {"own": snapshot(layer.state_dict())} if saves_itself(layer) else {"attributes": _attributes(layer)}
