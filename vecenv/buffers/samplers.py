@@ -194,7 +194,7 @@ class Sampler:
     def candidates(self, within: slice | None) -> tuple[np.ndarray, np.ndarray]:
         """Every eligible row's id and mass."""
         span = self._span(within)
-        ids = np.arange(span.start, span.stop, span.step, np.int64)
+        ids = np.arange(span.start, span.stop, span.step, dtype=np.int64)
         if self._max_staleness is not None:
             ids = ids[self.rows.field["version"][ids % self.rows.capacity] >= self.staleness.limit]
         return ids, np.ones(len(ids))
@@ -228,7 +228,7 @@ class Sampler:
         """The runs of fresh rows in a span."""
         if span.step == 1:
             return self.staleness.fresh(span.start, span.stop)
-        ids = np.arange(span.start, span.stop, span.step, np.int64)
+        ids = np.arange(span.start, span.stop, span.step, dtype=np.int64)
         ids = ids[self.rows.field["version"][ids % self.rows.capacity] >= self.staleness.limit]
         return np.stack([ids, ids + 1])
 
