@@ -122,6 +122,7 @@ def test_mistakes_on_the_command_line(command, message, capfd):
 @pytest.mark.parametrize(
     ("second", "faults"), [([0], []), (["nan"], [r"the reward is NaN at index \[1\]"]), ([], [r"reward is array"])]
 )
+@pytest.mark.slow
 def test_vector_rewards_and_a_reused_array(second, faults, check):
     status, result = check(f"{FAULTS}:Vectors", second=second)
     problems = [

@@ -69,6 +69,7 @@ def test_the_largest_buffer_is_refused_in_one_line(capsys, tmp_path, flags):
     ],
     ids=["seed", "timeout"],
 )
+@pytest.mark.slow
 def test_the_largest_values_work(line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(line.split()) == 0

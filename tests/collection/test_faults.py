@@ -49,6 +49,7 @@ def assert_sound(*buffers):
         (NEXT, WAYS[2], {"steps": 2}),
     ],
 )
+@pytest.mark.slow
 def test_ctrl_c_anywhere_in_collect(mode, way, goal):
     collector = collector_of(mode, way, 99_999)
     # The runner's and the buffer's own points are much the same in every way, so lockstep alone takes them all.

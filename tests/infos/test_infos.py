@@ -58,6 +58,7 @@ NUMBERS = st.one_of(
 @pytest.mark.filterwarnings("ignore:an env reports both")
 @settings(max_examples=300)
 @given(st.lists(st.dictionaries(st.sampled_from(KEYS), NUMBERS, min_size=1), min_size=1, max_size=3))
+@pytest.mark.slow
 def test_tables_give_what_packs_give(steps):
     groups = [(ids, Tabulator(ids)) for ids in (range(1), range(1, 4), range(4, 6))]
     for columns in steps:

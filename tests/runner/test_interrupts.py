@@ -45,7 +45,7 @@ NO_INFOS = {"info_keys": ()}  # such steps take the shortest way
 KINDS = [
     ("dummy", {}),
     slow("shmem", {}),
-    ("shmem", NO_INFOS),
+    slow("shmem", NO_INFOS),
     slow("shmem", {"caller_steps": True}),
     slow("subproc", {}),
 ]
@@ -115,7 +115,7 @@ def settings(envs):
 
 # Each run of these starts a process. The many points in vecenv/system lie in stretches that hold Ctrl-C back.
 RUNNER, WORKERS = "vecenv/runner/", "vecenv/workers/"
-STRIDES = [(RUNNER, 17), (WORKERS, 67), slow(RUNNER, 3), slow(WORKERS, 5)]
+STRIDES = [(RUNNER, 3), (WORKERS, 5)]
 
 
 @contextlib.contextmanager
@@ -128,6 +128,7 @@ def leaving_nothing():
 
 
 @pytest.mark.parametrize(("part", "every"), STRIDES)
+@pytest.mark.slow
 def test_a_restart_after_a_crash_keeps_the_settings(part, every):
     with leaving_nothing(), vecenv.ShmemVectorEnv(TRAPPED, context=FORK, max_restarts=1, num_workers=2) as envs:
         envs.set_attr("length", LONG)
@@ -140,6 +141,7 @@ def test_a_restart_after_a_crash_keeps_the_settings(part, every):
 
 
 @pytest.mark.parametrize(("part", "every"), STRIDES)
+@pytest.mark.slow
 def test_an_interrupted_constructor_leaves_nothing(part, every):
     for ctrl_c in each_interrupt(every=every, within=part):
         with leaving_nothing():
@@ -153,6 +155,7 @@ def test_an_interrupted_constructor_leaves_nothing(part, every):
 @pytest.mark.parametrize(
     ("name", "part", "every"), [("dummy", "vecenv/", 1), ("shmem", RUNNER, 3), ("shmem", WORKERS, 11)]
 )
+@pytest.mark.slow
 def test_a_second_close_finishes_an_interrupted_one(name, part, every, tmp_path):
     class Tidy(Counter):
         def close(self):

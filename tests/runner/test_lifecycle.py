@@ -131,6 +131,7 @@ STUCK = """
      slow("SIGKILL", "fork"), slow("SIGKILL", "forkserver")],
 )  # fmt: skip
 @pytest.mark.posix
+@pytest.mark.slow
 def test_the_parent_ends_while_workers_are_stuck(tmp_path, ending, context):
     source = STUCK.format(context=context, then="pass" if ending == "exit" else "envs.step_wait()")
     with start_script(tmp_path, source, start_new_session=True) as process:
