@@ -47,7 +47,9 @@ def preprocess(env):
 
 
 # AtariPreprocessing does the frame skipping. Every info but the score is dropped in the workers.
-envs = vecenv.make(args.game, args.num_envs, wrappers=[preprocess], env_kwargs={"frameskip": 1}, info_keys=["episode"])
+# With `resumable`, a resumed run goes on in the middle of its games.
+options = {"env_kwargs": {"frameskip": 1}, "info_keys": ["episode"], "resumable": True}
+envs = vecenv.make(args.game, args.num_envs, wrappers=[preprocess], **options)
 num_actions = int(envs.single_action_space.n)
 
 torch.manual_seed(args.seed)
@@ -74,7 +76,7 @@ if learner_file.exists():
     buffer = vecenv.ReplayBuffer.load(buffer_file)
     print(f"resumed at step {steps} with {len(buffer)} steps of replay")
 else:
-    steps, updates, scores = 0, 0, []
+    saved, steps, updates, scores = None, 0, 0, []
     # A step adds one new frame to its stack, and only that one is stored, compressed.
     spaces = envs.single_observation_space, envs.single_action_space
     buffer = vecenv.ReplayBuffer(args.capacity, *spaces, frame_stack=STACK, compress=True, seed=args.seed)
@@ -83,6 +85,7 @@ else:
 def save():
     buffer.save(buffer_file)  # atomic, as the rename below makes the learner's file
     state = {name: part.state_dict() for name, part in learner.items()}
+    state |= {"collector": collector.state_dict(), "rng": rng.bit_generator.state}
     draft = learner_file.with_suffix(".draft")
     torch.save({**state, "game": args.game, "steps": steps, "updates": updates, "scores": scores}, draft)
     draft.replace(learner_file)
@@ -105,9 +108,11 @@ def update():
     optimizer.step()
 
 
-# A resumed run starts new games, from seeds that it has not used.
-rng = np.random.default_rng([args.seed, steps])
-collector = vecenv.Collector(envs, policy, buffer, seed=args.seed + steps)
+rng = np.random.default_rng(args.seed)
+collector = vecenv.Collector(envs, policy, buffer, seed=args.seed)
+if saved:
+    collector.load_state_dict(saved["collector"])  # it warns if a kill came between the two files
+    rng.bit_generator.state = saved["rng"]
 
 saved_at = steps
 with envs, tqdm(total=args.steps, initial=min(steps, args.steps), unit="step") as bar:

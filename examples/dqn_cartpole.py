@@ -2,10 +2,16 @@
 
 pip install ".[torch,plot]"
 python examples/dqn_cartpole.py --seed 0 --out dqn_cartpole.png
+
+With --checkpoint FILE it saves and exits on Ctrl-C or SIGTERM, and the same command goes on as if it had not stopped.
 """
 
 import argparse
 import copy
+import os
+import pickle
+import signal
+import sys
 import time
 from pathlib import Path
 
@@ -29,6 +35,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("--steps", type=int, default=150_000, help="the most env steps to train for")
 parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--out", type=Path, default=Path("dqn_cartpole.png"), help="where to save the learning curve")
+parser.add_argument("--checkpoint", type=Path, help="a file to save to, and to go on from if it exists")
 args = parser.parse_args()
 if args.steps < 1 or not args.out.parent.is_dir():
     parser.error(f"--steps must be at least 1 and --out in a folder that exists, got {args.steps} and {args.out}")
@@ -38,8 +45,8 @@ torch.set_num_threads(1)  # more only slow a network this small
 rng = np.random.default_rng(args.seed)
 
 # CartPole steps in microseconds, so here workers would only add a round trip. For a real env, leave `backend` out.
-envs = vecenv.make("CartPole-v1", NUM_ENVS, backend="dummy")
-test_envs = vecenv.make("CartPole-v1", 20, backend="dummy")
+envs = vecenv.make("CartPole-v1", NUM_ENVS, backend="dummy", resumable=True)
+test_envs = vecenv.make("CartPole-v1", 20, backend="dummy", resumable=True)
 num_actions = int(envs.single_action_space.n)
 
 q = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, num_actions))
@@ -78,17 +85,54 @@ buffer = vecenv.ReplayBuffer(
 collector = vecenv.Collector(envs, exploring, buffer, seed=args.seed)
 tester = vecenv.Collector(test_envs, greedy, seed=args.seed + 1_000)
 
-started, steps, curve = time.perf_counter(), 0, {}
-with envs, test_envs, tqdm(total=args.steps, unit="step") as bar:
-    while steps < args.steps and max(curve.values(), default=0) < GOAL:
-        for _ in range(ROUNDS_PER_TEST):
-            steps += collector.collect(steps=STEPS_PER_ROUND).steps
-            for _ in range(UPDATES_PER_ROUND if steps >= WARM_UP else 0):
-                update()
-            target_q.load_state_dict(q.state_dict())
-        curve[steps] = tester.collect(episodes=20).episode_returns.mean()
-        bar.update(min(steps, args.steps) - bar.n)
-        bar.set_postfix(mean_return=f"{curve[steps]:.0f}")
+# In the order of loading: the buffer comes before its collector.
+parts = {
+    "q": q,
+    "target_q": target_q,
+    "optimizer": optimizer,
+    "buffer": buffer,
+    "collector": collector,
+    "tester": tester,
+}
+
+
+def save():
+    """All in one file, which is renamed into place, so that a kill leaves parts that belong together."""
+    state = {name: part.state_dict() for name, part in parts.items()}
+    with open(draft := args.checkpoint.with_suffix(".draft"), "wb") as file:
+        pickle.dump(state | {"loop": (rounds, steps, curve, rng.bit_generator.state)}, file)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(args.checkpoint)
+
+
+started, rounds, steps, curve, caught = time.perf_counter(), 0, 0, {}, []
+if args.checkpoint:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: caught.append(number))  # the loop stops between two rounds
+    if args.checkpoint.exists():
+        saved = pickle.loads(args.checkpoint.read_bytes())
+        for name, part in parts.items():
+            part.load_state_dict(saved[name])
+        rounds, steps, curve, rng.bit_generator.state = saved["loop"]
+    print(f"starting at step {steps}", flush=True)
+
+with envs, test_envs, tqdm(total=args.steps, initial=min(steps, args.steps), unit="step") as bar:
+    while rounds % ROUNDS_PER_TEST or (steps < args.steps and max(curve.values(), default=0) < GOAL):
+        steps += collector.collect(steps=STEPS_PER_ROUND).steps
+        for _ in range(UPDATES_PER_ROUND if steps >= WARM_UP else 0):
+            update()
+        target_q.load_state_dict(q.state_dict())
+        rounds += 1
+        if rounds % ROUNDS_PER_TEST == 0:
+            curve[steps] = float(tester.collect(episodes=20).episode_returns.mean())
+            bar.update(min(steps, args.steps) - bar.n)
+            bar.set_postfix(mean_return=f"{curve[steps]:.0f}")
+        stopping = caught[:1]  # read once, so that no signal can come between the saving and the leaving
+        if args.checkpoint and (stopping or rounds % ROUNDS_PER_TEST == 0):
+            save()
+        if stopping:
+            sys.exit(128 + stopping[0])
 
 figure = Figure(figsize=(6, 4), layout="constrained")
 axes = figure.subplots()

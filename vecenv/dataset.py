@@ -21,14 +21,17 @@ from vecenv.buffers import ReplayBuffer
 from vecenv.buffers.checkpoint.containers import is_hdf5
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
+from vecenv.collection.stats import CollectStats
 from vecenv.layout import Layout
 from vecenv.machine import available_memory, process_tree_memory
+from vecenv.progress import Progress
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import BACKENDS
 from vecenv.targets import Target, UsageError, resolve
 
 # With --episodes the number of steps is not known beforehand. Memory is taken only as the buffer fills.
 _MOST_STEPS = 10_000_000
+_SAVE_EVERY = 300.0  # seconds
 
 Envs = VectorEnv | Actors
 
@@ -48,6 +51,8 @@ class Job:
     out: Path | None
     minari: str | None
     actors: bool
+    resume: bool = False
+    save_every: float | None = None
 
 
 def collect(job: Job) -> dict[str, Any]:
@@ -59,7 +64,11 @@ def collect(job: Job) -> dict[str, Any]:
     policy = resolve("--policy", job.policy) if job.policy else None
     _check_destinations(job, out)
     with job.target.construction_errors():
-        envs = _actors(job, factory) if job.actors else BACKENDS[job.backend]([factory] * job.num_envs)
+        envs = (
+            _actors(job, factory)
+            if job.actors
+            else BACKENDS[job.backend]([factory] * job.num_envs, resumable=job.resume)
+        )
     with contextlib.closing(envs):
         _check_spaces(job, envs)
         return _collect(job, envs, policy, out)
@@ -68,11 +77,15 @@ def collect(job: Job) -> dict[str, Any]:
 def _actors(job: Job, factory: Callable[[], Any]) -> Actors:
     name = job.policy  # each actor imports it for itself, so it need not pickle
     make_policy = (lambda actor: resolve("--policy", name)) if name else None
-    return Actors(factory, job.num_envs, make_policy, seed=job.seed, backend=job.backend)
+    return Actors(factory, job.num_envs, make_policy, seed=job.seed, backend=job.backend, resumable=job.resume)
 
 
 def _check_destinations(job: Job, out: Path | None) -> None:
     """Refuse now what could otherwise be refused only after all the collecting."""
+    if job.resume and not out:
+        raise UsageError("--resume needs --out FILE, which it saves to and goes on from")
+    if job.save_every is not None and not job.resume:
+        raise UsageError("--save-every would have no effect without --resume. Add that, or leave it out")
     if out and (out.is_dir() or not out.parent.is_dir() or not os.access(out.parent, os.W_OK)):
         raise UsageError(f"--out {str(job.out)!r} must name a file in a folder that exists and can be written to")
     try:
@@ -110,24 +123,17 @@ def _buffer(job: Job, envs: Envs) -> ReplayBuffer:
 
 
 def _collect(job: Job, envs: Envs, policy: Callable[..., Any] | None, out: Path | None) -> dict[str, Any]:
-    buffer = _buffer(job, envs)
+    progress = _progress(job, out) if job.resume and out else None
+    buffer = progress.buffer(_buffer(job, envs)) if progress else _buffer(job, envs)
     collector = envs if isinstance(envs, Actors) else Collector(envs, policy, seed=job.seed)
     collector.buffer = buffer
-    with _signals() as caught:
-        stats = None
-        try:
-            caught.raising = True
-            stats = collector.collect(steps=job.steps, episodes=job.episodes, progress=True)
-        except KeyboardInterrupt:
-            pass
-        finally:
-            # Also when an env or the policy has failed: the steps so far are good.
-            caught.raising = False
-            stats = stats or collector.poll()
-            memory = process_tree_memory(psutil.Process())
-            if out and len(buffer):  # an earlier file is worth more than an empty one
-                buffer.save(out)
-                print(f"saved {len(buffer):,} steps to {job.out}", file=sys.stderr)
+    with _signals(job.resume) as caught:
+        if progress:
+            progress.load(collector)
+            stats = progress.collect(collector, envs.num_envs, job.steps, job.episodes, lambda: caught.name)
+        else:
+            stats = _collect_at_once(job, collector, out, caught)
+        memory = process_tree_memory(psutil.Process())
         if len(buffer) < stats.steps - envs.num_envs * bool(caught.name) and (job.out or job.minari):
             print(f"only the newest {len(buffer)} of {stats.steps} steps were kept; see --capacity", file=sys.stderr)
         try:
@@ -159,6 +165,30 @@ def _collect(job: Job, envs: Envs, policy: Callable[..., Any] | None, out: Path 
     }
 
 
+def _progress(job: Job, out: Path) -> Progress:
+    flags = {"ENV": job.target.env, "--kwargs": job.target.kwargs, "--seed": job.seed, "--actors": job.actors}
+    return Progress(out, flags, _SAVE_EVERY if job.save_every is None else job.save_every)
+
+
+def _collect_at_once(
+    job: Job, collector: Collector | Actors, out: Path | None, caught: SimpleNamespace
+) -> CollectStats:
+    stats, buffer = None, collector.buffer
+    try:
+        caught.raising = True
+        stats = collector.collect(steps=job.steps, episodes=job.episodes, progress=True)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        # Also when an env or the policy has failed: the steps so far are good.
+        caught.raising = False
+        stats = stats or collector.poll()
+        if out and len(buffer):  # an earlier file is worth more than an empty one
+            buffer.save(out)
+            print(f"saved {len(buffer):,} steps to {job.out}", file=sys.stderr)
+    return stats
+
+
 def _write_dataset(job: Job, buffer: ReplayBuffer, episodes: int) -> str:
     from vecenv.integrations.minari import to_dataset
 
@@ -179,8 +209,11 @@ def _finite(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _signals() -> Iterator[SimpleNamespace]:
-    """The first SIGINT or SIGTERM stops the collecting. None of them can then cut the saving short."""
+def _signals(scheduled: bool) -> Iterator[SimpleNamespace]:
+    """The first SIGINT or SIGTERM stops the collecting. None of them can then cut the saving short.
+
+    With `scheduled`, so do the other signals by which a scheduler warns a job, where the system has them.
+    """
     caught = SimpleNamespace(name=None, raising=False)
 
     def handle(number: int, frame: Any) -> None:
@@ -189,7 +222,8 @@ def _signals() -> Iterator[SimpleNamespace]:
             caught.raising = False
             raise KeyboardInterrupt
 
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    names = {"SIGINT", "SIGTERM", *("SIGUSR1", "SIGUSR2") * scheduled}
+    previous = {number: signal.signal(number, handle) for number in signal.Signals if number.name in names}
     try:
         yield caught
     finally:

@@ -23,7 +23,7 @@ def check(capfd):
 
 def test_a_sound_env_has_no_findings(check):
     expected = {"env": f"{FAULTS}:Flawed", "ok": True, "complete": True, "steps": 40, "episodes": 5, "findings": []}
-    assert check(f"{FAULTS}:Flawed") == (0, expected)
+    assert check(f"{FAULTS}:Flawed") == (0, expected | {"resumable": True})
 
 
 @pytest.mark.parametrize(

@@ -82,3 +82,25 @@ class Fragile(Walk):
 def carried(state):
     """As it comes back from a file."""
     return json.loads(json.dumps(state))
+
+
+class Seeded(Walk):
+    """As `vecenv check` wants it."""
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed, options=options)[0].copy(), {}
+
+    def step(self, action):
+        obs, reward, terminated, truncated, _ = super().step(action.copy())
+        return obs.copy(), float(reward), bool(terminated), bool(truncated), {}
+
+
+class Levelling(Seeded):
+    """Each episode is harder, until the seed that it began with comes again."""
+
+    first = None
+
+    def reset(self, *, seed=None, options=None):
+        self.first = seed if self.first is None else self.first
+        self.level = 0 if seed in (self.first, 123, 456) and seed is not None else self.level + 1
+        return super().reset(seed=seed, options=options)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.check import audit
+from vecenv.check import audit, resuming
 from vecenv.check.audit import Audit, Finding, Notes
 from vecenv.errors import EnvTimeout, WorkerDied
 from vecenv.runner import VectorEnv
@@ -47,6 +47,7 @@ def run(target: Target, num_envs: int | None, steps: int | None, timeout: float,
         "env": target.env,
         "ok": not any(strict or finding.severity == "fault" for finding in findings),
         "complete": complete,
+        "resumable": check.resumable,
         "steps": check.steps,
         "episodes": check.episodes,
         "findings": [dataclasses.asdict(finding) for finding in findings],
@@ -57,6 +58,7 @@ class _Trial:
     def __init__(self, target: Target, num_envs: int, steps: int | None, timeout: float) -> None:
         self.findings: list[Finding] = []
         self.steps = self.episodes = 0
+        self.resumable: bool | None = None  # not known where a fault is in the way
         self._target, self._num_envs, self._most_steps, self._timeout = target, num_envs, steps, timeout
         self._subjects: set[tuple[str, str]] = set()  # several envs report the same things
         self._played = 0  # steps since the last seeded reset
@@ -70,6 +72,13 @@ class _Trial:
             self.findings.append(shipment)
         else:
             self._together(shipment)
+        if self._reference is None:
+            self.resumable = False  # the seed's finding says why
+        elif all(finding.severity != "fault" for finding in self.findings):
+            with self._failures("resuming"):
+                finding = resuming.finding(self._target, min(self.steps, _REPLAY), self._timeout)
+            self.resumable = finding is None
+            self.findings += [finding] if finding else []
 
     def _alone(self) -> bytes | Finding:
         """Two envs with one seed, each in a fresh process. Returns the factory as it would be sent to a worker."""

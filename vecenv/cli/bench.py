@@ -41,6 +41,7 @@ _SUITES = {
     "groups": _Suite("measure a collector in two groups beside one in lockstep", "busy warm_up timeout", seconds=0.4),
     "actors": _Suite("measure actors that collect with a policy into a buffer", "busy warm_up timeout", seconds=0.5),
     "teams": _Suite("measure a PettingZoo env beside SuperSuit", "busy warm_up timeout", seconds=0.4),
+    "resume": _Suite("measure what resumable=True costs, and the time to load", "warm_up", seconds=0.2),
     "charts": _Suite("draw throughput against size and against step cost", "warm_up timeout"),
 }
 _OF_AN_ENV = _Suite("", "policy policy_ms threads busy only warm_up timeout")

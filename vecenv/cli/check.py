@@ -52,6 +52,8 @@ def _render(result: dict[str, Any]) -> str:
     found = " and ".join(_counted(severities.count(kind), kind) for kind in ("fault", "warning"))
     verdict = "ok" if result["ok"] else "failed"
     played = f"{_counted(result['steps'], 'step')}, {_counted(result['episodes'], 'episode')}"
+    if result["resumable"] is not None:
+        lines.append(f"With resumable=True it {'can' if result['resumable'] else 'cannot'} be resumed exactly.")
     lines.append(f"{result['env']}: {verdict}, with {found} ({played})")
     if not result["complete"]:
         lines.append("The remaining checks need an env that runs.")

@@ -18,7 +18,19 @@ from vecenv.runner.backends import BACKENDS
 from vecenv.targets import Target
 
 _DEFAULT_ENVS = 8
-_JOB_FLAGS = ("backend", "steps", "episodes", "policy", "seed", "capacity", "out", "minari", "actors")
+_JOB_FLAGS = (
+    "backend",
+    "steps",
+    "episodes",
+    "policy",
+    "seed",
+    "capacity",
+    "out",
+    "minari",
+    "actors",
+    "resume",
+    "save_every",
+)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,6 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--actors", action="store_true", help="run the policy in every worker, beside its envs")
     parser.add_argument("--capacity", type=between(1, MOST_STEPS), metavar="N", help="keep only the newest N steps")
     parser.add_argument("--out", metavar="FILE", type=Path, help="save the buffer, for ReplayBuffer.load")
+    parser.add_argument("--resume", action="store_true", help="go on from --out if it exists, and keep saving to it")
+    parser.add_argument("--save-every", type=between(0, common.MOST_SECONDS, float), metavar="S", help="seconds (300)")
     parser.add_argument("--minari", metavar="ID", help="write the whole episodes as a Minari dataset, such as mine-v0")
 
 
