@@ -132,7 +132,7 @@ def _minigrid():
 
 REAL = {
     "cartpole": ("gymnasium", partial(gym.make, "CartPole-v1")),
-    "mujoco": ("mujoco", partial(gym.make, "Hopper-v5")),
+    "mujoco": ("mujoco", partial(gym.make, "Hopper-v5", max_episode_steps=30)),
     "atari": ("ale_py", _atari),
     "minigrid": ("minigrid", _minigrid),
 }

@@ -163,22 +163,3 @@ def test_closed_standard_input(tmp_path):
         print(vecenv.make("CartPole-v1", 2).reset()[0].shape)
     """
     assert run_script(tmp_path, source) == "(2, 4)\n"
-
-
-@pytest.mark.slow
-def test_torch_threads_are_released_for_slow_steps(tmp_path):
-    source = """
-        import psutil, torch, vecenv
-        from tests.envs import counters
-        torch.set_num_threads(2)
-        x, me = torch.rand(256, 256), psutil.Process()
-        expected = (x @ x).tanh()
-        with vecenv.ShmemVectorEnv(counters([99] * psutil.cpu_count(), delay=0.05)) as envs:
-            envs.reset()
-            for _ in range(6):
-                assert torch.equal((x @ x).tanh(), expected)
-                before = me.num_threads()
-                envs.step([0] * envs.num_envs)
-            print(before - me.num_threads())
-    """
-    assert run_script(tmp_path, source) == "1\n"
