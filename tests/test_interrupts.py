@@ -4,10 +4,13 @@ import contextlib
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
+from gymnasium import spaces
 
 from tests.interrupts import each_interrupt
 from vecenv.interrupts import deferred
+from vecenv.layout import Layout
 
 
 def two_writes(cells):
@@ -58,3 +61,12 @@ def test_a_long_block_says_where_it_can_stop():
         deliver()
         two_writes(cells)
     assert cells == [1, 2]
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "2.0.0", reason="its error mode is the thread's")
+def test_narrowing_floats_leaves_numpys_error_mode_alone():
+    leaf, before = Layout(spaces.Box(0, 1, (2,))).leaves[0], np.geterr()
+    for ctrl_c in each_interrupt(within=""):
+        with ctrl_c:
+            leaf.conform(np.zeros(2))
+        assert np.geterr() == before

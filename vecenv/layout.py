@@ -10,6 +10,7 @@ arrays, one for each leaf, where a leaf of no fixed size has dtype object.
 
 from __future__ import annotations
 
+import contextvars
 import math
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -85,8 +86,8 @@ class Leaf:
         if self.dtype.kind != "f":
             return self._as_integers(array)
         try:
-            with np.errstate(over="raise", under="ignore"):
-                return array.astype(self.dtype)
+            # NumPy keeps its error mode in the context. In a copy of that, no interrupt can leave the user's changed.
+            return contextvars.copy_context().run(_narrowed, array, self.dtype)
         except FloatingPointError:
             largest = np.abs(array[np.isfinite(array)]).max()
             raise Misfit(self.path, f"values that fit {self.dtype}", f"one of size {largest}") from None
@@ -242,6 +243,11 @@ def exact_dtype(arrays: Iterable[np.ndarray]) -> np.dtype[Any] | None:
         if any(max(-int(array.min()), int(array.max())) > 2**53 for array in integers):
             return None
     return widest
+
+
+def _narrowed(array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    with np.errstate(over="raise", under="ignore"):
+        return array.astype(dtype)
 
 
 def _leaf_writer(leaf: Leaf, column: np.ndarray) -> Callable[[int, Any], None]:
