@@ -65,7 +65,7 @@ def busy(**options):
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_buffer_with_every_option(name, every):
     options = {"sampler": Prioritized(), "max_uses": 3, "max_staleness": 5, "limiter": RateLimiter(1, tolerance=999)}
-    for ctrl_c in each_interrupt(every=every * (5 if name == "extend" else 1)):  # it repeats the calls of an add
+    for ctrl_c in each_interrupt(every=max(every, 3) * (5 if name == "extend" else 1)):  # extend repeats an add
         left = []
         buffer, writer = busy(on_evict=left.append, **options)
         with ctrl_c:

@@ -1,6 +1,5 @@
 import copy
 import os
-import signal
 import warnings
 from collections import Counter
 from functools import partial
@@ -16,6 +15,7 @@ from tests.envs import Sampler
 from tests.resuming.envs import Fragile, Saving, Walk, Wild, carried
 from tests.support import MODES, assert_same, eventually, slow
 from tests.support import alive as is_alive
+from tests.systems import KILL
 from vecenv.workers.resuming import journal
 
 NEXT, SAME, DISABLED = MODES
@@ -477,7 +477,7 @@ def test_a_worker_killed_between_steps_loses_only_what_cannot_be_played_again(bu
     for one in (envs, twin):
         one.reset(seed=0)
         play(one, 3)
-    os.kill(pid := envs.call("pid")[0], signal.SIGTERM)
+    os.kill(pid := envs.call("pid")[0], KILL)
     assert eventually(lambda: not is_alive(pid))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)

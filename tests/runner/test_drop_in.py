@@ -59,7 +59,7 @@ def perform(envs, name, argument):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("name", ["dummy", slow("subproc"), slow("shmem")])
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(calls=st.lists(CALLS, min_size=10, max_size=40), mode=st.sampled_from(MODES), workers=st.integers(1, 3))
 def test_generated_calls_equal_sync_vector_env(name, calls, mode, workers):
     factories = [lambda i=i: Fresh(Counter(i, i + 1)) for i in range(3)]

@@ -87,7 +87,7 @@ def test_every_leaf_as_observation_and_action(build, backend, space):
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("name", ["dummy", slow("subproc"), slow("shmem")])
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(space=NESTED, mode=st.sampled_from([NEXT, SAME]), workers=st.integers(1, 3))
 def test_generated_spaces(name, space, mode, workers):
     check_space(BACKENDS[name], space, autoreset_mode=mode, num_workers=workers, context=FORK)

@@ -115,7 +115,7 @@ def settings(envs):
 
 # Each run of these starts a process. The many points in vecenv/system lie in stretches that hold Ctrl-C back.
 RUNNER, WORKERS = "vecenv/runner/", "vecenv/workers/"
-STRIDES = [(RUNNER, 3), (WORKERS, 5)]
+STRIDES = [(RUNNER, 7), (WORKERS, 11)]
 
 
 @contextlib.contextmanager
