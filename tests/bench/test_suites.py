@@ -39,6 +39,7 @@ def test_a_start_that_takes_too_long_is_ended_and_reported():
 
 
 @pytest.mark.skipif("groups" not in inspect.signature(vecenv.Collector).parameters, reason="needs Collector(groups=)")
+@pytest.mark.slow
 def test_groups_are_compared_with_lockstep_under_a_policy_that_sleeps():
     result = groups.run(Plan(0.01, 2), "cartpole64")
     rows = {row["name"]: row["steps_per_second"] for row in result["runners"]}

@@ -39,6 +39,7 @@ def drawn(draw):
 @pytest.mark.parametrize("options", [{}, {"max_uses": 10**9}, {"sampler": Prioritized()}])
 @settings(max_examples=6)
 @given(seed=st.integers(0, 2**32), capacity=st.sampled_from([8, 25]), most=st.sampled_from([0, 1, 3]))
+@pytest.mark.slow
 def test_just_the_fresh_rows_are_drawn(options, seed, capacity, most):
     rng, buffer = np.random.default_rng(seed), ReplayBuffer(capacity, POINT, CHOICE, max_staleness=most, **options)
     sources, versions = [Source(buffer, env) for env in range(3)], {}

@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from tests.support import alive, eventually, slow
+from tests.support import alive, eventually
 from tests.systems import KILL
 
 QUICK = "--seconds 0.01 --rounds 1"
@@ -56,11 +56,15 @@ def test_bench_prints_tables_for_the_docs(command):
     assert re.search(rf"\|---\|--:\|\n\| no policy \| {ratio} \|\n\| no policy, 1 busy process \| {ratio} \|\n$", out)
 
 
-@pytest.mark.parametrize("number", [slow(signal.SIGINT), KILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, KILL])
 @pytest.mark.posix
+@pytest.mark.slow
 def test_nothing_outlives_a_benchmark_that_is_stopped(command, number):
     def command_line(one):
-        return " ".join(one.cmdline()) if alive(one.pid) else ""
+        try:
+            return " ".join(one.cmdline())
+        except psutil.Error:  # it has just ended
+            return ""
 
     def family():
         return psutil.Process(process.pid).children(recursive=True)
@@ -71,7 +75,8 @@ def test_nothing_outlives_a_benchmark_that_is_stopped(command, number):
         process.send_signal(number)
         _, err = process.communicate(timeout=30)
     assert len(started) > 12 and eventually(lambda: not any(alive(one.pid) for one in started))
-    assert "Traceback" not in err and process.returncode == (130 if number == signal.SIGINT else -number)
+    assert process.returncode == (130 if number == signal.SIGINT else -number)
+    assert number == KILL or "Traceback" not in err  # a peer's workers may complain of a killed parent
 
 
 def test_a_runner_of_ours_that_times_out_gets_one_line(command):

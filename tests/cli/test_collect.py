@@ -28,6 +28,7 @@ def test_collect_from_a_factory(command, tmp_path, flag):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.posix
+@pytest.mark.slow
 def test_collect_saves_when_it_is_stopped(command, tmp_path, number):
     with command("collect mine:make --steps 5000000 --policy mine:act --out b.vecenv --json") as process:
         started = eventually((tmp_path / "under_way").exists, 60)

@@ -106,6 +106,7 @@ def test_each_envs_rows_are_the_collectors(actors_of, make_policy):
             assert_same(getattr(a, name), getattr(b, name))
 
 
+@pytest.mark.slow
 def test_a_seed_gives_one_buffer_however_the_actors_are_delayed(actors_of):
     def make_policy(slow, actor):
         def policy(obs):
@@ -452,7 +453,8 @@ def test_a_slow_policy_does_not_trip_the_timeout(actors_of):
 
 
 @pytest.mark.filterwarnings("ignore:restarting")
-@pytest.mark.parametrize("backend", ["dummy", pytest.param("shmem", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["dummy", "shmem"])
+@pytest.mark.slow
 def test_ctrl_c_anywhere(actors_of, backend):
     actors = actors_of(backend=backend, wrappers=[Pictured], num_envs=2)
     actors.collect(steps=1)

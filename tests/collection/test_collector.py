@@ -173,6 +173,7 @@ def test_a_rate_limit_drops_no_step(build):
 @pytest.mark.filterwarnings("ignore:restarting")
 @pytest.mark.parametrize("wait_num", [None, 2])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.slow
 def test_restarts_invent_nothing(build, tmp_path, mode, wait_num):
     (tmp_path / "strike").touch()
     factories = one_faulty(length=5, phase="step", fault="raise", at=2, budget=tmp_path)
@@ -278,6 +279,7 @@ class Board(Counter):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.slow
 def test_random_actions_come_from_each_envs_own_space():
     def collected(runner, mode, **options):
         envs = RUNNERS[runner]([lambda i=i: Copying(Board(i)) for i in range(2)], autoreset_mode=mode)

@@ -65,6 +65,7 @@ def test_ctrl_c_anywhere_in_collect(mode, way, goal):
 
 @pytest.mark.filterwarnings("ignore:the buffer being replaced")
 @pytest.mark.parametrize("operation", ["reset", "replace"])
+@pytest.mark.slow
 def test_ctrl_c_anywhere_with_refused_steps_in_hand(operation):
     for ctrl_c in each_interrupt(within="collection"):
         collector = refused({})

@@ -33,6 +33,7 @@ def plain(value):
 
 @settings(max_examples=400)
 @given(st.lists(st.dictionaries(st.sampled_from(["x", "y"]), VALUES), min_size=1, max_size=5), st.integers(1, 4))
+@pytest.mark.slow
 def test_nothing_is_lost_however_envs_are_split(reported, size):
     def merged(size):
         pairs = list(enumerate(reported))

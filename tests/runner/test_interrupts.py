@@ -73,6 +73,7 @@ def test_a_reset_mends_every_operation(build, name, options):
 
 
 @pytest.mark.parametrize(("name", "options"), KINDS)
+@pytest.mark.slow
 def test_a_reset_mends_its_own_mending(build, name, options):
     envs = build(name, TRAPPED, **options)
     envs.reset()
