@@ -5,9 +5,9 @@ from vecenv.buffers.hindsight import Hindsight
 from vecenv.buffers.limits import RateLimiter
 from vecenv.buffers.monitor import Monitor
 from vecenv.buffers.normalizer import Normalizer
+from vecenv.buffers.priorities import Prioritized
 from vecenv.buffers.replay import ReplayBuffer
 from vecenv.buffers.rollout import RolloutBuffer
-from vecenv.buffers.samplers import Prioritized
 
 __all__ = [
     "Batch",

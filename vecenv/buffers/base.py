@@ -10,6 +10,7 @@ from gymnasium import spaces
 from vecenv.arguments import integer, number
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.core import Core
+from vecenv.buffers.feeders import gate_of
 from vecenv.buffers.flat import flatten_for
 from vecenv.buffers.ring import reading
 from vecenv.buffers.values import id_array
@@ -24,10 +25,12 @@ class Buffer(Generic[CoreT]):
 
     @property
     def observation_space(self) -> spaces.Space[Any]:
+        """One env's."""
         return self._core.config.observation_space
 
     @property
     def action_space(self) -> spaces.Space[Any]:
+        """One env's."""
         return self._core.config.action_space
 
     @property
@@ -119,3 +122,6 @@ def note_seed(buffer: Any, seed: int) -> None:
 def core_of(buffer: Buffer[CoreT]) -> CoreT:
     """For vecenv's own modules, which need more of a buffer than users do."""
     return buffer._core
+
+
+gate_of.register(Buffer, lambda buffer: core_of(buffer).gate)

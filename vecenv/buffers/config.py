@@ -15,9 +15,9 @@ from vecenv.arguments import info_key_set, integer
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.limits import RateLimiter, require_compatible
 from vecenv.buffers.memory import assign_together
+from vecenv.buffers.priorities import Prioritized
 from vecenv.buffers.ring.groups import LeafGroup, groups_of
 from vecenv.buffers.ring.storage import lz4
-from vecenv.buffers.samplers import Prioritized
 from vecenv.layout import Layout
 
 Path = str | os.PathLike[str]

@@ -21,12 +21,13 @@ from vecenv.buffers.evictions import Evictions
 from vecenv.buffers.flat import Flat, sliced
 from vecenv.buffers.limits import Gate
 from vecenv.buffers.memory import assign_together
+from vecenv.buffers.priorities import checked_priorities
 from vecenv.buffers.provenance import Seeds
 from vecenv.buffers.ring import reading
 from vecenv.buffers.ring.runs import Kind, Runs, Window
 from vecenv.buffers.ring.steps import Steps, StepValidator
 from vecenv.buffers.ring.store import Leaving, Store
-from vecenv.buffers.samplers import Sampler, TreeSampler, checked_priorities
+from vecenv.buffers.samplers import Sampler, TreeSampler
 from vecenv.buffers.stats import Draws
 from vecenv.errors import NotEnoughData, RateLimited
 from vecenv.interrupts import deferred

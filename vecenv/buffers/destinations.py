@@ -15,7 +15,6 @@ from vecenv.buffers.base import Buffer, core_of
 from vecenv.buffers.chunks import Chunk, ChunkReceiver, ChunkSink
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Core
-from vecenv.buffers.feeders import gate_of
 from vecenv.buffers.ring import sharing
 from vecenv.buffers.ring.store import Leaving
 
@@ -129,4 +128,3 @@ def require_destination(buffer: Any) -> None:
 
 
 destination_of.register(Buffer, lambda buffer, shared: Destination(core_of(buffer), core_of(buffer).config, shared))
-gate_of.register(Buffer, lambda buffer: core_of(buffer).gate)

@@ -60,6 +60,7 @@ class Monitor:
             return figures
 
     def close(self) -> None:
+        """Make a last report, and end the thread."""
         if not self._stop.is_set():
             self._stop.set()
             self._thread.join()

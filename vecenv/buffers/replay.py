@@ -18,9 +18,9 @@ from vecenv.buffers.core import ReplayCore
 from vecenv.buffers.filters import sequence_window
 from vecenv.buffers.hindsight import Hindsight, draw_goals, plan_of, relabel
 from vecenv.buffers.limits import RateLimiter
+from vecenv.buffers.priorities import Prioritized
 from vecenv.buffers.ring import reading
 from vecenv.buffers.ring.runs import Kind, Window
-from vecenv.buffers.samplers import Prioritized
 from vecenv.buffers.stats import ReplayStats
 from vecenv.buffers.values import extremes, id_array, warn
 
@@ -72,14 +72,17 @@ class ReplayBuffer(Buffer[ReplayCore]):
 
     @property
     def capacity(self) -> int:
+        """The most rows that it holds."""
         return self._core.config.capacity
 
     @property
     def sampler(self) -> Prioritized | None:
+        """As given; its `beta` can be set."""
         return self._core.config.sampler
 
     @property
     def limiter(self) -> RateLimiter | None:
+        """As given."""
         return self._core.config.limiter
 
     @property
@@ -196,6 +199,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
                 self._core.tree.update(ids, values)
 
     def stats(self) -> ReplayStats:
+        """Counters, sizes, and figures of the recent draws."""
         with self._core.lock:
             rows, annealing = self._core.store.rows, self._core.sampler.annealing
             return ReplayStats(

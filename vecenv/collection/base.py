@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from vecenv import arguments, states
-from vecenv.buffers import destinations  # noqa: F401
 from vecenv.buffers.feeders import Feeder
 from vecenv.collection import resuming
 from vecenv.collection.stats import CollectStats, Goal, Totals

@@ -62,6 +62,7 @@ class Collector(Collecting):
 
     @property
     def envs(self) -> Any:
+        """The vector env that it steps."""
         return self._driver.envs
 
     @envs.setter
@@ -70,6 +71,7 @@ class Collector(Collecting):
 
     @property
     def policy(self) -> Callable[..., Any] | None:
+        """What decides, or None for random actions. It can be assigned."""
         return self._driver.policy
 
     @policy.setter
@@ -78,6 +80,7 @@ class Collector(Collecting):
 
     @property
     def buffer(self) -> Any:
+        """Where the rows go, or None. It can be assigned."""
         return self._driver.buffer
 
     @buffer.setter

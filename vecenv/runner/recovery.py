@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from vecenv.errors import EnvError, VecEnvError, name_envs
@@ -37,6 +38,13 @@ class Recovery:
         if failure.ours or not self.restarts or not self._log.charge(failure.env_ids, failure.phase):
             self.fail(failure)
 
+    def rebuild(self, worker: Worker, failures: Sequence[Failure], again: list[tuple[Job, Request]]) -> None:
+        """Answer failures that have been charged, and that left their worker alive."""
+        if failed := [i for failure in failures for i in failure.env_ids]:
+            self._restart(worker, failed, again, failed)
+        for failure in failures:
+            announce_restart(failure.env_ids, str(failure))
+
     def _counted(self, error: BaseException) -> BaseException:
         if self.restarts and isinstance(error, Exception):
             return noted(error, f"not restarted (max_restarts={self._backend.options.max_restarts} failures in a row)")
@@ -58,7 +66,7 @@ class Recovery:
                 again.remove(fatal)
                 fatal[0].note_error(culprits[0], error)
         self._replace(worker)
-        spared = self.restart(worker, list(worker.ids), again, culprits)
+        spared = self._restart(worker, list(worker.ids), again, culprits)
         self._unfinished.discard(worker)
         announce_restart(worker.ids, str(error), spared)
 
@@ -72,7 +80,7 @@ class Recovery:
             raise
         self._backend.attach(worker, self._block)
 
-    def restart(
+    def _restart(
         self, worker: Worker, ids: list[int], again: list[tuple[Job, Request]], culprits: list[int]
     ) -> list[int]:
         """Have these envs rebuilt, and ask again for what they still owe. Returns those that are played back."""

@@ -7,7 +7,7 @@ from typing import Any
 from vecenv.packing import Unsendable
 from vecenv.runner.jobs import Job
 from vecenv.runner.recovery import Recovery, noted
-from vecenv.runner.restarts import RestartLog, announce_restart
+from vecenv.runner.restarts import RestartLog
 from vecenv.workers.base import Worker
 from vecenv.workers.failures import Failure
 from vecenv.workers.protocol import WRITES_ROWS, Reply, Request, Verb
@@ -34,10 +34,7 @@ class Replies:
             self._log.note_steps(values.stepped if values else [])
             for failure in failures:
                 self._recovery.charge(failure)
-            if failed := [i for failure in failures for i in failure.env_ids]:
-                self._recovery.restart(worker, failed, [], failed)
-            for failure in failures:
-                announce_restart(failure.env_ids, str(failure))
+            self._recovery.rebuild(worker, failures, [])
             return
         if request.verb not in WRITES_ROWS:
             for failure in failures:
@@ -60,9 +57,7 @@ class Replies:
             failed = [i for failure in failures for i in failure.env_ids]
             self._log.note_reply(request, [i for i in request.ids or worker.ids if i not in failed], values)
             if failed:
-                self._recovery.restart(worker, failed, [(job, request._replace(ids=failed))], failed)
-            for failure in failures:
-                announce_restart(failure.env_ids, str(failure))
+                self._recovery.rebuild(worker, failures, [(job, request._replace(ids=failed))])
         if request.verb is Verb.TIMED_STEP and not job.waiting:
             self.arrived.append(job)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,11 +61,24 @@ def agree(runner: str, reports: Sequence[tuple[Any, ...]], observation_mode: Any
     return Agreement(single, batched, action_space, copy.deepcopy(reward_space), metadata, render_mode)
 
 
+def stores(buffers: Space[Any], envs: Space[Any]) -> bool:
+    """Whether a buffer of one space takes the values of the other. It may round floats, and have other bounds."""
+    return _leaf_by_leaf(buffers, envs, _leaf_stores)
+
+
 def _alike(one: Space[Any], other: Space[Any], exactly: bool) -> bool:
-    if one is other:
-        return True
+    return one is other or _leaf_by_leaf(one, other, lambda a, b: _leaves_alike(a, b, exactly))
+
+
+def _leaf_by_leaf(one: Space[Any], other: Space[Any], match: Callable[[Leaf, Leaf], bool]) -> bool:
     ours, theirs = ({leaf.path: leaf for leaf in Layout(space).leaves} for space in (one, other))
-    return ours.keys() == theirs.keys() and all(_leaves_alike(ours[path], theirs[path], exactly) for path in ours)
+    return ours.keys() == theirs.keys() and all(match(ours[path], theirs[path]) for path in ours)
+
+
+def _leaf_stores(one: Leaf, other: Leaf) -> bool:
+    if isinstance(one.space, Box) and isinstance(other.space, Box):
+        return one.shape == other.shape and (one.dtype == other.dtype or one.dtype.kind == other.dtype.kind == "f")
+    return one.space == other.space if one.fixed else type(one.space) is type(other.space)
 
 
 def _leaves_alike(one: Leaf, other: Leaf, exactly: bool) -> bool:

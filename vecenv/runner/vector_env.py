@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing.util
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -16,8 +15,8 @@ from gymnasium.vector.utils import batch_space
 
 from vecenv import arguments, infos
 from vecenv.layout import Layout
-from vecenv.runner import calls
-from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher
+from vecenv.runner import calls, lifetime
+from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.driving import Sender
 from vecenv.runner.inputs import EnvIds, check_factories
 from vecenv.runner.jobs import Job
@@ -43,15 +42,8 @@ class VectorEnv(gym.vector.VectorEnv):
         self.num_envs = len(self.env_fns)
         self.autoreset_mode, self.observation_mode = checked.autoreset_mode, checked.observation_mode
         self.max_restarts, self.resumable = checked.max_restarts, checked.resumable
-        self._dispatcher = dispatcher = Dispatcher(self._make_backend(checked), type(self).__name__)
-        # Runs when the runner is dropped and at exit, ahead of multiprocessing's own joins; never in a forked child.
-        self._finalizer = multiprocessing.util.Finalize(self, dispatcher.stop, exitpriority=10)
-        try:
-            self._connect()
-        except BaseException:
-            dispatcher.stop(1.0)
-            self._finalizer.cancel()
-            raise
+        self._dispatcher = Dispatcher(self._make_backend(checked), type(self).__name__)
+        self._finalizer = lifetime.start(self, self._dispatcher, self._connect)
 
     def _make_backend(self, options: Options) -> Backend:
         raise TypeError("VectorEnv is the base of the backends. Use vecenv.make or vecenv.ShmemVectorEnv")
@@ -93,10 +85,12 @@ class VectorEnv(gym.vector.VectorEnv):
             return self._stepper.reset_result(self._dispatcher.wait(job))
 
     def reset_async(self, seed: Any = None, options: Any = None) -> None:
+        """Start a reset of all envs, for `reset_wait`."""
         with self._dispatcher.turns.take():
             self._dispatcher.defer("reset", self._stepper.start_reset(seed, options, None, deferred=True))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        """The result of `reset_async`, or `multiprocessing.TimeoutError` after `timeout` seconds."""
         with self._dispatcher.turns.take():
             return self._stepper.reset_result(self._dispatcher.resume("reset", _seconds(timeout)))
 
@@ -117,10 +111,12 @@ class VectorEnv(gym.vector.VectorEnv):
             return self._stepper.step(actions, None if env_ids is None else self._ids(env_ids))
 
     def step_async(self, actions: Any) -> None:
+        """Start a step of all envs, for `step_wait`."""
         with self._dispatcher.turns.take():
             self._dispatcher.defer("step", self._stepper.start_step(actions))
 
     def step_wait(self, timeout: float | None = None) -> Step:
+        """The result of `step_async`, or `multiprocessing.TimeoutError` after `timeout` seconds."""
         with self._dispatcher.turns.take():
             job = self._dispatcher.resume("step", _seconds(timeout))
             return self._stepper.step_result(job.ids, job.values, job.slot)
@@ -160,15 +156,18 @@ class VectorEnv(gym.vector.VectorEnv):
         return self.call_at(None, name, *args, **kwargs)
 
     def call_at(self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """`call`, for the envs of `env_ids`."""
         return self._calls.apply(env_ids, name, calls.call, name, args, kwargs)
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Start a `call`, for `call_wait`."""
         with self._dispatcher.turns.take():
             job = self._calls.start(None, name, calls.call, (name, args, kwargs))
             self._called = name
             self._dispatcher.defer("call", job)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """The result of `call_async`, or `multiprocessing.TimeoutError` after `timeout` seconds."""
         with self._dispatcher.turns.take():
             return self._calls.result(self._dispatcher.resume("call", _seconds(timeout)), self._called)
 
@@ -188,6 +187,7 @@ class VectorEnv(gym.vector.VectorEnv):
         self._calls.assign(env_ids, name, calls.set_attr, values, broadcast)
 
     def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        """Each env's frame, in its `render_mode`."""
         return self.call_at(env_ids, "render")
 
     # Saving and loading
@@ -213,6 +213,7 @@ class VectorEnv(gym.vector.VectorEnv):
 
     @property  # type: ignore[override]
     def closed(self) -> bool:
+        """Whether it has been closed. In a forked child, a runner with workers counts as closed."""
         return not hasattr(self, "_stepper") or self._dispatcher.closed
 
     @closed.setter
@@ -224,10 +225,10 @@ class VectorEnv(gym.vector.VectorEnv):
         self.close_extras(timeout=timeout, terminate=terminate)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
-        grace = CLOSE_GRACE if timeout is None else arguments.number("timeout", timeout)
+        grace = lifetime.grace_of(timeout, terminate)
         if hasattr(self, "_stepper"):
             try:
-                self._dispatcher.close(0.0 if terminate else grace)
+                self._dispatcher.close(grace)
             finally:
                 if self._dispatcher.closed:
                     self._stepper.release()

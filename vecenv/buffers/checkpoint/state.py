@@ -24,9 +24,10 @@ from vecenv.buffers.config import Config
 from vecenv.buffers.core import ReplayCore
 from vecenv.buffers.flat import SPARSE
 from vecenv.buffers.limits import RateLimiter
+from vecenv.buffers.priorities import Prioritized, settings_of
 from vecenv.buffers.provenance import Seeds
 from vecenv.buffers.ring.rows import Rows
-from vecenv.buffers.samplers import Prioritized, TreeSampler, settings_of
+from vecenv.buffers.samplers import TreeSampler
 from vecenv.buffers.stats import Draws
 from vecenv.interrupts import deferred
 from vecenv.layout import Layout

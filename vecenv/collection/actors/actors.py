@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import multiprocessing.util
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium as gym
-from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv import arguments, system
@@ -24,14 +22,14 @@ from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightStore
 from vecenv.collection.base import Collecting
 from vecenv.errors import EnvError, SpaceMismatch
-from vecenv.layout import Layout, Leaf
+from vecenv.layout import Layout
 from vecenv.packing import pack_for_worker
-from vecenv.runner import calls
+from vecenv.runner import calls, lifetime
 from vecenv.runner.backends import env_factory, hosting_backend
-from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher
+from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.inputs import EnvIds
 from vecenv.runner.jobs import Job
-from vecenv.runner.spaces import agree
+from vecenv.runner.spaces import agree, stores
 from vecenv.runner.states import EnvStates
 from vecenv.workers.protocol import Request, Verb
 from vecenv.workers.results import BlockPlan, ResultBlock
@@ -72,13 +70,7 @@ class Actors(Collecting):
         workers = hosting_backend(backend, factories, host, options | {"num_workers": num_workers})
         self._dispatcher = dispatcher = Dispatcher(workers, "Actors")
         self._calls = calls.Calls(dispatcher)
-        self._finalizer = multiprocessing.util.Finalize(self, dispatcher.stop, exitpriority=10)
-        try:
-            self._connect(backend == "shmem", buffer)
-        except BaseException:
-            dispatcher.stop(1.0)
-            self._finalizer.cancel()
-            raise
+        self._finalizer = lifetime.start(self, dispatcher, functools.partial(self._connect, backend == "shmem", buffer))
 
     def _connect(self, may_share: bool, buffer: Any) -> None:
         dispatcher = self._dispatcher
@@ -103,7 +95,7 @@ class Actors(Collecting):
         self._warned = False
         self.buffer = buffer
         if probing.normalises_rewards(self):
-            warnings.warn(probing.NORMALISED_RETURNS, stacklevel=3)
+            warnings.warn(probing.NORMALISED_RETURNS, stacklevel=4)
 
     def _prepare(self, **arguments: Any) -> list[Any]:
         dispatcher = self._dispatcher
@@ -113,6 +105,7 @@ class Actors(Collecting):
 
     @property
     def buffer(self) -> Any:
+        """Where the rows go, or None. It can be assigned, also while they collect in the background."""
         return self._scheduler.buffer
 
     @buffer.setter
@@ -128,7 +121,7 @@ class Actors(Collecting):
         require_destination(buffer)
         for what in ("observation", "action", "reward"):
             ours, theirs = getattr(self, f"single_{what}_space"), getattr(buffer, f"{what}_space")
-            if not (ours.shape == theirs.shape if what == "reward" else _stores(theirs, ours)):
+            if not (ours.shape == theirs.shape if what == "reward" else stores(theirs, ours)):
                 raise SpaceMismatch(
                     f"the buffer's {what}_space is {theirs}, but the envs have {ours}. "
                     f"Make the buffer with {what}_space=actors.single_{what}_space",
@@ -137,6 +130,7 @@ class Actors(Collecting):
                 )
 
     def start(self) -> None:
+        """Collect in the background, going on from the last call, until `stop`."""
         self._dispatcher.require_sound()  # else only a later `poll` or `stop` would tell
         super().start()
 
@@ -169,6 +163,7 @@ class Actors(Collecting):
             return self._calls.apply(None, name, calls.call, name, args, kwargs)
 
     def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        """As `call` with no arguments, for the envs of `env_ids`."""
         with self._turn():
             return self._calls.apply(env_ids, name, calls.call, name, (), {})
 
@@ -202,11 +197,12 @@ class Actors(Collecting):
 
     @property
     def closed(self) -> bool:
+        """Whether they have been closed."""
         return self._dispatcher.closed
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Stop the background, give the envs `timeout` seconds (3 by default) to close, and end the workers."""
-        grace = 0.0 if terminate else CLOSE_GRACE if timeout is None else arguments.number("timeout", timeout)
+        grace = lifetime.grace_of(timeout, terminate)
         try:
             self._abandon_background(grace)
         finally:
@@ -253,15 +249,3 @@ def _probe(wanted: bool) -> Iterator[Any]:
         yield system.share_file(file) if wanted else None
     finally:
         os.close(file)
-
-
-def _stores(buffers: gym.Space[Any], envs: gym.Space[Any]) -> bool:
-    """Whether a buffer of one space takes the values of the other. It may round floats, and have other bounds."""
-    ours, theirs = ({leaf.path: leaf for leaf in Layout(space).leaves} for space in (buffers, envs))
-    return ours.keys() == theirs.keys() and all(_leaf_stores(ours[path], theirs[path]) for path in ours)
-
-
-def _leaf_stores(one: Leaf, other: Leaf) -> bool:
-    if isinstance(one.space, spaces.Box) and isinstance(other.space, spaces.Box):
-        return one.shape == other.shape and (one.dtype == other.dtype or one.dtype.kind == other.dtype.kind == "f")
-    return one.space == other.space if one.fixed else type(one.space) is type(other.space)

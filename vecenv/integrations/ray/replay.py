@@ -25,9 +25,9 @@ from vecenv.buffers.feeders import gate_of
 from vecenv.buffers.filters import sequence_window
 from vecenv.buffers.flat import flatten_for, sliced
 from vecenv.buffers.hindsight import plan_of, relabel
+from vecenv.buffers.priorities import Annealing, checked_priorities
 from vecenv.buffers.ring.reading import GAMMA
 from vecenv.buffers.ring.runs import Kind, Window
-from vecenv.buffers.samplers import Annealing, checked_priorities
 from vecenv.buffers.stats import ShardedStats, summed
 from vecenv.buffers.values import id_array
 from vecenv.codec import fill_bounds

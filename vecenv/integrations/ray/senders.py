@@ -23,8 +23,8 @@ from vecenv.arguments import env_id_list
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.chunks import ChunkSink
 from vecenv.buffers.config import Config
+from vecenv.buffers.priorities import checked_priorities
 from vecenv.buffers.ring.lineage import in_turn
-from vecenv.buffers.samplers import checked_priorities
 from vecenv.errors import ShardLost
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.limits import SharedGate

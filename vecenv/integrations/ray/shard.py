@@ -25,8 +25,8 @@ from vecenv.buffers.config import Config, OnEvict
 from vecenv.buffers.core import ReplayCore, require_held
 from vecenv.buffers.flat import Flat
 from vecenv.buffers.hindsight import Outcomes, Plan, draw_goals
+from vecenv.buffers.priorities import masses_of
 from vecenv.buffers.ring.runs import Kind, Window
-from vecenv.buffers.samplers import masses_of
 from vecenv.errors import NotEnoughData
 
 ENV_BITS = 32  # a stored env id is `sender << ENV_BITS | env id`
