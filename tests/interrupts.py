@@ -69,6 +69,8 @@ class Interrupt:
             return
         if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
             return  # closing one looks the same, and no handler runs there
+        if frame.f_code.co_filename.endswith("numba_kernels.py"):
+            return  # numba reports a compiled function's call, in which no handler runs either
         caller = frame.f_back if event == "call" else None
         if self._within in frame.f_code.co_filename or (caller and self._within in caller.f_code.co_filename):
             self._left -= 1

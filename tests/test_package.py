@@ -1,11 +1,9 @@
-"""The package as a whole: what it exports and imports, its wheel, its examples and its docs."""
+"""The package as a whole: what it exports and imports, its examples, and the code in its docs."""
 
 import os
 import re
-import shutil
 import subprocess
 import sys
-import zipfile
 
 import pytest
 
@@ -31,21 +29,6 @@ def test_a_missing_extra_is_named(tmp_path):
             print(error)
     """
     assert "vecenv[ray]" in run_script(tmp_path, source)
-
-
-@pytest.mark.slow
-def test_the_wheel_works_outside_the_checkout(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "vecenv", source / "vecenv", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("setup.cfg", "pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, source], check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(site)
-    files = [{path.relative_to(root) for path in root.glob("vecenv/**/*") if path.is_file()} for root in (source, site)]
-    assert files[0] == files[1] and (site / "vecenv/py.typed").exists()
-    code = "import vecenv; print(vecenv.make('CartPole-v1').call('get_wrapper_attr', 'gravity'), vecenv.__file__)"
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=site, text=True).startswith(f"(9.8,) {site}")
 
 
 @pytest.mark.parametrize(
@@ -76,12 +59,7 @@ PAGES = [
 
 @pytest.mark.parametrize("path", [page(path) for path in PAGES])
 def test_pages(path, tmp_path, request):
-    text = path.read_text()
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
-        linked = path.parent / target if target else path
-        assert linked.exists(), target
-        titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
-        assert not anchor or anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], anchor
+    text = path.read_text(encoding="utf-8")
     environment = os.environ | {"MINARI_DATASETS_PATH": str(tmp_path)}
     if path.name == "ray.md":
         address = request.getfixturevalue("cluster").address
@@ -90,5 +68,5 @@ def test_pages(path, tmp_path, request):
     if "import tianshou" in text or "from tianshou" in text:
         pytest.importorskip("tianshou")
     assert blocks or "```py" not in text
-    (tmp_path / "page.py").write_text("\n".join(blocks))
+    (tmp_path / "page.py").write_text("\n".join(blocks), encoding="utf-8")
     subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)

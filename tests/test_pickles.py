@@ -10,6 +10,9 @@ import vecenv
 from tests.support import ROOT, run_script
 
 FOLDER = ROOT / "tests/data/pickles-0.1"
+pytestmark = pytest.mark.skipif(
+    np.lib.NumpyVersion(np.__version__) < "1.26.1", reason="NumPy 2 wrote the arrays, which this NumPy cannot unpickle"
+)
 RUNNER_ERRORS = ["VecEnvError", "WorkerDied", "EnvTimeout", "SpaceMismatch", "EnvError"]
 
 

@@ -11,6 +11,8 @@ from vecenv.runner.backends import DummyVectorEnv, RayVectorEnv, ShmemVectorEnv,
 
 moved.register()
 
+__version__ = "0.2.0"
+
 __all__ = [
     "Actors",
     "Batch",

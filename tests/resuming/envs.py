@@ -27,7 +27,8 @@ class Walk(gym.Env):
         return self.obs, {"at": self.obs[0]}
 
     def step(self, action):
-        self.obs[:2] += action.sum() + self.wind + self.level + self.noise(), 1
+        # Spelled out, since NumPy 1 and 2 widen scalars differently, and a saved state must play back under both.
+        self.obs[:2] += sum(map(np.float32, (self.wind, self.level, self.noise())), action.sum()), 1
         action *= 0
         self.steps += 1
         draw = self.np_random.random()

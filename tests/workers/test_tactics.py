@@ -1,5 +1,6 @@
 """Whatever the runner tries, only its speed changes."""
 
+import ctypes
 import itertools
 import os
 import time
@@ -8,6 +9,7 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
+import threadpoolctl
 
 import vecenv
 from tests.envs import Counter, counters
@@ -164,6 +166,9 @@ def test_numpys_threads_are_ended_only_where_no_other_thread_could_use_them(tmp_
 
 def test_torchs_threads_are_parked_and_left_as_they_were(tmp_path, two_cores):
     pytest.importorskip("torch")
+    runtimes = [found["filepath"] for found in threadpoolctl.threadpool_info() if found["prefix"] == "libgomp"]
+    if not any(hasattr(ctypes.CDLL(path), "omp_pause_resource_all") for path in runtimes):
+        pytest.skip("this torch has no GNU OpenMP that can end its threads")
     run_script(
         tmp_path,
         """

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from vecenv import __version__
 from vecenv.bench.hosts import Failed
 from vecenv.targets import UsageError
 
@@ -21,6 +22,7 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vecenv", description="Fast, exact parallel Gymnasium environments.")
+    parser.add_argument("--version", action="version", version=f"vecenv {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         module = importlib.import_module(f"vecenv.cli.{name}")

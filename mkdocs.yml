@@ -1,0 +1,56 @@
+site_name: vecenv
+theme:
+  name: readthedocs
+  navigation_depth: 3
+strict: true
+hooks: [scripts/mkdocs_hook.py]
+watch: [README.md, CONTRIBUTING.md, vecenv]
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_signature_annotations: true
+            separate_signature: true
+            merge_init_into_class: true
+            inherited_members: true
+            members_order: source
+            filters: ["!^_"]
+
+nav:
+  - vecenv: README.md
+  - Collecting:
+      - docs/runners.md
+      - docs/collecting.md
+      - docs/actors.md
+      - docs/failures.md
+      - docs/check.md
+  - Storing:
+      - docs/buffers.md
+      - docs/sampling.md
+      - docs/checkpoints.md
+      - docs/resuming.md
+  - With other tools:
+      - docs/integrations.md
+      - docs/ray.md
+      - docs/sharded-replay.md
+  - Reference:
+      - docs/api.md
+      - docs/platforms.md
+      - docs/benchmarks.md
+  - Working on vecenv:
+      - CONTRIBUTING.md
+      - docs/architecture.md

@@ -1,0 +1,16 @@
+"""Lays the site out as the repository is, so that one relative link works in both."""
+
+from pathlib import Path
+
+from mkdocs.structure.files import File, InclusionLevel
+
+ROOT = Path(__file__).parent.parent
+
+
+def on_files(files, config):
+    for file in [file for file in files if file.src_dir == config.docs_dir]:
+        files.remove(file)
+    for pattern in ("*.md", "docs/**/*.*", "examples/*.py"):
+        for path in ROOT.glob(pattern):
+            name = path.relative_to(ROOT).as_posix()
+            files.append(File.generated(config, name, abs_src_path=str(path), inclusion=InclusionLevel.INCLUDED))
