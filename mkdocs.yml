@@ -49,6 +49,7 @@ nav:
       - docs/sharded-replay.md
   - Reference:
       - docs/api.md
+      - docs/formats.md
       - docs/platforms.md
       - docs/benchmarks.md
   - Working on vecenv:

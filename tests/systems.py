@@ -13,6 +13,7 @@ import psutil
 from vecenv.system.features import LINUX
 
 WINDOWS = sys.platform == "win32"
+WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
 SHARES_FILES = LINUX or WINDOWS  # with a process that is running already
 # The quick ways to start a worker, where there are any.
 FORK, FORKSERVER = (None, None) if WINDOWS else ("fork", "forkserver")

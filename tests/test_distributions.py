@@ -27,7 +27,7 @@ def run(folder, *command):
 @pytest.fixture(scope="module")
 def home(tmp_path_factory):
     """Holds `clone`, a repository of what git would track of the working tree, and the packages built from it."""
-    pytest.importorskip("build")
+    pytest.importorskip("build.env")  # "build" alone would find the checkout's folder of that name
     home = tmp_path_factory.mktemp("distributions")
     run(home, "git", "init", "-q", "clone")
     git = ["git", "--git-dir", home / "clone/.git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]

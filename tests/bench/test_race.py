@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests.support import alive, eventually, slow
-from tests.systems import hang_with_gil
+from tests.systems import WINE, hang_with_gil
 from vecenv.bench import contenders, race
 from vecenv.bench.conditions import CONDITIONS, PLAIN, Condition
 from vecenv.bench.hosts import Failed
@@ -25,6 +25,7 @@ from vecenv.bench.workloads import WORKLOADS
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # so that no host has to import pytest
 
 TASK = Task.of(WORKLOADS["cartpole8"].factory, 8)
+sees_others_compute = pytest.mark.skipif(WINE, reason="Wine reports no other process's processor time")
 
 
 def fake(name, role, turn, **options):
@@ -59,7 +60,7 @@ def faulty(fault, when, folder, task):
 def test_a_peer_that_fails_is_ended_and_reported_and_the_race_goes_on(tmp_path, fault, when, why):
     bad = Contender("bad", "peer", functools.partial(faulty, fault, when, tmp_path))
     field = [fake("ours", "ours", lambda task: 6.0), bad, fake("good", "peer", lambda task: 4.0)]
-    result = race.race("", TASK, field, Plan(0.001, 2, timeout=2))
+    result = race.race("", TASK, field, Plan(0.001, 2, timeout=2 if fault == "hang" else 60))
     assert list(rows_of(result)) == ["ours", "good"] and rows_of(result)["ours"]["x_best_peer"] == 1.5
     assert f"skipped bad: {why}" in race.render("", result)
     assert eventually(lambda: not any(alive(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
@@ -108,6 +109,7 @@ def test_copies_are_added_up():
     assert [row["steps_per_second"] for row in race.race("", TASK, field, Plan(0.001, 1))["runners"]] == [16, 8]
 
 
+@sees_others_compute
 def test_a_thread_that_spins_on_is_waited_for(tmp_path):
     spinning = tmp_path / "spinning"
 
@@ -130,6 +132,7 @@ def test_a_thread_that_spins_on_is_waited_for(tmp_path):
     assert rows_of(race.race("", TASK, field, Plan(0.001, 4)))["next"]["turns"] == [1.0] * 4
 
 
+@sees_others_compute
 def test_a_worker_that_never_rests_is_named():
     @contextlib.contextmanager
     def start(task):

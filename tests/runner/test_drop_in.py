@@ -20,6 +20,8 @@ from tests.systems import FORK
 from vecenv.runner.backends import BACKENDS
 
 NEXT, SAME, DISABLED = MODES
+# Gymnasium batches Python ints as NumPy's default, which has 32 bits under NumPy 1 on Windows. Ours always have 64.
+INT = int if np.dtype(int) == np.int64 else np.int64
 
 
 class Fresh(gym.Wrapper):
@@ -27,11 +29,11 @@ class Fresh(gym.Wrapper):
 
     def reset(self, **kwargs):
         obs, info = self.env.reset(**kwargs)
-        return obs.copy(), {"t": info["t"], "luck": self.np_random.random(2)}
+        return obs.copy(), {"t": INT(info["t"]), "luck": self.np_random.random(2)}
 
     def step(self, action):
         obs, *outcome, info = self.env.step(action)
-        return obs.copy(), *outcome, {"t": info["t"], "deep": {"odd": "yes"}} if info["who"] % 2 else {}
+        return obs.copy(), *outcome, {"t": INT(info["t"]), "deep": {"odd": "yes"}} if info["who"] % 2 else {}
 
 
 THREE = partial(st.lists, min_size=3, max_size=3)

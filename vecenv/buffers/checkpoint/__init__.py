@@ -1,1 +1,1 @@
-"""Saving and loading a replay buffer. docs/checkpoints.md is the format's specification."""
+"""Saving and loading a replay buffer. docs/formats.md is the format's specification."""

@@ -1,7 +1,7 @@
 """A sharded buffer's checkpoint: one file, with a header and each shard's own checkpoint as an array of bytes.
 
 The bytes pass through the caller a piece at a time, so nodes need no shared file system and nobody holds a whole shard
-twice. docs/sharded-replay.md specifies the format. Its versions are those of a `ReplayBuffer`'s.
+twice. docs/formats.md specifies the format. Its versions are those of a `ReplayBuffer`'s.
 """
 
 from __future__ import annotations
