@@ -23,7 +23,6 @@ plugins:
             show_root_heading: true
             show_source: false
             show_bases: false
-            show_signature_annotations: true
             separate_signature: true
             merge_init_into_class: true
             inherited_members: true

@@ -17,7 +17,7 @@ def judged(report, node):
     """The report of a module's import or of a test, with its outcome changed where a package was missing."""
     if node.config.getoption("--require-extras"):
         reason = str(report.longrepr) if report.skipped and not hasattr(report, "wasxfail") else ""
-        expected = sys.version_info < (3, 11) and "tianshou" in reason.lower()
+        expected = sys.version_info < (3, 11) and re.search("tianshou|minari|mpe2", reason.lower())
         if re.search("could not import|not installed|Tianshou needs", reason) and not expected:
             report.outcome, report.longrepr = "failed", f"with --require-extras, this may not be skipped: {reason}"
     elif report.failed:

@@ -57,7 +57,7 @@ def test_the_wheel_holds_the_package_and_nothing_else(home):
 def test_the_sdist_holds_all_that_its_tests_and_docs_need(home):
     with tarfile.open(home / f"vecenv-{vecenv.__version__}.tar.gz") as sdist:
         shipped = {name.partition("/")[2] for name in sdist.getnames()}
-    assert "tests/conftest.py" in shipped
+    assert {"tests/conftest.py", ".gitignore"} <= shipped
     assert {name for name in tracked(home) if not name.startswith(".")} <= shipped
 
 
@@ -69,7 +69,8 @@ def test_an_install_runs_the_readme_and_says_its_version(source, home, programs,
     try:
         blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)
         (tmp_path / "readme.py").write_text("\n".join([*blocks, "print(vecenv.__file__)"]), encoding="utf-8")
-        assert run(tmp_path, programs / "python", "readme.py").splitlines()[-1].startswith(str(home / "venv"))
+        result, place = run(tmp_path, programs / "python", "readme.py").splitlines()
+        assert result == "100% of the last episodes reach the goal" and place.startswith(str(home / "venv"))
         assert run(tmp_path, programs / "vecenv", "--version") == f"vecenv {vecenv.__version__}\n"
     finally:
         run(tmp_path, *pip, "uninstall", "--yes", "vecenv")

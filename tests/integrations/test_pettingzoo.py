@@ -1,12 +1,12 @@
 """`Team`, with the plain PettingZoo env as the oracle."""
 
+import importlib
 from functools import partial
 
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from mpe2 import simple_speaker_listener_v4, simple_spread_v4
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 import vecenv
@@ -14,10 +14,16 @@ from tests.integrations.teams import Skirmish
 from tests.support import assert_equals_loop, assert_same
 from vecenv.integrations.pettingzoo import Team
 
+
+def mpe(name, maker="parallel_env", **kwargs):
+    """Imported late, since PettingZoo's oldest release is tested without it."""
+    return getattr(importlib.import_module(f"mpe2.{name}"), maker)(**kwargs)
+
+
 GAMES = {
-    "spread": partial(simple_spread_v4.parallel_env, max_cycles=4),
-    "continuous": partial(simple_spread_v4.parallel_env, max_cycles=4, continuous_actions=True),
-    "speaker": partial(simple_speaker_listener_v4.parallel_env, max_cycles=4),
+    "spread": partial(mpe, "simple_spread_v4", max_cycles=4),
+    "continuous": partial(mpe, "simple_spread_v4", max_cycles=4, continuous_actions=True),
+    "speaker": partial(mpe, "simple_speaker_listener_v4", max_cycles=4),
     "deaths": Skirmish,
     "births": partial(Skirmish, (2, 3, 4), (0, 0, 2), nested=True),
     "differing": partial(Skirmish, differing=True, nested=True),
@@ -126,7 +132,10 @@ def test_a_turn_based_game_by_the_line_that_the_error_gives():
 
 @pytest.mark.parametrize(
     ("factory", "message"),
-    [(Skirmish, r"PettingZoo parallel env.*`Team\(env\)`"), (simple_spread_v4.env, r"AEC.*module.parallel_env\(\)")],
+    [
+        (Skirmish, r"PettingZoo parallel env.*`Team\(env\)`"),
+        (partial(mpe, "simple_spread_v4", "env"), r"AEC.*module.parallel_env\(\)"),
+    ],
 )
 def test_an_env_without_a_team_is_told_the_line(factory, message):
     with pytest.raises(TypeError, match=f"{message}.*from vecenv.integrations.pettingzoo import Team"):
@@ -135,7 +144,7 @@ def test_an_env_without_a_team_is_told_the_line(factory, message):
 
 def test_mistakes():
     with pytest.raises(TypeError, match="ParallelEnv"):
-        Team(simple_spread_v4.parallel_env)
+        Team(Skirmish)
     game = Skirmish()
     del game.state_space
     with pytest.raises(ValueError, match="state=True.*state_space"):

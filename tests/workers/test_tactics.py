@@ -1,6 +1,5 @@
 """Whatever the runner tries, only its speed changes."""
 
-import ctypes
 import itertools
 import os
 import time
@@ -9,7 +8,6 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
-import threadpoolctl
 
 import vecenv
 from tests.envs import Counter, counters
@@ -165,10 +163,8 @@ def test_numpys_threads_are_ended_only_where_no_other_thread_could_use_them(tmp_
 
 
 def test_torchs_threads_are_parked_and_left_as_they_were(tmp_path, two_cores):
-    pytest.importorskip("torch")
-    runtimes = [found["filepath"] for found in threadpoolctl.threadpool_info() if found["prefix"] == "libgomp"]
-    if not any(hasattr(ctypes.CDLL(path), "omp_pause_resource_all") for path in runtimes):
-        pytest.skip("this torch has no GNU OpenMP that can end its threads")
+    if pytest.importorskip("torch").__version__ < "2.13":
+        pytest.skip("an older torch may come with an OpenMP that cannot end its threads, as 2.1 does")
     run_script(
         tmp_path,
         """

@@ -25,12 +25,12 @@ class Buffer(Generic[CoreT]):
 
     @property
     def observation_space(self) -> spaces.Space[Any]:
-        """One env's."""
+        """The space of one row's `obs` and `next_obs`."""
         return self._core.config.observation_space
 
     @property
     def action_space(self) -> spaces.Space[Any]:
-        """One env's."""
+        """The space of one row's `action`."""
         return self._core.config.action_space
 
     @property

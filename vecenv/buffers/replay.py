@@ -77,12 +77,12 @@ class ReplayBuffer(Buffer[ReplayCore]):
 
     @property
     def sampler(self) -> Prioritized | None:
-        """As given; its `beta` can be set."""
+        """Its `Prioritized`, whose `beta` can be set, or None for uniform draws."""
         return self._core.config.sampler
 
     @property
     def limiter(self) -> RateLimiter | None:
-        """As given."""
+        """Its `RateLimiter`, or None."""
         return self._core.config.limiter
 
     @property

@@ -36,6 +36,17 @@ class VectorEnv(gym.vector.VectorEnv):
     Any other may meanwhile reach the envs' attributes and methods, which happens between two steps, or close it.
     """
 
+    num_envs: int
+    """How many envs there are."""
+    num_workers: int
+    """Over how many workers they are split."""
+    single_observation_space: gym.Space[Any]
+    """One env's observation space."""
+    single_action_space: gym.Space[Any]
+    """One env's action space."""
+    single_reward_space: gym.spaces.Box
+    """One env's `reward_space`, or else a Box of shape ()."""
+
     def __init__(self, env_fns: Iterable[Callable[[], gym.Env[Any, Any]]], **options: Any) -> None:
         self.env_fns = check_factories(env_fns)
         checked = check_options(**options)

@@ -46,6 +46,17 @@ class Actors(Collecting):
 
     _KIND = "Actors"
 
+    num_envs: int
+    """How many envs there are."""
+    num_workers: int
+    """Over how many workers they are split."""
+    single_observation_space: gym.Space[Any]
+    """One env's observation space."""
+    single_action_space: gym.Space[Any]
+    """One env's action space."""
+    single_reward_space: gym.spaces.Box
+    """One env's `reward_space`, or else a Box of shape ()."""
+
     def __init__(
         self,
         env: str | EnvSpec | Callable[..., gym.Env[Any, Any]],
