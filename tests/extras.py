@@ -2,14 +2,13 @@
 
 import importlib.util
 import re
-import sys
 
 # By the names that they are imported under.
 OPTIONAL = {
     *("numba", "lz4", "h5py", "torch", "jax", "ml_dtypes", "ray", "matplotlib", "scipy", "tensorboard"),
     *("stable_baselines3", "tianshou", "minari", "pettingzoo", "build", "jupyter_client"),
     *("ale_py", "mujoco", "minigrid", "cv2", "pygame", "gymnasium_robotics", "mo_gymnasium", "mpe2"),
-    *("array_api_compat", "mo_gymnasium", "mpe2", "shimmy", "supersuit"),
+    *("array_api_compat", "shimmy", "supersuit"),
 }
 
 
@@ -17,8 +16,7 @@ def judged(report, node):
     """The report of a module's import or of a test, with its outcome changed where a package was missing."""
     if node.config.getoption("--require-extras"):
         reason = str(report.longrepr) if report.skipped and not hasattr(report, "wasxfail") else ""
-        expected = sys.version_info < (3, 11) and re.search("tianshou|minari|mpe2", reason.lower())
-        if re.search("could not import|not installed|Tianshou needs", reason) and not expected:
+        if re.search("could not import|not installed", reason):
             report.outcome, report.longrepr = "failed", f"with --require-extras, this may not be skipped: {reason}"
     elif report.failed:
         # In the text, since the import may have failed in a worker or in a script.

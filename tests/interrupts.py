@@ -71,6 +71,8 @@ class Interrupt:
             return  # closing one looks the same, and no handler runs there
         if frame.f_code.co_filename.endswith("numba_kernels.py"):
             return  # numba reports a compiled function's call, in which no handler runs either
+        if frame.f_globals.get("__name__") in ("weakref", "_weakrefset") and frame.f_code.co_name.endswith("remove"):
+            return  # a weak container's callback, where Python itself prints and drops any exception
         caller = frame.f_back if event == "call" else None
         if self._within in frame.f_code.co_filename or (caller and self._within in caller.f_code.co_filename):
             self._left -= 1

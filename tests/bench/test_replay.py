@@ -5,7 +5,7 @@ import json
 import pytest
 
 from vecenv.bench import replay
-from vecenv.bench.measure import Plan
+from vecenv.bench.measure import Plan, Timings
 
 
 @pytest.mark.slow
@@ -26,3 +26,9 @@ def test_every_contender_is_measured():
     assert len(stacks) == 2 and all(1 < size / (3 * 84 * 84) < 1.1 for size in stacks.values())
     assert list(result["agents"]["hindsight"]) == ["vecenv", "SB3"] and len(result["agents"]["timesteps"]) == 2
     assert all(name in replay.render(result) for name in (*result["operations"], *sizes, *stacks))
+
+
+def test_a_speed_up_is_the_peers_time_over_ours_with_its_interval():
+    times = Timings({"ours": [2.0, 2.0, 2.0], "steady": [6.0, 6.0, 6.0], "noisy": [1.0, 4.0, 8.0]})
+    assert times == {"ours": 2, "steady": 6, "noisy": 4}
+    assert times.speed_ups() == {"steady": "3.00x (3.00-3.00)", "noisy": "2.00x (0.50-4.00)"}

@@ -15,6 +15,7 @@ QUICK = "--seconds 0.01 --rounds 1"
 
 @pytest.mark.slow
 def test_bench_workloads(command):
+    pytest.importorskip("stable_baselines3")
     out, err = command(f"bench {QUICK} --json --workloads cartpole8 stragglers").communicate()
     assert out, err
     result = json.loads(out)["workloads"]["cartpole8"]
@@ -36,7 +37,7 @@ def test_bench_ends_with_a_line_that_works(command, tmp_path):
 
 @pytest.mark.slow
 def test_bench_gives_every_peer_the_policy(command):
-    pytest.importorskip("torch")
+    pytest.importorskip("stable_baselines3")
     only = ["--only", "shmem", "SyncVectorEnv", "DummyVecEnv", "DummyVectorEnv", "ParallelEnv"]
     line = f"bench {QUICK} --json --workloads camera8 collect-cartpole64 --conditions policy policy1-busy"
     out, err = command(line, *only).communicate()

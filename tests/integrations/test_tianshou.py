@@ -13,7 +13,7 @@ from tests.integrations.envs import Gated, Tagged, plain, tagged
 from tests.runner.test_rewards import Vectored
 from tests.support import assert_same
 
-pytest.importorskip("tianshou", reason="Tianshou needs Python 3.11")
+pytest.importorskip("tianshou")
 
 from tianshou.algorithm.algorithm_base import Policy
 from tianshou.data import AsyncCollector, Batch, Collector, VectorReplayBuffer

@@ -164,7 +164,7 @@ def test_numpys_threads_are_ended_only_where_no_other_thread_could_use_them(tmp_
 
 def test_torchs_threads_are_parked_and_left_as_they_were(tmp_path, two_cores):
     if pytest.importorskip("torch").__version__ < "2.13":
-        pytest.skip("an older torch may come with an OpenMP that cannot end its threads, as 2.1 does")
+        pytest.skip("an older torch may come with an OpenMP that cannot end its threads, as 2.4 does")
     run_script(
         tmp_path,
         """

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.bench.measure import aligned
+from vecenv.bench.measure import Timings, aligned
 from vecenv.buffers import Batch, Hindsight, ReplayBuffer
 
 ENVS, BATCH, EPISODE = 16, 256, 50
@@ -18,7 +18,7 @@ SEQUENCES, LENGTH, IMAGE = 16, 64, (64, 64, 3)
 STACKS = {"(9, 84, 84)": ((3, 84, 84), 0), "(84, 84, 9)": ((84, 84, 3), -1)}
 
 Call = Callable[[], object]
-Race = Callable[[str, dict[Any, Call]], dict[Any, float]]
+Race = Callable[[str, dict[Any, Call]], Timings]
 
 
 class _Fetch(gymnasium.Env[Any, Any]):
@@ -36,12 +36,15 @@ class _Fetch(gymnasium.Env[Any, Any]):
 def run(race: Race, rows: int, image_rows: int, with_sb3: bool) -> dict[str, Any]:
     """Times are in microseconds."""
     hindsight = {"vecenv": _hindsight(rows)} | ({"SB3": _her(rows)} if with_sb3 else {})
-    return {
-        "rows": rows,
-        "image_rows": image_rows,
+    times = {
         "hindsight": race("hindsight", {name: sample for name, (_, sample) in hindsight.items()}),
         "step + hindsight": race("step + hindsight", {name: _both(*calls) for name, calls in hindsight.items()}),
         "timesteps": race("timesteps", _timesteps(image_rows)),
+    }
+    return times | {
+        "rows": rows,
+        "image_rows": image_rows,
+        "speed_ups": {key: each.speed_ups() for key, each in times.items()},
         "bytes_per_step": {name: _stack_bytes(frame, axis, image_rows) for name, (frame, axis) in STACKS.items()},
     }
 
@@ -55,7 +58,7 @@ def render(result: dict[str, Any]) -> list[str]:
     table = [["us a call", "vecenv", "beside", "", "speed-up"]]
     for key, title in titles.items():
         (_, ours), *others = result[key].items()
-        beside = [[name, f"{us:.0f}", f"{us / ours:.2f}x"] for name, us in others] or [["-"] * 3]
+        beside = [[name, f"{us:.0f}", result["speed_ups"][key][name]] for name, us in others] or [["-"] * 3]
         table.append([title, f"{ours:.0f}", *beside[0]])
     sizes = [[name, f"{size:,.0f}", f"{size / (3 * 84 * 84):.3f}"] for name, size in result["bytes_per_step"].items()]
     return [*aligned(table), "", *aligned([["3 stacked frames", "bytes a step", "RGB frames"], *sizes])]

@@ -89,6 +89,24 @@ def interval(ours: Sequence[float], theirs: Sequence[float]) -> tuple[float, flo
     return float(low), float(high)
 
 
+class Timings(dict[Any, float]):
+    """The median of each contender's times. Ours is the first."""
+
+    def __init__(self, turns: Mapping[Any, Sequence[float]]) -> None:
+        super().__init__({name: float(np.median(times)) for name, times in turns.items()})
+        self._turns = turns
+
+    def speed_ups(self) -> dict[Any, str]:
+        """Ours over each of the others, such as "1.31x (1.25-1.40)"."""
+        ours, *others = self
+        return {
+            name: "{:.2f}x ({:.2f}-{:.2f})".format(
+                self[name] / self[ours], *interval(self._turns[name], self._turns[ours])
+            )
+            for name in others
+        }
+
+
 def markdown(table: Sequence[Sequence[str]]) -> list[str]:
     head, *rows = (f"| {' | '.join(row)} |" for row in table)
     return [head, "|---|" + "--:|" * (len(table[0]) - 1), *rows]

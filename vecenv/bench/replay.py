@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib.util
 import itertools
-import statistics
 import time
 import tracemalloc
 import warnings
@@ -19,7 +18,7 @@ from gymnasium import spaces
 
 from vecenv.arguments import integer
 from vecenv.bench import agents
-from vecenv.bench.measure import Plan, aligned, in_turns, led_in, progress
+from vecenv.bench.measure import Plan, Timings, aligned, in_turns, led_in, progress
 from vecenv.buffers import Batch, Prioritized, ReplayBuffer
 from vecenv.machine import available_memory
 
@@ -65,13 +64,14 @@ def render(result: dict[str, Any]) -> str:
     names = ["vecenv", *PEERS]
     table = [["operation", *names, "speed-up on the best peer"]]
     for name, row in result["operations"].items():
-        ratio = "-" if row["ratio"] is None else f"{row['ratio']:.2f}x {row['best_peer']}"
+        ratio = "-" if row["ratio"] is None else f"{row['speed_up']} {row['best_peer']}"
         table.append([name, *(f"{row['us'][each]:.1f}" if each in row["us"] else "-" for each in names), ratio])
     lines += [*aligned(table), ""]
     atari = result["atari"]
     lines.append(f"{atari['rows']:,} steps of 4x84x84 stacks ({atari['frames']}), batches of {ATARI_BATCH}")
-    table = [["buffer", "us a sample", "bytes a step"]]
-    table += [[name, f"{us:.0f}", f"{atari['bytes_per_step'][name]:,.0f}"] for name, us in atari["us"].items()]
+    table = [["buffer", "us a sample", "bytes a step", "our speed-up"]]
+    for name, us in atari["us"].items():
+        table.append([name, f"{us:.0f}", f"{atari['bytes_per_step'][name]:,.0f}", atari["speed_ups"].get(name, "")])
     lines += [*aligned(table), "", "vecenv by size; us a call"]
     table = [["rows", *result["operations"]]]
     table += [[f"{each['rows']:,}", *(f"{us:.1f}" for us in each["us"].values())] for each in result["scaling"]]
@@ -81,9 +81,9 @@ def render(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _race(title: str, calls: dict[Any, Call], plan: Plan) -> dict[Any, float]:
+def _race(title: str, calls: dict[Any, Call], plan: Plan) -> Timings:
     turns = {name: functools.partial(led_in, functools.partial(_microseconds, call)) for name, call in calls.items()}
-    return {name: statistics.median(each) for name, each in in_turns(title, turns, plan.seconds, plan.rounds).items()}
+    return Timings(in_turns(title, turns, plan.seconds, plan.rounds))
 
 
 def _filled(names: Sequence[Any], fill: Callable[[Any], Contender]) -> dict[Any, Contender]:
@@ -104,7 +104,7 @@ def _microseconds(call: Call, seconds: float) -> float:
     return 1e6 * elapsed / count
 
 
-def _races(uniform: dict[Any, Contender], prioritized: dict[Any, Contender], plan: Plan) -> dict[str, dict[Any, float]]:
+def _races(uniform: dict[Any, Contender], prioritized: dict[Any, Contender], plan: Plan) -> dict[str, Timings]:
     calls = {
         "uniform sample": {name: each.sample for name, each in uniform.items()},
         "prioritized sample + update": {name: each.sample for name, each in prioritized.items()},
@@ -121,6 +121,7 @@ def _operations(rows: int, peers: list[str], plan: Plan) -> dict[str, Any]:
     for name, times in _races(uniform, prioritized, plan).items():
         best = min((each for each in times if each != "vecenv"), key=times.__getitem__, default=None)
         operations[name] = {"us": times, "best_peer": best, "ratio": best and times[best] / times["vecenv"]}
+        operations[name]["speed_up"] = times.speed_ups().get(best)
     return operations
 
 
@@ -143,10 +144,12 @@ def _atari(rows: int, peers: list[str], plan: Plan, skipped: list[str]) -> dict[
     else:
         skipped.append("compression (lz4 is not installed)")
     contenders |= _filled(peers, lambda name: _BUILDERS[name](data, False))
+    times = _race("Atari sample", {name: each.sample for name, each in contenders.items()}, plan)
     return {
         "rows": rows,
         "frames": "Pong, at random" if real else "noise, as ale-py or OpenCV is not installed",
-        "us": _race("Atari sample", {name: each.sample for name, each in contenders.items()}, plan),
+        "us": times,
+        "speed_ups": times.speed_ups(),
         "bytes_per_step": {name: each.nbytes / rows for name, each in contenders.items()},
     }
 

@@ -49,6 +49,8 @@ def run(plan: Plan, num_envs: int = 64) -> dict[str, Any]:
                 bar.update()
     medians = {name: map(statistics.median, zip(*done, strict=True)) for name, done in runs.items()}
     runners = {name: dict(zip(("seconds", "memory_bytes"), both, strict=True)) for name, both in medians.items()}
+    for name, done in runs.items():
+        runners[name] |= {"least_seconds": min(done)[0], "most_seconds": max(done)[0]}
     return {"num_envs": num_envs, "runners": runners, "skipped": skipped}
 
 
@@ -76,7 +78,8 @@ def measure(path: str, num_envs: int) -> None:
 
 
 def render(result: dict[str, Any]) -> str:
-    table = [[f"{result['num_envs']} x CartPole-v1", "ready in, s", "memory, MB"]]
+    table = [[f"{result['num_envs']} x CartPole-v1", "ready in, s (range)", "memory, MB"]]
     for name, row in result["runners"].items():
-        table.append([f"  {name}", f"{row['seconds']:.2f}", f"{row['memory_bytes'] / 1e6:,.0f}"])
+        seconds = "{seconds:.2f} ({least_seconds:.2f}-{most_seconds:.2f})".format(**row)
+        table.append([f"  {name}", seconds, f"{row['memory_bytes'] / 1e6:,.0f}"])
     return "\n".join(aligned(table) + [f"  skipped {name}: {why}" for name, why in result["skipped"].items()])
