@@ -9,7 +9,7 @@ import pytest
 from gymnasium import spaces
 
 from tests.interrupts import each_interrupt
-from vecenv.interrupts import deferred
+from vecenv.interrupts import deferred, new_lock
 from vecenv.layout import Layout
 
 
@@ -70,3 +70,22 @@ def test_narrowing_floats_leaves_numpys_error_mode_alone():
         with ctrl_c:
             leaf.conform(np.zeros(2))
         assert np.geterr() == before
+
+
+def is_free(lock):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(lambda: lock.acquire(blocking=False) and not lock.release()).result()
+
+
+def test_a_lock_is_released_wherever_ctrl_c_lands_and_only_once():
+    def twice(lock):
+        with lock, lock:
+            len(())
+
+    for ctrl_c in each_interrupt(within="interrupts.py"):
+        lock = new_lock()
+        with lock:
+            with ctrl_c:
+                twice(lock)
+            assert not is_free(lock)
+        assert is_free(lock)

@@ -2,13 +2,36 @@
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+
+class _RLock314(_thread.RLock):  # type: ignore[misc]
+    """On Python 3.14, a signal's handler can raise just after a built-in `__enter__`, and `__exit__` is then skipped.
+
+    None runs after an `__enter__` that is written in Python. `__exit__` stays built in, so none runs before that.
+    """
+
+    def __enter__(self) -> None:  # type: ignore[override]
+        taken: list[bool] = []
+        try:
+            taken.extend(map(self.acquire, (True,)))  # one built-in call takes it and notes that
+        except BaseException:
+            if taken:
+                self.release()
+            raise
+
+
+def new_lock() -> threading.RLock:
+    """A re-entrant lock that `with` releases wherever Ctrl-C lands."""
+    return _RLock314() if sys.version_info[:2] == (3, 14) else threading.RLock()
 
 
 @contextlib.contextmanager

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -30,7 +29,7 @@ from vecenv.buffers.ring.store import Leaving, Store
 from vecenv.buffers.samplers import Sampler, TreeSampler
 from vecenv.buffers.stats import Draws
 from vecenv.errors import NotEnoughData, RateLimited
-from vecenv.interrupts import deferred
+from vecenv.interrupts import deferred, new_lock
 
 
 class Core:
@@ -44,7 +43,7 @@ class Core:
         self.store = self.new_store()
         self.streams = self.store.new_streams()  # those of `add` and `extend`
         self.rng = np.random.Generator(np.random.PCG64(config.seed))
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.gate = None if config.limiter is None else Gate(config.limiter, self.lock)
         self.evictions = None if config.on_evict is None else Evictions(config.on_evict, self.lock)
         self.closed = False

@@ -12,6 +12,7 @@ import weakref
 from typing import Any
 
 from vecenv import system
+from vecenv.interrupts import new_lock
 
 
 class Feeder:
@@ -49,14 +50,14 @@ class Feeder:
 
 
 _feeders: weakref.WeakSet[Feeder] = weakref.WeakSet()
-_lock = threading.Lock()
+_lock = new_lock()
 _thread = threading.local()
 
 
 def _after_fork() -> None:
     """No feeder's thread comes along, and one may have held the lock."""
     global _feeders, _lock
-    _feeders, _lock = weakref.WeakSet(), threading.Lock()
+    _feeders, _lock = weakref.WeakSet(), new_lock()
 
 
 system.at_fork(after_in_child=_after_fork)

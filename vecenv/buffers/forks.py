@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from vecenv import system
+from vecenv.interrupts import new_lock
 
 
 class Forkable(Protocol):
@@ -17,7 +18,7 @@ class Forkable(Protocol):
 
 
 _forks: weakref.WeakKeyDictionary[Forkable, int] = weakref.WeakKeyDictionary()  # how many each has been through
-_lock = threading.RLock()  # guards both that table and `_held`
+_lock = new_lock()  # guards both that table and `_held`
 _held: list[threading.RLock] = []
 
 

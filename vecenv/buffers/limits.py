@@ -66,7 +66,7 @@ class Gate:
         self.inserts = self.samples = 0
         self.add_batch = self.sample_batch = 1  # the latest of each side; the largest, under the default tolerance
         self._next_add = self._next_sample = -math.inf  # when each rate next admits a call
-        self._changed = threading.Condition(lock)
+        self._lock, self._changed = lock, threading.Condition(lock)
         self._closed = False
         self._starved = False  # the latest sample was admitted, but found nothing to draw
 
@@ -132,7 +132,7 @@ class Gate:
 
     def interrupt(self) -> None:
         """`wake`, for a caller that does not hold the lock."""
-        with self._changed:
+        with self._lock:  # a condition's own `with` is written in Python, where Ctrl-C can keep the lock
             self.wake()
 
     def counts(self) -> dict[str, int]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from vecenv.arguments import number
 from vecenv.buffers.replay import ReplayBuffer
+from vecenv.interrupts import new_lock
 
 _LOG = logging.getLogger("vecenv.buffers")
 
@@ -34,7 +35,7 @@ class Monitor:
         self._interval = number("interval", interval, 0, threading.TIMEOUT_MAX, above=True)
         self._buffer, self._prefix = weakref.ref(buffer), prefix
         self._last = time.perf_counter(), buffer.stats()
-        self._lock, self._stop = threading.Lock(), threading.Event()
+        self._lock, self._stop = new_lock(), threading.Event()
         self._thread = threading.Thread(target=self._run, name="vecenv-monitor", daemon=True)
         self._thread.start()
 

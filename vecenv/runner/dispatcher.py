@@ -20,6 +20,7 @@ from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoA
 
 from vecenv import system
 from vecenv.errors import EnvTimeout, VecEnvError, WorkerDied, name_envs
+from vecenv.interrupts import new_lock
 from vecenv.runner.jobs import Job, Posts, Queues, Values
 from vecenv.runner.recovery import Recovery
 from vecenv.runner.replies import Replies
@@ -49,7 +50,7 @@ class Dispatcher:
         self._queues = Queues(backend)
         self._recovery = Recovery(backend, self._queues, self.log)
         self._replies = Replies(self.log, self._recovery)
-        self.turns, self._stopping = Turns(), threading.RLock()
+        self.turns, self._stopping = Turns(), new_lock()
         self.closed = self._stopped = False
         self._next_check = 0.0
         self._deferred: tuple[str, Job] | None = None  # the *_async call that has not been waited for
@@ -389,7 +390,7 @@ class Dispatcher:
 
     def after_fork(self) -> None:
         """In the child. Workers stay the parent's. Envs in the process itself were copied with it, and go on."""
-        self.turns, self._stopping = Turns(), threading.RLock()  # their holders may not have come along
+        self.turns, self._stopping = Turns(), new_lock()  # their holders may not have come along
         if not self.backend.in_process:
             self.closed = self._stopped = True
 

@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager
 from threading import get_ident
 from typing import Any
 
+from vecenv.interrupts import new_lock
+
 
 class Turns:
     """A plain lock goes straight back to a thread that releases it and asks again, so a stepping loop would keep it.
@@ -17,8 +19,8 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self._lock: Any = threading.RLock()
-        self._gate = threading.RLock()
+        self._lock: Any = new_lock()
+        self._gate = new_lock()
         self._last = get_ident()
 
     def take(self) -> AbstractContextManager[Any]:

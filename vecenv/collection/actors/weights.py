@@ -11,7 +11,6 @@ import math
 import os
 import pickle
 import sys
-import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ import cloudpickle
 import numpy as np
 
 from vecenv import system
+from vecenv.interrupts import new_lock
 from vecenv.layout import path_name
 from vecenv.tensors import is_tensor
 
@@ -77,7 +77,7 @@ class WeightSet:
 
 class WeightStore:
     def __init__(self, shared: bool) -> None:
-        self._shared, self._lock = shared, threading.Lock()
+        self._shared, self._lock = shared, new_lock()
         self._slots: list[_Slot] = []
         self._count = 0
         self.newest: WeightSet | None = None  # set by the owner, once the set is accepted

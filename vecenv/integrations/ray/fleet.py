@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from vecenv.arguments import require
 from vecenv.errors import ShardLost
 from vecenv.integrations.ray.shard import Shard
+from vecenv.interrupts import new_lock
 
 ray = require("ray", "ray", "ShardedReplay")
 
@@ -29,7 +29,7 @@ class Fleet:
         self.closed_here, self._connection = False, placement.connection()
         self._missed: dict[int, dict[Any, Any]] = {}  # index -> the changes that a lost shard must make if it returns
         self._probes: dict[int, Any] = {}  # calls to lost shards that may only have been out of reach
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     @classmethod
     def start(cls, count: int, actor_options: Any, timeout: float | None) -> Fleet:

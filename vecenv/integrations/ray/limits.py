@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +16,7 @@ from vecenv.buffers.feeders import current_feeder, require_fed
 from vecenv.buffers.limits import Gate, RateLimiter
 from vecenv.errors import NotEnoughData, RateLimited
 from vecenv.integrations.ray.fleet import ray
+from vecenv.interrupts import new_lock
 from vecenv.workers.ray import placement
 
 _WAITERS = 1000  # each has a thread of the actor while it waits
@@ -26,7 +26,7 @@ _LOOK_EVERY = 0.1  # seconds between a waiter's looks at the background's stop o
 
 class _Keeper:
     def __init__(self, limiter: RateLimiter, counts: dict[str, int]) -> None:
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._gate = Gate(limiter, self._lock)
         self._admitted, self._last_add = 0, -math.inf  # like the shards' `received`, never reset or saved
         self.reset(counts)

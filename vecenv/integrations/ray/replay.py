@@ -38,6 +38,7 @@ from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.limits import SharedGate
 from vecenv.integrations.ray.senders import Sender, ShardWriter
 from vecenv.integrations.ray.shard import Drawn, Request, Survey
+from vecenv.interrupts import new_lock
 
 _CHUNK_BYTES, _CHUNK_STEPS = 2 << 20, 1024  # a default chunk is full at whichever comes first
 
@@ -101,7 +102,7 @@ class ShardedReplay:
     def _begin(self) -> None:
         """What each copy of the handle has of its own."""
         self._sender: Sender | None = None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._lost_updates = 0
 
     @contextlib.contextmanager

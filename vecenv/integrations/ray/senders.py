@@ -9,7 +9,6 @@ even a single env fills all the shards.
 from __future__ import annotations
 
 import os
-import threading
 import time
 import warnings
 import weakref
@@ -29,7 +28,7 @@ from vecenv.errors import ShardLost
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.limits import SharedGate
 from vecenv.integrations.ray.shard import ENV_BITS
-from vecenv.interrupts import deferred
+from vecenv.interrupts import deferred, new_lock
 
 IN_FLIGHT = 2  # rounds of chunks that a sender may have unanswered: one being stored, and one on its way
 _LINGER_SECONDS = 1.0  # after this, a writer's next step sends its chunks although they are not full
@@ -58,7 +57,7 @@ class Sender:
     ) -> None:
         self.fleet, self.sink = fleet, ChunkSink(config, chunk_size, compress=compress)
         self._gate, self._config, self._chunk_size = gate, config, chunk_size
-        self._delivering = threading.Lock()  # not the sink's, which a fork waits for
+        self._delivering = new_lock()  # not the sink's, which a fork waits for
         self._number: int | None = None
         self._turn = 0  # counts segments, to give each the next shard
         self._routes: dict[int, int] = {}  # env id -> the shard that holds its open segment
