@@ -1,6 +1,7 @@
 """A local Ray cluster of several nodes: on loopback, with no usage reports, and with a temporary home."""
 
 import contextlib
+import gc
 import os
 import shutil
 import tempfile
@@ -55,3 +56,4 @@ def running_cluster(head_cpus=4):
         finally:
             ray.shutdown()
             cluster.shutdown()
+            gc.collect()  # else a later test's forked child may finalize Ray's clients, which crashes it

@@ -1,5 +1,6 @@
 """Workers start from wherever users run Python."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -163,3 +164,22 @@ def test_closed_standard_input(tmp_path):
         print(vecenv.make("CartPole-v1", 2).reset()[0].shape)
     """
     assert run_script(tmp_path, source) == "(2, 4)\n"
+
+
+@pytest.mark.posix
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_leaves_the_parents_garbage_alone(build, tmp_path):
+    class Client:
+        def __del__(self):
+            (tmp_path / str(os.getpid())).touch()
+
+    gc.disable()
+    try:
+        client = Client()
+        client.itself = client
+        del client
+        build("shmem", [Counter], context="fork").call("run", lambda env: gc.collect())
+    finally:
+        gc.enable()
+    gc.collect()
+    assert os.listdir(tmp_path) == [str(os.getpid())]

@@ -137,6 +137,7 @@ def test_only_tactics_that_could_win_are_offered():
 
 
 @pytest.mark.posix
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) >= "2.5.0", reason="its OpenBLAS hides the call that ends them")
 def test_numpys_threads_are_ended_only_where_no_other_thread_could_use_them(tmp_path, two_cores):
     out = run_script(
         tmp_path,

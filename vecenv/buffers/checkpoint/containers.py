@@ -102,7 +102,7 @@ def _write_zip(file: IO[bytes], header: bytes, arrays: Iterable[Array]) -> None:
 
 def _write_hdf5(file: IO[bytes], header: bytes, arrays: Iterable[Array]) -> None:
     h5py = require("h5py", "hdf5", "a checkpoint named .h5 or .hdf5")
-    with h5py.File(file, "w") as archive:
+    with _revealing_os_errors(), h5py.File(file, "w") as archive:
         text = np.frombuffer(header, np.uint8)
         for array in itertools.chain([Array("header", text.shape, text.dtype, [text])], arrays):
             dataset, low, checksum = archive.create_dataset(array.name, array.shape, array.dtype), 0, 0
@@ -111,6 +111,17 @@ def _write_hdf5(file: IO[bytes], header: bytes, arrays: Iterable[Array]) -> None
                     dataset[low : low + len(piece)] = piece
                 low, checksum = low + len(piece), zlib.crc32(_raw(piece), checksum)
             dataset.attrs["crc32"] = checksum
+
+
+@contextlib.contextmanager
+def _revealing_os_errors() -> Iterator[None]:
+    """HDF5 goes on calling a file whose write has raised. Python 3.14 makes a SystemError of that."""
+    try:
+        yield
+    except SystemError as error:
+        if isinstance(error.__cause__, OSError):
+            raise error.__cause__ from None
+        raise
 
 
 def _raw(array: np.ndarray) -> memoryview:

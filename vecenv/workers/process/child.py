@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import socket
 import sys
@@ -47,6 +48,7 @@ def main(channel_fd: int, status_fd: int, block_fd: int) -> None:
 
 def main_in_context(fds: list[Any], origin: Origin, threads: int | None, factories: Any) -> None:
     """The entry of a `multiprocessing` child, which has loaded NumPy and may have a copy of the parent's state."""
+    gc.freeze()  # a fork's copy of the parent's garbage is not ours to finalize: Ray's, for one, would crash
     system.leave_parent()
     origin.adopt()
     if threads is not None:
