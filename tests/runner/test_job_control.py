@@ -14,6 +14,7 @@ import pytest
 import vecenv
 from tests.envs import counters
 from tests.support import alive, eventually, start_script
+from vecenv.system.features import LINUX
 
 pytestmark = pytest.mark.posix
 
@@ -112,6 +113,7 @@ def test_with_no_handler_the_whole_job_ends(tmp_path, number):
     assert eventually(lambda: not any(alive(one.pid) for one in job))
 
 
+@pytest.mark.skipif(not LINUX, reason="elsewhere the workers always live through SIGTERM")
 def test_a_worker_can_still_be_killed_by_hand(build):
     previous = signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:

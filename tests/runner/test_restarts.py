@@ -9,6 +9,7 @@ import vecenv
 from tests.envs import Counter, Faulty, counters, one_faulty, strike
 from tests.support import MODES, alive, eventually
 from tests.systems import KILL
+from vecenv.system.features import ORDERED_STORES
 
 NEXT, SAME, DISABLED = MODES
 
@@ -169,6 +170,7 @@ def test_a_new_worker_starts_as_the_first_did(build, monkeypatch, tmp_path, cont
     assert envs.call("run", surroundings) == (before,) and before[1] == "first"
 
 
+@pytest.mark.skipif(not ORDERED_STORES, reason="needs the mailboxes")
 def test_the_usual_step_after_a_fatal_call_is_not_given_the_rebuilds_reply(build):
     factories = one_faulty(length=99, phase="call", fault="sigkill")
     envs, actions = build("shmem", factories, max_restarts=1, info_keys=()), np.zeros(4, int)
