@@ -20,7 +20,7 @@ import psutil
 import vecenv
 from tests.ray_cluster import add_node, running_cluster
 
-SHARDS, REPEATS = 2, 3
+SHARDS, REPEATS = 2, 5
 
 Calls = list[tuple[str, tuple[Any, ...], dict[str, Any]]]
 
@@ -47,6 +47,11 @@ class Recorder:
 def pong() -> gym.Env[Any, Any]:
     env = gym.wrappers.AtariPreprocessing(gym.make("ale_py:ALE/Pong-v5", frameskip=1))
     return gym.wrappers.FrameStackObservation(env, 4)
+
+
+def spread(values: np.ndarray) -> str:
+    """The median, and the range that holds 90% of the values."""
+    return "{:.1f} ({:.1f}-{:.1f})".format(*np.percentile(values, [50, 5, 95]))
 
 
 def cpu(replay: Any) -> np.ndarray:
@@ -81,9 +86,10 @@ def measure(name: str, make: Callable[[], Any], num_envs: int, steps: int, laps:
             before, started = cpu(replay), time.perf_counter()
             send()
             rounds.append([time.perf_counter() - started, *(cpu(replay) - before)])
-        wall, sender, shard, daemons = np.median(rounds, axis=0) / steps * 1e6
+        wall, sender, shard, daemons = np.transpose(rounds) / steps * 1e6
         print(f"{name}: {sum(sizes) / steps:.1f} bytes per step, in chunks of {statistics.median(sizes):.0f} bytes")
-        print(f"  us per step: sender CPU {sender:.2f}, shard CPU {shard:.2f}, raylets {daemons:.2f}, wall {wall:.2f}")
+        print(f"  us per step: {spread(wall)}")
+        print(f"    CPU: sender {spread(sender)}, shards and raylets {spread(shard + daemons)}")
         for _ in range(30):  # the first calls load numba and link the rows
             replay.update_priorities(replay.sample(32, n_step=3).id, 1)
         for size in (32, 256):
@@ -94,11 +100,11 @@ def measure(name: str, make: Callable[[], Any], num_envs: int, steps: int, laps:
                 sampled = time.perf_counter()
                 replay.update_priorities(batch.id, batch.reward**2 + 1)
                 times.append([sampled - started, time.perf_counter() - sampled])
-            sample, update = np.median(times, axis=0) * 1e6
-            caller, shard, daemons = (cpu(replay) - before) / len(times) * 1e6
+            sample, update = map(spread, np.transpose(times) * 1e3)
+            caller, shard, daemons = (cpu(replay) - before) / len(times) * 1e3
             weight = len(pickle.dumps(batch, 5))
-            print(f"  us per call of {size}: sample {sample:.0f} ({weight} bytes), update_priorities {update:.0f}")
-            print(f"    CPU for the two: caller {caller:.0f}, shards {shard:.0f}, raylets {daemons:.0f}")
+            print(f"  ms per call of {size}: sample {sample} of {weight} bytes, update_priorities {update}")
+            print(f"    CPU for the two: caller {caller:.1f}, shards {shard:.1f}, raylets {daemons:.1f}")
 
 
 def measure_runner(actors: int = 4, steps: int = 500) -> None:
@@ -111,7 +117,7 @@ def measure_runner(actors: int = 4, steps: int = 500) -> None:
             for _ in range(steps):
                 envs.step(np.zeros(actors, int))
             rounds.append((time.process_time() - before) / steps / actors * 1e6)
-    print(f"RayVectorEnv: {statistics.median(rounds):.0f} us of the driver's CPU for each call to an actor")
+    print(f"RayVectorEnv: {spread(np.array(rounds))} us of the driver's CPU for each call to an actor")
 
 
 def main() -> None:
