@@ -44,10 +44,10 @@ class SubprocVectorEnv(VectorEnv):
 
 
 class ShmemVectorEnv(VectorEnv):
-    """Envs in worker processes, with actions and results in shared memory. The fastest on one machine.
+    """Envs in worker processes, with actions and results in shared memory. Usually the fastest.
 
-    With `caller_steps`, the calling thread is the first worker. That is faster for a few cheap envs, but a crash of
-    one of its envs ends your process.
+    With `caller_steps`, the calling thread is the first worker. That is often faster, but a crash of one of its envs
+    ends your process.
     """
 
     def __init__(
