@@ -250,5 +250,6 @@ def _close_envs(children: list[Child], grace: float) -> Report:
             complaints.append(str(child.death()))
         else:
             ids, phase = child.doing()
-            complaints.append(f"{name_envs(ids)} was still in {phase} {grace:g} s after close(), and was killed")
+            late = f"was still in {phase} {grace:g} s after close()"
+            complaints.append(f"the worker of {name_envs(ids)} {late}, and was killed")
     return failures, complaints
