@@ -27,7 +27,7 @@ import vecenv
 from tests.envs import Counter, Sampler, counters
 from tests.interrupts import each_interrupt
 from tests.ray_cluster import add_node, running_cluster
-from tests.support import ROOT, assert_same, eventually, run_script
+from tests.support import ROOT, alive, assert_same, eventually, run_script
 from vecenv.buffers.base import core_of
 
 ray = pytest.importorskip("ray")
@@ -446,11 +446,13 @@ def test_a_node_is_removed_in_mid_collection(cluster, sharded, tmp_path):
     ray.get(actor.collect.remote(200))
     local.collect(steps=200)
     before = buffer.get(buffer.ids())
+    doomed = buffer.map_shards(lambda _: os.getpid())[0]
     calls = [actor.collect.remote(3000), actor.collect.remote(200)]
 
     def act_and_remove(obs):
         if node.any_processes_alive() and obs[0, 1] > 20:
             cluster.remove_node(node, allow_graceful=False)
+            assert eventually(lambda: not alive(doomed), 30)  # an actor answers for seconds after its raylet has gone
         return act(obs)
 
     local.policy = act_and_remove
