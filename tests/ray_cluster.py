@@ -49,7 +49,8 @@ def running_cluster(head_cpus=4):
 
     with private_home():
         head = {"num_cpus": head_cpus, "node_ip_address": "127.0.0.1", "include_dashboard": False}
-        cluster = Cluster(initialize_head=True, head_node_args=head)
+        # No exit hook: Python 3.14 drops those in a forked child, which crashes as it frees the hook's gRPC client.
+        cluster = Cluster(initialize_head=True, head_node_args=head, shutdown_at_exit=False)
         try:
             ray.init(address=cluster.address)
             yield cluster
