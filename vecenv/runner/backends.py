@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -13,11 +13,14 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
+from vecenv.runner.inputs import check_num_envs
 from vecenv.runner.vector_env import VectorEnv
 from vecenv.workers.base import Backend
 from vecenv.workers.local import LocalBackend
 from vecenv.workers.options import Options, check_options
 from vecenv.workers.process.backend import ProcessBackend
+
+EnvSource = str | EnvSpec | Callable[..., gym.Env[Any, Any]]
 
 # Packages that register their ids only when they are imported.
 _REGISTERED_BY = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
@@ -101,20 +104,20 @@ BACKENDS: dict[str, type[VectorEnv]] = {
 
 
 def make(
-    env: str | EnvSpec | Callable[..., gym.Env[Any, Any]],
-    num_envs: int = 1,
+    env: EnvSource | Sequence[EnvSource],
+    num_envs: int | None = None,
     *,
     backend: str = "shmem",
     wrappers: Sequence[Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]] = (),
     env_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> VectorEnv:
-    """A runner of `num_envs` copies of a Gymnasium id, an `EnvSpec` or what a factory returns.
+    """A runner of `num_envs` copies (1 by default) of a Gymnasium id, an `EnvSpec` or what a factory returns.
 
-    `env_kwargs` go to the env, and `wrappers` are applied to each in order. `options` go to the runner.
+    A list of those has one for each env. `env_kwargs` go to every env, and `wrappers` are applied to each in order.
+    `options` go to the runner.
     """
-    runner, factory = runner_class(backend), env_factory(env, wrappers, env_kwargs)
-    return runner([factory] * arguments.integer("num_envs", num_envs), **options)
+    return runner_class(backend)(env_factories(env, num_envs, wrappers, env_kwargs), **options)
 
 
 def runner_class(backend: str) -> type[VectorEnv]:
@@ -134,6 +137,25 @@ def hosting_backend(backend: str, factories: Sequence[Any], host: bytes, options
     if kind is RayVectorEnv:
         return _ray_backend(factories, checked, *placement)
     return LocalBackend(factories, checked) if kind is DummyVectorEnv else ProcessBackend(factories, checked, False)
+
+
+def env_factories(
+    env: Any, num_envs: int | None = None, wrappers: Any = (), env_kwargs: Mapping[str, Any] | None = None
+) -> list[Callable[[], Any]]:
+    """A function for each env, from the arguments that `make` and `Actors` share."""
+    if not isinstance(env, (list, tuple)):
+        count = 1 if num_envs is None else check_num_envs(num_envs)
+        return [env_factory(env, wrappers, env_kwargs)] * count
+    if not env:
+        raise ValueError("env is an empty list. Give a Gymnasium id or a function for each env")
+    if num_envs is not None and check_num_envs(num_envs) != len(env):
+        raise ValueError(f"num_envs={num_envs}, but env is a list of {len(env)}, one for each env. Leave num_envs out")
+    check_num_envs(len(env))
+    if isinstance(wrappers, Iterator):
+        wrappers = tuple(wrappers)
+    distinct = {id(one): one for one in env}
+    factories = {key: env_factory(one, wrappers, env_kwargs) for key, one in distinct.items()}
+    return [factories[id(one)] for one in env]
 
 
 def env_factory(env: Any, wrappers: Any = (), env_kwargs: Mapping[str, Any] | None = None) -> Callable[[], Any]:

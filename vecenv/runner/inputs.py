@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import numbers
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from vecenv.workers.protocol import ActionPart
 from vecenv.workers.results import ACTION_ITEMSIZE
 
 EnvIds = Sequence[int] | np.ndarray | None
+
+_MOST_ENVS = 2**20
 
 # dtype -> its name, for those that fit the block
 SHAREABLE = {np.dtype(c): np.dtype(c).str for c in "?bhilqBHILQefd" if np.dtype(c).itemsize <= ACTION_ITEMSIZE}
@@ -125,12 +128,23 @@ def split_reset_mask(options: Any, num_envs: int) -> tuple[np.ndarray | None, An
     return mask, {key: value for key, value in options.items() if key != "reset_mask"}
 
 
+def check_num_envs(num_envs: Any) -> int:
+    count = arguments.integer("num_envs", num_envs)
+    if count > _MOST_ENVS:
+        raise ValueError(
+            f"num_envs must be at most {_MOST_ENVS}, got {count}. Each env is an object of its own, and building so "
+            "many would take minutes and gigabytes. Use fewer envs, and more steps of each"
+        )
+    return count
+
+
 def check_factories(env_fns: Any) -> list[Callable[[], Any]]:
     if not isinstance(env_fns, Iterable) or isinstance(env_fns, str):
         raise TypeError(f"env_fns must be a list of functions that each make an env, got {env_fns!r}; see vecenv.make")
-    factories = list(env_fns)
+    factories = list(itertools.islice(env_fns, _MOST_ENVS + 1))  # an iterator may be endless
     if not factories:
         raise ValueError("env_fns is empty. Give at least one function that makes an env")
+    check_num_envs(len(env_fns) if isinstance(env_fns, Sized) else len(factories))
     for i, factory in enumerate(factories):
         if not callable(factory):
             raise TypeError(f"env_fns[{i}] must be a function such as `lambda: gym.make(...)`, got {factory!r}")
