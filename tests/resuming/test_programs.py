@@ -16,8 +16,8 @@ import vecenv
 from tests.resuming.test_collectors import rows
 from tests.support import ROOT, Process, assert_same, eventually, slow
 from vecenv import cli
-from vecenv.check import trial
-from vecenv.targets import Target
+from vecenv.cli.check import trial
+from vecenv.cli.targets import Target
 
 posix = pytest.mark.skipif(os.name != "posix", reason="it signals a job's processes")
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from vecenv import __version__
 from vecenv.bench.hosts import Failed
-from vecenv.targets import UsageError
+from vecenv.cli.targets import UsageError
 
 # Each is a module with `configure(parser)` and `run(args) -> exit status`.
 _COMMANDS = {

@@ -10,10 +10,10 @@ import json
 import textwrap
 from typing import Any
 
-from vecenv.check import trial
 from vecenv.cli import common
+from vecenv.cli.check import trial
 from vecenv.cli.common import MOST_SECONDS, MOST_STEPS, between
-from vecenv.targets import Target
+from vecenv.cli.targets import Target
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

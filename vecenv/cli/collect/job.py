@@ -19,15 +19,15 @@ import psutil
 from vecenv import arguments
 from vecenv.buffers import ReplayBuffer
 from vecenv.buffers.checkpoint.containers import is_hdf5
+from vecenv.cli.collect.progress import Progress
+from vecenv.cli.targets import Target, UsageError, resolve
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.collection.stats import CollectStats
 from vecenv.layout import Layout
 from vecenv.machine import available_memory, process_tree_memory
-from vecenv.progress import Progress
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import BACKENDS
-from vecenv.targets import Target, UsageError, resolve
 
 # With --episodes the number of steps is not known beforehand. Memory is taken only as the buffer fills.
 _MOST_STEPS = 10_000_000

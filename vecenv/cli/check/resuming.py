@@ -8,11 +8,11 @@ import warnings
 from typing import Any
 
 from vecenv import states
-from vecenv.check.audit import Finding
+from vecenv.cli.check.audit import Finding
+from vecenv.cli.targets import Target
 from vecenv.layout import Layout
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import ShmemVectorEnv
-from vecenv.targets import Target
 
 _SECONDS = 1.0  # of stepping, before the stop
 _ADVICE = (

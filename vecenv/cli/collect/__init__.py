@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import dataset
 from vecenv.cli import common
+from vecenv.cli.collect import job
 from vecenv.cli.common import MOST_STEPS, between
+from vecenv.cli.targets import Target
 from vecenv.runner.backends import BACKENDS
-from vecenv.targets import Target
 
 _DEFAULT_ENVS = 8
 _JOB_FLAGS = (
@@ -52,7 +52,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     given = {name: getattr(args, name) for name in _JOB_FLAGS}
     with common.only_results_on_stdout(args.json):
-        result = dataset.collect(dataset.Job(Target(args.env, args.kwargs), args.num_envs or _DEFAULT_ENVS, **given))
+        result = job.collect(job.Job(Target(args.env, args.kwargs), args.num_envs or _DEFAULT_ENVS, **given))
     print(json.dumps(result) if args.json else _render(result))
     return 128 + getattr(signal, result["interrupted"]) if result["interrupted"] else 0
 

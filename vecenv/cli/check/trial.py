@@ -9,16 +9,17 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vecenv.check import audit, resuming
-from vecenv.check.audit import Audit, Finding, Notes
+from vecenv.cli.check import audit, resuming
+from vecenv.cli.check.audit import Audit, Finding, Notes
+from vecenv.cli.targets import Target, UsageError
 from vecenv.errors import EnvTimeout, WorkerDied
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import ShmemVectorEnv
-from vecenv.targets import Target, UsageError
 
 _SEED = 0
 _REPLAY = 200  # steps that are repeated to compare them with the first run
@@ -209,7 +210,7 @@ class _Trial:
 
 
 def _without_our_frames(trace: str) -> str:
-    package = re.escape(os.path.dirname(os.path.dirname(__file__)) + os.sep)
+    package = re.escape(str(Path(__file__).parents[2]) + os.sep)
     return re.sub(rf'\n  File "({package}|<string>).*(\n    .*)*|\s+Extension modules: .*', "", trace)
 
 

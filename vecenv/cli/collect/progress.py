@@ -16,9 +16,9 @@ from typing import Any
 from tqdm import tqdm
 
 from vecenv.buffers import ReplayBuffer
+from vecenv.cli.targets import UsageError
 from vecenv.collection import resuming
 from vecenv.collection.stats import CollectStats, Totals
-from vecenv.targets import UsageError
 
 # Steps of each env between two looks at the clock and the signals. Fixed, since the order of actors' rows follows it.
 _ROUNDS = 32
