@@ -56,7 +56,6 @@ NUMBERS = st.one_of(
 )  # fmt: skip
 
 
-@pytest.mark.filterwarnings("ignore:an env reports both")
 @settings(max_examples=300)
 @given(st.lists(st.dictionaries(st.sampled_from(KEYS), NUMBERS, min_size=1), min_size=1, max_size=3))
 @pytest.mark.slow
@@ -133,7 +132,17 @@ def test_unpicklable_info_key_is_an_error_of_the_step(build):
 
 
 def test_a_key_that_looks_like_a_mask_keeps_its_value(build):
-    envs = build("dummy", [Scripted])
-    envs.set_attr("info", {"_x": 5, "x": 1})
-    with pytest.warns(UserWarning, match="no mask"):
-        assert envs.step([0])[4]["_x"].tolist() == [5]
+    reported = [{"goal": 7, "_goal": False}, {"_goal": True}, {"goal": 8, "in": {"a": 1, "_a": False, "__a": True}}]
+    envs = build("dummy", [Scripted] * 3)
+    envs.set_attr("info", reported)
+    info = envs.step([0] * 3)[4]
+    assert info["_goal"].tolist() == [False, True, False] and info["_goal (mask)"].tolist() == [True, False, True]
+    assert [infos.row(info, i) for i in range(3)] == reported
+
+
+def test_recv_keeps_an_envs_own_env_id(build):
+    envs = build("dummy", [Scripted] * 2)
+    envs.set_attr("info", {"env_id": "kitchen"})
+    envs.send([0], [1])
+    info = envs.recv()[4]
+    assert info["env_id"].tolist() == [1] and info["own_env_id"].tolist() == ["kitchen"]

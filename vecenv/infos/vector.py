@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -57,9 +56,8 @@ def from_rows(infos: Iterable[tuple[int, Mapping[Any, Any]]], rows: int) -> dict
 def row(info: Mapping[Any, Any], index: int) -> dict[Any, Any]:
     """What one env reported in a vector info. A column without a mask counts as reported by all."""
     own: dict[Any, Any] = {}
-    for key, column in info.items():
-        mask = info.get(f"_{key}")
-        if _is_mask(key, info) or (_is_mask(f"_{key}", info) and not mask[index]):  # type: ignore[index]
+    for key, column, mask in columns(info):
+        if mask is not None and not mask[index]:
             continue
         if isinstance(column, dict):
             own[key] = row(column, index)
@@ -82,11 +80,20 @@ def take(info: Mapping[Any, Any], rows: np.ndarray) -> dict[Any, Any]:
     return taken
 
 
-def _is_mask(key: Any, info: Mapping[Any, Any]) -> bool:
-    column = info.get(key)
-    if not (isinstance(key, str) and key[:1] == "_" and isinstance(column, np.ndarray) and column.dtype == bool):
-        return False
-    return key[1:] in info or any(f"_{other}" == key for other in info)
+def mask_name(key: Any, reported: Container[Any]) -> str:
+    """Gymnasium's `_key`, unless that is among the keys that the envs reported themselves."""
+    return f"_{key} (mask)" if f"_{key}" in reported else f"_{key}"
+
+
+def columns(info: Mapping[Any, Any]) -> list[tuple[Any, Any, Any]]:
+    """Each key of a vector info that is no mask, with its column and its mask or None."""
+    masks = {}
+    for key in info:
+        name = f"_{key} (mask)" if f"_{key} (mask)" in info else f"_{key}"
+        if getattr(info.get(name), "dtype", None) == np.bool_:
+            masks[key] = name
+    names = set(masks.values())
+    return [(key, info[key], info[masks[key]] if key in masks else None) for key in info if key not in names]
 
 
 def _has_rows(column: Any) -> bool:
@@ -149,10 +156,8 @@ def _spread(values: np.ndarray, where: np.ndarray | None, rows: int) -> np.ndarr
 
 def _put(merged: dict[Any, Any], keys: Mapping[Any, Any], key: Any, column: Any, where: Any, rows: int) -> None:
     merged[key] = column
-    name = f"_{key}"
-    if name in keys:
-        warnings.warn(f"an env reports both info[{key!r}] and info[{name!r}], so {key!r} gets no mask", stacklevel=2)
-    elif where is None:
+    name = mask_name(key, keys)
+    if where is None:
         merged[name] = np.frombuffer(bytearray(b"\1" * rows), bool)
     else:
         merged[name] = mask = np.zeros(rows, bool)

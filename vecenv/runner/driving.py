@@ -6,6 +6,8 @@ import contextvars
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.jobs import Job
 from vecenv.runner.stepper import AS_AUTORESET, Step, Stepper
@@ -24,8 +26,23 @@ class Sender:
     def __init__(self, dispatcher: Dispatcher, stepper: Stepper) -> None:
         self._dispatcher, self._stepper = dispatcher, stepper
 
+    @property
+    def moves(self) -> int:
+        """How many calls have begun to reset, step or load envs: one for each, whoever made it."""
+        return self._stepper.moves
+
+    def unscaled_rewards(self, ids: np.ndarray) -> np.ndarray | None:
+        """These envs' last rewards, from beneath their NormalizeReward. None if no env has one."""
+        rewards = self._stepper.unscaled_rewards()
+        return None if rewards is None else rewards[ids]
+
+    def receive(self, count: int | None) -> tuple[list[int], Step]:
+        """As the runner's `recv`, with the ids beside the info."""
+        with self._dispatcher.turns.take():
+            return self._dispatcher.receive(count, None, self._stepper.step_result)
+
     def send(self, actions: Any, ids: list[int]) -> None:
-        """For the runner's `recv`."""
+        """For `receive`."""
         with self._dispatcher.turns.take():
             self._dispatcher.require_idle("step", ids)
             self._dispatcher.send(self._stepper.timed_requests(actions, ids, together=False))

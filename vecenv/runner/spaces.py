@@ -24,11 +24,12 @@ class Agreement:
     single_reward_space: Box
     metadata: dict[str, Any]
     render_mode: str | None
+    normalised: list[int]  # the envs whose rewards are
 
 
 def agree(runner: str, reports: Sequence[tuple[Any, ...]], observation_mode: Any) -> Agreement:
-    """Check each env's (observation space, action space, metadata, render mode, reward space) against the first."""
-    single, action_space, metadata, render_mode, reward_space = reports[0]
+    """Check each env's (observation space, action space, metadata, render mode, reward space, is normalised)."""
+    single, action_space, metadata, render_mode, reward_space, _ = reports[0]
     batched = None
     if isinstance(observation_mode, tuple):
         batched, single = observation_mode
@@ -58,7 +59,8 @@ def agree(runner: str, reports: Sequence[tuple[Any, ...]], observation_mode: Any
         raise SpaceMismatch(f"env {i}, in construct: {problem}", [i], "construct")
     if observation_mode == "different":
         batched = batch_differing_spaces([report[0] for report in reports])
-    return Agreement(single, batched, action_space, copy.deepcopy(reward_space), metadata, render_mode)
+    normalised = [i for i, report in enumerate(reports) if report[5]]
+    return Agreement(single, batched, action_space, copy.deepcopy(reward_space), metadata, render_mode, normalised)
 
 
 def stores(buffers: Space[Any], envs: Space[Any]) -> bool:

@@ -49,6 +49,8 @@ class Stepper:
         # where its actions go, and its request.
         self._usual: dict[tuple[int, Any], tuple[np.ndarray, Request]] = {}
         one_array = shared and not actions.nested and actions.fixed
+        self.normalised: list[int] = []  # the envs whose rewards are
+        self.moves = 0  # resets, steps and loads that have begun
         self._usual_shape = (len(self._all), *actions.leaves[0].shape) if one_array else None
 
     def release(self) -> None:
@@ -69,6 +71,7 @@ class Stepper:
             dispatcher.settle()
         else:
             dispatcher.require_idle("reset", ids)
+        self.moves += 1
         dispatcher.log.note_seeds(seeds)
         args = ResetArgs(seeds, packed, doubt, AS_AUTORESET.get() and not doubt and not options)
         slot = self._block.free_slot() if ids is None else SPARE
@@ -98,6 +101,7 @@ class Stepper:
 
     def timed_requests(self, actions: Any, ids: list[int], together: bool) -> Posts:
         """A request for each worker if `together`. Else one for each env, so that each is reported as it finishes."""
+        self.moves += 1
         self._backend.before_step(len(ids))
         worker_of = self._dispatcher.worker_of
         shares = self._dispatcher.divide(ids) if together else [(worker_of[i], [i], [row]) for row, i in enumerate(ids)]
@@ -111,6 +115,9 @@ class Stepper:
         rows = np.array(ids, np.intp)
         return block.observations(slot, rows), block.reward[rows], block.terminated[rows], block.truncated[rows], info
 
+    def unscaled_rewards(self) -> np.ndarray | None:
+        return self._block.unscaled_rewards(self.normalised)  # type: ignore[no-any-return]
+
     def _require_steppable(self, ids: list[int] | None) -> None:
         self._dispatcher.require_idle("step", ids)
         if self._manual_resets:
@@ -122,6 +129,7 @@ class Stepper:
     def _prepare(self, actions: Any, ids: list[int] | None) -> Request | None:
         """Get ready for a step. The usual one needs no checks: its actions are written, and its request returned."""
         self._require_steppable(ids)
+        self.moves += 1
         self._backend.before_step(len(self._all if ids is None else ids))
         if ids is None and type(actions) is np.ndarray and actions.shape == self._usual_shape:
             key = (self._block.free_slot(), actions.dtype)

@@ -70,6 +70,7 @@ class VectorEnv(gym.vector.VectorEnv):
         self._calls = calls.Calls(self._dispatcher)
         self._states = EnvStates(self._dispatcher, self._calls, self)
         self._stepper = Stepper(self._dispatcher, *layouts, self.single_reward_space.shape)
+        self._stepper.normalised = agreed.normalised
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         if agreed.observation_space is not None:
             self.observation_space = agreed.observation_space
@@ -142,13 +143,14 @@ class VectorEnv(gym.vector.VectorEnv):
         """The results of the `wait_num` envs that finished first (default: all in flight), named in `info["env_id"]`.
 
         After `timeout` seconds it returns what is ready, which may be no rows. The rest wait for the next `recv`.
+        An `env_id` that the envs report themselves is in `info["own_env_id"]`.
         """
         count = None if wait_num is None else arguments.integer("wait_num", wait_num, 1, self.num_envs)
         deadline = None if timeout is None else time.monotonic() + arguments.number("timeout", timeout)
         with self._dispatcher.turns.take():
             ids, result = self._dispatcher.receive(count, deadline, self._stepper.step_result)
         if "env_id" in result[4]:
-            warnings.warn("recv() replaces the info['env_id'] that the envs report; rename that key", stacklevel=2)
+            result[4].update(own_env_id=result[4]["env_id"], _own_env_id=result[4]["_env_id"])
         result[4].update(env_id=np.array(ids, np.int64), _env_id=np.ones(len(ids), bool))
         return result
 
@@ -277,6 +279,7 @@ def loader_of(runner: VectorEnv, state: Any, allow_pickle: bool) -> Callable[[],
 
     def load() -> tuple[Any, Restored]:
         with runner._dispatcher.turns.take():
+            runner._stepper.moves += 1
             restored = runner._states.restore(content)
             return runner._stepper.reset_result(runner._states.fetch())[0], restored
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import random
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -62,6 +64,7 @@ class EnvGroup:
         self.ids, self._factories, self._rules, self._status = ids, factories, rules, status
         self._pack: Packer = pack_for_parent if remote and rules.host is None else pack_copy
         self._pack_result: Packer = pack_for_parent if remote else pack_data
+        self._remote = remote
         self._rows, self._tabulator = range(len(ids)), Tabulator(ids)
         self._step_marks = [Phase.STEP.mark(i) for i in ids]
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
@@ -73,7 +76,13 @@ class EnvGroup:
         self._reset_options: list[Packed | None] = [None] * len(ids)
         self._specs: dict[int, RebuildSpec] = {}
         self._never_reset: set[int] = set()  # of the rebuilt envs
+        self._taps: dict[int, rewards.Tap] = {}  # of the envs whose rewards are normalised
         self._handlers: Any = {verb: getattr(type(self), verb.name.lower(), None) for verb in Verb}
+
+    @property
+    def normalised(self) -> list[int]:
+        """The rows of the envs whose rewards are normalised. Only those have their `unscaled` rewards written."""
+        return sorted(self._taps)
 
     def attach(self, block: ResultBlock, rows: slice) -> None:
         """Write results to, and read actions from, these rows of the block."""
@@ -81,7 +90,7 @@ class EnvGroup:
         self._observations, self._action_layout = block.plan.observations, block.plan.actions
         self._columns = [[column[rows] for column in columns] for columns in block.columns]
         self._writers = [self._observations.writer(columns) for columns in self._columns]
-        self._rewards = block.reward[rows]
+        self._rewards, self._unscaled = block.reward[rows], block.unscaled[rows]
         self._usual_rewards = rewards.rows(self._rewards)
         self._terminated: Any = block.terminated[rows].data  # memoryviews are quicker than arrays for one item
         self._truncated: Any = block.truncated[rows].data
@@ -110,11 +119,11 @@ class EnvGroup:
             spaces = (env.observation_space, env.action_space)
             for space in spaces:
                 Layout(space)  # refuses what is nested too deeply to pickle
-            if (shaped := (*spaces, reward_space.shape)) in first:
+            if (shaped := (*spaces, reward_space.shape, k in self._taps)) in first:
                 return None
             if not k:
                 first.append(shaped)
-            return (*spaces, dict(env.metadata), env.render_mode, reward_space)
+            return (*spaces, dict(env.metadata), env.render_mode, reward_space, k in self._taps)
 
         return self._each(rows, describe, "its spaces or metadata")
 
@@ -152,6 +161,8 @@ class EnvGroup:
                 if self.ids[k] not in seeds:
                     self._repeat(k, slot)
                     continue
+                if self._remote and (seed := seeds[self.ids[k]]) is not None:
+                    seed_global_streams(seed)
                 own = self._reset_options[k] if args.standing else None
                 info = self._reset(k, slot, Phase.RESET, seeds[self.ids[k]], own or options)
                 self._set_outcome(k, False, False)
@@ -169,6 +180,8 @@ class EnvGroup:
         sifted = self._sifted
         notes: list[tuple[int, Any]] = []
         failures: list[Failure] = []
+        for tap in self._taps.values():
+            tap.total = 0.0
         plain = parts is self._plain[0] and rows is self._rows
         for k, action in zip(rows, self._plain[1].copy() if plain else self._actions(rows, parts)):  # noqa: B905
             try:
@@ -192,6 +205,8 @@ class EnvGroup:
                 failures.append(self._failure(k, error))
                 if not self._rules.keep_going:
                     break
+        if self._taps:
+            self._write_unscaled(rows)
         if not failures and self._observations.fixed:
             if not notes:
                 return None
@@ -229,6 +244,8 @@ class EnvGroup:
         if k in self._specs:
             for name, (assign, value) in self._specs[k].attributes.items():
                 assign(env, opened(value), name)
+        if tap := rewards.Tap.of(env):
+            self._taps[k] = tap
         self.envs[k] = env
         return env
 
@@ -259,7 +276,10 @@ class EnvGroup:
             seed = spec.seed
         # As in Gymnasium, an autoreset with nothing to pass calls a bare reset().
         bare = phase == Phase.AUTORESET and seed is None and options is None
+        paid = self._taps[k].total if k in self._taps else None
         result = env.reset() if bare else env.reset(seed=seed, options=opened(options))
+        if paid is not None:
+            self._taps[k].total = paid  # steps that a wrapper takes within a reset are no episode's
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"reset() must return (observation, info), got a {type(result).__name__}")
         self._writers[slot](k, result[0])
@@ -306,6 +326,10 @@ class EnvGroup:
         final = {"final_obs": snapshot(self._last_obs[k]), "final_info": snapshot(info)}
         self._state[k] = _FLAGGED
         return final | self._reset(k, slot, Phase.AUTORESET, None, self._reset_options[k])
+
+    def _write_unscaled(self, rows: Sequence[int]) -> None:
+        for k in self._taps.keys() & rows:
+            self._unscaled[k] = self._taps[k].read(self._rewards.shape[1:])
 
     def _set_outcome(self, k: int, terminated: bool, truncated: bool) -> None:
         self._rewards[k], self._terminated[k], self._truncated[k] = 0.0, terminated, truncated
@@ -387,6 +411,15 @@ class EnvGroup:
             what = "reward" if isinstance(error, rewards.RewardMisfit) else "observation"
             return Failure(error.named(what, ids, phase), ids, phase, ours=True)
         return Failure(error, ids, phase, doing)
+
+
+def seed_global_streams(seed: int) -> None:
+    """For envs that draw from Python's, NumPy's or torch's own generator. Only in a process that is a worker."""
+    own = int(np.random.SeedSequence(seed, spawn_key=(1,)).generate_state(1)[0])  # an env may use `seed` as it is
+    random.seed(own)
+    np.random.seed(own)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(own)
 
 
 def opened(packed: Packed | None) -> Any:

@@ -42,7 +42,7 @@ class BlockPlan:
     ) -> None:
         self.observations, self.actions, self.num_envs, self.count = observations, actions, num_envs, count
         self.reward_shape = reward_shape
-        widths = [8 * math.prod(reward_shape), 1, 1]
+        widths = [8 * math.prod(reward_shape), 1, 1, 8 * math.prod(reward_shape)]
         widths += [math.prod(leaf.shape) * ACTION_ITEMSIZE * leaf.fixed for leaf in actions.leaves]
         self.head_offsets, self.head_size = self._pack(widths)
         self.leaf_offsets, self.slot_size = self._pack([leaf.nbytes * leaf.fixed for leaf in observations.leaves])
@@ -93,6 +93,7 @@ class ResultBlock:
         self.reward = np.ndarray((n, *plan.reward_shape), np.float64, self.memory, plan.head_offsets[0])
         self.terminated = np.ndarray(n, bool, self.memory, plan.head_offsets[1])
         self.truncated = np.ndarray(n, bool, self.memory, plan.head_offsets[2])
+        self.unscaled = np.ndarray(self.reward.shape, np.float64, self.memory, plan.head_offsets[3])  # see `Tap`
         self.columns = [self._columns(self._root(slot)) for slot in range(plan.count)]
         self._actions: dict[tuple[int, str], np.ndarray] = {}
         self._leases: dict[int, Any] = dict.fromkeys(range(1, plan.count), _no_lease)
@@ -119,10 +120,18 @@ class ResultBlock:
         if view is None:
             shape = self.plan.actions.leaves[index].shape
             strides = (math.prod(shape) * ACTION_ITEMSIZE, *np.empty(shape, dtype).strides)
-            offset = self.plan.head_offsets[3 + index]
+            offset = self.plan.head_offsets[4 + index]
             view = np.ndarray((self.plan.num_envs, *shape), dtype, self.memory, offset, strides)
             self._actions[index, dtype] = view
         return view
+
+    def unscaled_rewards(self, normalised: list[int]) -> np.ndarray | None:
+        """Every env's last reward as it was before any normalising, given the rows of the envs that have some."""
+        if not normalised:
+            return None
+        rewards = self.reward.copy()
+        rewards[normalised] = self.unscaled[normalised]
+        return rewards
 
     def free_slot(self) -> int:
         """A slot for a whole batch: one that can be lent if there is any, else the spare."""
@@ -151,7 +160,8 @@ class ResultBlock:
 
     def _fixed(self, slot: int) -> list[np.ndarray]:
         leaves = zip(self.plan.observations.leaves, self.columns[slot], strict=True)
-        return [self.reward, self.terminated, self.truncated, *[column for leaf, column in leaves if leaf.fixed]]
+        head = self.reward, self.terminated, self.truncated, self.unscaled
+        return [*head, *[column for leaf, column in leaves if leaf.fixed]]
 
     def export(self, rows: Sequence[int] | None) -> list[np.ndarray]:
         """The results in these rows of the spare slot as flat bytes, for a worker that shares no memory."""

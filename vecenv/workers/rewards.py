@@ -7,6 +7,7 @@ import functools
 import math
 import random
 import reprlib
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
@@ -112,6 +113,42 @@ def conformed(reward: Any, shape: tuple[int, ...]) -> np.ndarray:
         space = f"gymnasium.spaces.Box(-np.inf, np.inf, {array.shape})"
         found = f"shape {array.shape}. If that is meant, give the outermost env or wrapper `reward_space = {space}`"
     raise RewardMisfit((), f"shape {shape}" if shape else "one number", found)
+
+
+class Tap:
+    """Adds up the rewards that enter a NormalizeReward, of an env or a vector env, so that returns can be true ones.
+
+    It stands in for the `step` of the layer beneath, since one more wrapper would show in the env's spec.
+    """
+
+    def __init__(self, step: Callable[[Any], Any]) -> None:
+        self._step = step
+        self.total: Any = 0.0  # since its reader last cleared it. A wrapper above may repeat an action
+
+    @classmethod
+    def of(cls, env: Any) -> Tap | None:
+        """The tap beneath the innermost layer that normalises rewards, or None if none does."""
+        beneath = None
+        while isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+            if "return_rms" in vars(env):
+                beneath = env.env
+            env = env.env
+        if beneath is None:
+            return None
+        if not isinstance(beneath.step, cls):
+            beneath.step = cls(beneath.step)  # type: ignore[method-assign]
+        return beneath.step  # type: ignore[return-value]
+
+    def __call__(self, action: Any) -> Any:
+        result = self._step(action)
+        self.total = self.total + np.asarray(to_numpy(result[1]), np.float64)
+        return result
+
+    def read(self, shape: tuple[int, ...]) -> Any:
+        """The total in this shape. It is not known, and so NaN, where a wrapper above changes the rewards' shape."""
+        if isinstance(self.total, float) and not self.total:
+            return np.zeros(shape)
+        return np.reshape(self.total, shape) if np.size(self.total) == math.prod(shape) else np.full(shape, np.nan)
 
 
 def rows(rewards: np.ndarray) -> Any:
