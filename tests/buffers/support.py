@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import os
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 from gymnasium import spaces
@@ -48,6 +50,12 @@ def traced_memory():
         peak.append(tracemalloc.get_traced_memory()[1])
     finally:
         tracemalloc.stop()
+
+
+def open_files_in(folder):
+    """This process's, those without a name included. Only Linux says."""
+    targets = map(os.path.realpath, Path("/proc/self/fd").glob("*"))
+    return [target for target in targets if target.startswith(f"{folder}/")]
 
 
 def assert_same(found, expected, where="batch"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tests.buffers.support import CHOICE, POINT, assert_same, filled, points, step, steps
+from tests.buffers.support import CHOICE, POINT, assert_same, filled, open_files_in, points, step, steps
 from tests.interrupts import each_interrupt
 from vecenv import Batch, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
 from vecenv.buffers.base import core_of
@@ -172,7 +172,7 @@ def test_a_second_close_finishes_the_first(tmp_path):
         with ctrl_c:
             buffer.close()
         buffer.close()
-        assert not os.listdir(tmp_path)
+        assert not os.listdir(tmp_path) and not open_files_in(tmp_path)
 
 
 @THINNED

@@ -18,9 +18,16 @@ has_rows = precondition(lambda self: self.model.stored)
 
 
 class Machine(BufferMachine):
-    def drawn(self, draw, candidates, length):
+    def drawn(self, draw, candidates, length, rows_needed, **asked):
         """Two draws from among `candidates`; None if, as it should, that is refused."""
-        if sum(map(self.model.draws_left, candidates)) < 2:
+        if rows_needed > self.buffer.capacity:
+            with pytest.raises(ValueError, match="can ever hold"):
+                draw()
+            assert not candidates
+            return None
+        possible = sum(map(self.model.draws_left, candidates)) >= 2
+        assert self.buffer.can_sample(2, length=length, **asked) == possible
+        if not possible:
             with pytest.raises(NotEnoughData):
                 draw()
             return None
@@ -42,7 +49,10 @@ class Machine(BufferMachine):
 
         candidates = [row for row in self.model.stored[within or slice(None)] if padding != "none" or all(padded(row))]
         options = {"burn_in": burn_in, "cross_episodes": cross, "padding": padding, "sample_range": within}
-        batch = self.drawn(lambda: self.buffer.sample_sequences(2, length, **options), candidates, length)
+        needed = burn_in + length if padding == "none" else 1
+        batch = self.drawn(
+            lambda: self.buffer.sample_sequences(2, length, **options), candidates, length, needed, **options
+        )
         for i, anchor in enumerate(() if batch is None else batch.id):
             rows = padded(self.model.rows[anchor])
             assert batch.step_id[i].tolist() == [row.id if row else -1 for row in rows]
@@ -69,7 +79,13 @@ class Machine(BufferMachine):
         candidates = [
             row for row in self.model.stored[within or slice(None)] if self.model.timesteps(row)[length - 1 :]
         ]
-        steps = self.drawn(lambda: self.buffer.sample_timesteps(2, length, sample_range=within), candidates, length)
+        steps = self.drawn(
+            lambda: self.buffer.sample_timesteps(2, length, sample_range=within),
+            candidates,
+            length,
+            length / 2,
+            sample_range=within,
+        )
         for i, anchor in enumerate(() if steps is None else steps.id):
             assert steps.first.shape == (2, length) and steps.reward.dtype == np.float32
             for t, (row, last, reward) in enumerate(self.model.timesteps(self.model.rows[anchor])[:length]):

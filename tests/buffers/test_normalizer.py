@@ -50,7 +50,11 @@ def test_the_state_is_plain_arrays_that_share_nothing():
     source, target, obs = Normalizer(POINT), Normalizer(POINT), np.float32([[1, 2], [3, 8]])
     source.update(obs)
     state = source.state_dict()
-    assert_same(state, {"count": np.array(2.0), "mean": {"": np.array([2.0, 5])}, "var": {"": np.array([1.0, 9])}})
+    figures, (name,) = (
+        {"count": np.array(2.0), "mean": {"": np.array([2.0, 5])}, "var": {"": np.array([1.0, 9])}},
+        state["shares"],
+    )
+    assert_same(state, figures | {"shares": {name: figures}})
     target.load_state_dict(state)
     state["mean"][""][:] = 99
     for each in (source, target, pickle.loads(pickle.dumps(source))):

@@ -10,8 +10,9 @@ from gymnasium import spaces
 from vecenv.arguments import integer, number
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.core import Core
-from vecenv.buffers.feeders import gate_of
+from vecenv.buffers.feeders import Feeders
 from vecenv.buffers.flat import flatten_for
+from vecenv.buffers.provenance import Seeds
 from vecenv.buffers.ring import reading
 from vecenv.buffers.values import id_array
 from vecenv.buffers.writer import Writer
@@ -21,36 +22,44 @@ CoreT = TypeVar("CoreT", bound=Core)
 
 class Buffer(Generic[CoreT]):
     def __init__(self, core: CoreT) -> None:
-        self._core = core
+        self.core = core  # this, `feeders` and `seeds` are for vecenv's own modules
+
+    @property
+    def feeders(self) -> Feeders:
+        return self.core.feeders
+
+    @property
+    def seeds(self) -> Seeds:
+        return self.core.seeds
 
     @property
     def observation_space(self) -> spaces.Space[Any]:
         """The space of one row's `obs` and `next_obs`."""
-        return self._core.config.observation_space
+        return self.core.config.observation_space
 
     @property
     def action_space(self) -> spaces.Space[Any]:
         """The space of one row's `action`."""
-        return self._core.config.action_space
+        return self.core.config.action_space
 
     @property
     def reward_space(self) -> spaces.Box:
         """Only its shape counts: rewards are stored as float32, whatever its dtype and bounds."""
-        return cast(spaces.Box, self._core.config.reward_space)
+        return cast(spaces.Box, self.core.config.reward_space)
 
     @property
     def info_keys(self) -> str | tuple[Any, ...]:
         """The top-level info keys that are kept, or "all" for every one."""
-        return self._core.config.info_keys
+        return self.core.config.info_keys
 
     @property
     def nbytes(self) -> int:
         """Bytes of memory set aside for rows, frames and indices. Python objects count as one pointer each."""
-        with self._core.lock:
-            return self._core.nbytes
+        with self.core.lock:
+            return self.core.nbytes
 
     def __len__(self) -> int:
-        return len(self._core)
+        return len(self.core)
 
     def add(
         self,
@@ -72,36 +81,37 @@ class Buffer(Generic[CoreT]):
         Where an episode ends, `next_obs` is its final observation. Where `obs` is not that env's last `next_obs`,
         byte for byte, a new segment starts.
         """
-        check = self._core.validator
+        check = self.core.validator
         envs = check.envs(env_ids, check.count("reward", reward) if env_ids is None else 0)
         if not envs[1]:
             return check.nothing("next_obs", next_obs)
         steps = check.steps(envs, action, reward, next_obs, terminated, truncated, next_info, extras)
-        return self._core.add(check.starting_at(steps, obs, info), priority)
+        return self.core.add(check.starting_at(steps, obs, info), priority)
 
     def extend(self, batch: Batch, priority: Any = None) -> np.ndarray:
         """Store many one-step transitions in time order, as `add` would one by one, and return their ids.
 
         `batch.env_id` says whose each is; without it they are all env 0's.
         """
-        steps = self._core.validator.batch(batch)
-        return np.empty(0, np.int64) if steps is None else self._core.add(steps, priority, repeats=True)
+        steps = self.core.validator.batch(batch)
+        return np.empty(0, np.int64) if steps is None else self.core.add(steps, priority, repeats=True)
 
     def writer(self) -> Writer:
         """A new set of streams into this buffer."""
-        return Writer(self._core)
+        return Writer(self.core)
 
     def ids(self) -> np.ndarray:
         """The ids of all stored rows, oldest first."""
-        with self._core.lock:
-            return np.arange(self._core.store.rows.oldest, self._core.store.rows.end, dtype=np.int64)
+        with self.core.lock:
+            return np.arange(self.core.store.rows.oldest, self.core.store.rows.end, dtype=np.int64)
 
     def get(self, ids: Any, *, n_step: int = 1, gamma: float = reading.GAMMA) -> Batch:
         """The transitions that start at these rows. This is not a draw: no limit applies, and nothing is counted."""
         ids, n_step, gamma = id_array(ids), integer("n_step", n_step), number("gamma", gamma, 0, 1)
-        with self._core.lock:
-            self._core.require_stored(ids)
-            return reading.transitions(self._core.store, ids, n_step, gamma)
+        self.core.require_readable(len(ids))
+        with self.core.lock:
+            self.core.require_stored(ids)
+            return reading.transitions(self.core.store, ids, n_step, gamma)
 
     def update_extras(self, ids: Any, extras: dict[Any, Any]) -> None:
         """Overwrite or add some keys of stored rows' extras, such as a latent state. `ids` may have any shape.
@@ -109,19 +119,19 @@ class Buffer(Generic[CoreT]):
         Ids that have left are skipped, and so is -1. Of a repeated id, the last value stays.
         """
         ids, flat = flatten_for("extras", extras, ids)
-        with self._core.lock:
-            self._core.update_extras(ids, flat)
+        with self.core.lock:
+            self.core.update_extras(ids, flat)
+
+
+def claim_seed(buffer: Any, seed: int, count: int) -> int:
+    """The first of `count` seeds from which a collector fills this buffer, or None: see `Seeds.claim`."""
+    seeds: Seeds | None = getattr(buffer, "seeds", None)
+    return seed if seeds is None else seeds.claim(seed, count)
 
 
 def note_seed(buffer: Any, seed: int) -> None:
-    """A collector is about to fill this buffer from this seed. Warns if a loaded one has been filled from it."""
-    if isinstance(buffer, Buffer):
-        buffer._core.seeds.note(seed)
+    claim_seed(buffer, seed, 1)
 
 
 def core_of(buffer: Buffer[CoreT]) -> CoreT:
-    """For vecenv's own modules, which need more of a buffer than users do."""
-    return buffer._core
-
-
-gate_of.register(Buffer, lambda buffer: core_of(buffer).gate)
+    return buffer.core

@@ -35,7 +35,7 @@ class Columns:
     __slots__ = ("_lineage",)
 
     def __new__(cls, *fields: Any, **named: Any) -> Any:
-        pytrees.register(Batch, Timesteps)  # as late as this, so that a program's own registration comes first
+        pytrees.register(Batch, Timesteps)
         return object.__new__(cls)
 
     @property

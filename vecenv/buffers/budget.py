@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import shutil
-from typing import Any
 
 from vecenv.buffers.config import Config
 from vecenv.buffers.ring.frames import pool_size
-from vecenv.buffers.ring.groups import groups_of
 from vecenv.buffers.ring.rows import record_dtype
+from vecenv.buffers.ring.runs import Kind, Window
 from vecenv.buffers.ring.storage import BLOB_OVERHEAD, SMALLEST_COMPRESSED
 from vecenv.buffers.values import warn
-from vecenv.layout import Leaf
 from vecenv.machine import MEMORY_VARIABLE, available_memory, describe_bytes
 
 _COMPRESSION = 20  # assumed: about what game screens give; camera images give far less
 _TREE_BYTES = 19  # a priority, a mass, and a row's share of the nodes above
+_READ_OVERHEAD = 160  # bytes for each step that is read: its record, ids, flags and the like
+_UNCHECKED_BYTES = 256 << 20
 
 
-def estimate(config: Config, *, stacks: Any = None, compress: bool = False, disk: bool = False) -> tuple[int, int]:
+def estimate(config: Config, *, compress: bool = False, disk: bool = False) -> tuple[int, int]:
     """Bytes in memory and on disk when full, with long episodes and no infos or extras. Keywords turn options on."""
-    groups = config.groups if stacks is None else groups_of(config.observations, *stacks)
-    row = record_dtype([group.stack for group in groups], config.reward_shape).itemsize
-    row += config.needs_tree * _TREE_BYTES
-    memory, on_disk = config.capacity * (row + sum(leaf.nbytes for leaf in config.actions.leaves)), 0
-    for group in groups:
+    row = record_dtype([group.stack for group in config.groups], config.reward_shape).itemsize
+    if config.needs_tree:
+        row += _TREE_BYTES
+    memory, on_disk = config.capacity * (row + config.actions.nbytes), 0
+    for group in config.groups:
         sizes = group.frame_bytes(config.observations)
         frames = pool_size(config.capacity, sum(sizes))
         memory += 8 * frames
@@ -34,7 +34,7 @@ def estimate(config: Config, *, stacks: Any = None, compress: bool = False, disk
             if (disk or config.directory is not None) and config.observations.leaves[place].fixed:
                 memory, on_disk = memory + 16 * frames, on_disk + held * frames
             else:
-                memory += (held + packed * (BLOB_OVERHEAD + 8)) * frames
+                memory += (held + BLOB_OVERHEAD + 8 if packed else held) * frames
     return memory, on_disk
 
 
@@ -46,7 +46,8 @@ def require_room(config: Config) -> None:
         ways = [*_ways_to_fit(config, available), f"a capacity below {config.capacity * available // memory}"]
         raise MemoryError(
             f"{size}, but {describe_bytes(available)} is available (if there is more, set the environment variable "
-            f"{MEMORY_VARIABLE} to its bytes). What would fit: {'; '.join(ways)}"
+            f"{MEMORY_VARIABLE} to its bytes). What would fit: {'; '.join(ways)}. "
+            "If an observation is a stack of frames, frame_stack= stores each frame once"
         )
     if memory > available / 5:
         warn(f"{size}, {memory / available:.0%} of the {describe_bytes(available)} available")
@@ -58,42 +59,33 @@ def require_room(config: Config) -> None:
 
 
 def _ways_to_fit(config: Config, available: int) -> list[str]:
-    stacks = _stacks(config)
-    ways: list[tuple[str, dict[str, Any]]] = [
-        *((f"{name} (if {reading})", {"stacks": options}) for name, reading, options in stacks),
-        (f"compress=True (if frames shrink {_COMPRESSION} times, as game screens do)", {"compress": True}),
-        ("directory=... (frames on disk)", {"disk": True}),
-        *((f"{name} with compress=True", {"stacks": options, "compress": True}) for name, _, options in stacks),
-    ]
-    sizes = [(name, estimate(config, **changes)[0]) for name, changes in ways]
-    return [f"{name}, about {describe_bytes(size)}" for name, size in sizes if size <= available]
+    sizes = {
+        f"compress=True (if frames shrink {_COMPRESSION} times, as game screens do)": estimate(config, compress=True),
+        "directory=... (frames on disk)": estimate(config, disk=True),
+    }
+    return [f"{way}, about {describe_bytes(size)}" for way, (size, _) in sizes.items() if size <= available]
 
 
-def _stacks(config: Config) -> list[tuple[str, str, Any]]:
-    """Each way to read the unstacked images as stacks: as it is written, what it assumes, and its two options.
-
-    A shape cannot say whether 9 channels are 3 colour frames or 9 grey ones, so both are named.
-    """
-    layout, found = config.observations, dict[str, tuple[str, str, Any]]()
-    images = [leaf for leaf in layout.leaves if len(leaf.shape) >= 3 and leaf.name not in config.frame_stack]
-    for colour in (True, False):
-        guesses = {leaf: guess for leaf in images if (guess := _guess(leaf, colour))}
-        depths = config.frame_stack | {leaf.name: depth for leaf, (depth, _, _) in guesses.items()}
-        axes = config.stack_axis | {
-            leaf.name: axis for leaf, (k, axis, _) in guesses.items() if axis or k != leaf.shape[0]
-        }
-        if guesses:
-            name = f"frame_stack={depths if layout.nested else depths['']}"
-            name += f", stack_axis={axes if layout.nested else axes['']}" if axes else ""
-            readings = dict.fromkeys(f"axis {axis} is {depth} {kind}" for depth, axis, kind in guesses.values())
-            found.setdefault(name, (name, " and ".join(readings), (depths, axes)))
-    return list(found.values())
+def unchecked_steps(config: Config) -> int:
+    """A read of up to this many steps is too small to be worth measuring the free memory for."""
+    return _UNCHECKED_BYTES // _read_bytes(config)
 
 
-def _guess(leaf: Leaf, colour: bool) -> tuple[int, int, str] | None:
-    """A depth, an axis, and the kind of frame."""
-    axis = 0 if leaf.shape[0] <= 16 or leaf.shape[0] < leaf.shape[-1] else -1
-    size = leaf.shape[axis]
-    if colour and size % 3 == 0 and 6 <= size <= 48 and (axis or len(leaf.shape) == 3):
-        return size // 3, axis, "RGB frames"
-    return (size, axis, "frames") if 2 <= size <= 16 and (axis, size) != (-1, 3) else None
+def require_readable(config: Config, steps: int, window: Window | None = None) -> None:
+    """Refuse a read that no amount of waiting would make possible."""
+    if window is not None:
+        most = 2 * config.capacity if window.kind is Kind.TIMESTEPS else config.capacity  # each row may end an episode
+        if window.burn_in + window.length > most:
+            raise ValueError(
+                f"length={window.length} and burn_in={window.burn_in} are more than a buffer of capacity="
+                f"{config.capacity} can ever hold in a row; ask for a shorter length"
+            )
+    if steps > unchecked_steps(config) and (size := steps * _read_bytes(config)) > (available := available_memory()):
+        raise MemoryError(
+            f"a read of {steps} steps needs about {describe_bytes(min(size, 2**100))}, but "
+            f"{describe_bytes(available)} is available; ask for a smaller batch_size, count, length or burn_in"
+        )
+
+
+def _read_bytes(config: Config) -> int:
+    return 2 * config.observations.nbytes + config.actions.nbytes + _READ_OVERHEAD

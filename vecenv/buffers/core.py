@@ -7,21 +7,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from vecenv.buffers import filters, forks
+from vecenv.buffers import budget, filters, forks, provenance
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.config import Config
 from vecenv.buffers.episodes import Episodes
 from vecenv.buffers.evictions import Evictions
+from vecenv.buffers.feeders import Feeders
 from vecenv.buffers.flat import Flat, sliced
 from vecenv.buffers.limits import Gate
 from vecenv.buffers.memory import assign_together
 from vecenv.buffers.priorities import checked_priorities
-from vecenv.buffers.provenance import Seeds
 from vecenv.buffers.ring import reading
 from vecenv.buffers.ring.runs import Kind, Runs, Window
 from vecenv.buffers.ring.steps import Steps, StepValidator
@@ -30,6 +31,8 @@ from vecenv.buffers.samplers import Sampler, TreeSampler
 from vecenv.buffers.stats import Draws
 from vecenv.errors import NotEnoughData, RateLimited
 from vecenv.interrupts import deferred, new_lock
+
+_BATCH_STEPS = 16  # an empty `Batch` takes about as much memory as this many small steps
 
 
 class Core:
@@ -47,7 +50,10 @@ class Core:
         self.gate = None if config.limiter is None else Gate(config.limiter, self.lock)
         self.evictions = None if config.on_evict is None else Evictions(config.on_evict, self.lock)
         self.closed = False
-        self.seeds = Seeds()
+        self.feeders = Feeders() if self.gate is None else Feeders(self.gate.interrupt)
+        self.seeds = provenance.Seeds()
+        self.copies = 0  # made for other processes
+        self._unchecked_steps = budget.unchecked_steps(config)
         forks.watch(self)
 
     def __len__(self) -> int:
@@ -105,7 +111,7 @@ class Core:
 
     def update_extras(self, ids: np.ndarray, flat: Flat) -> None:
         """The caller holds the lock."""
-        rows, table = self.store.rows, self.store.rows.sparse[2]
+        rows, table = self.store.rows, self.store.rows.sparse.extras
         kept = ((ids >= rows.oldest) | (ids < -1)).nonzero()[0]
         self.require_stored(ids[kept])
         table.require_shapes("extras", flat)
@@ -129,6 +135,18 @@ class Core:
 
     def require_stored(self, ids: np.ndarray) -> None:
         require_held(ids, range(self.store.rows.oldest, self.store.rows.end), "the buffer")
+
+    def require_readable(self, steps: int, window: Window | None = None) -> None:
+        if steps > self._unchecked_steps or window is not None:
+            budget.require_readable(self.config, steps, window)
+
+    def fingerprint(self) -> dict[str, int]:
+        with self.lock:
+            return provenance.fingerprint(self.store)
+
+    def matches(self, fingerprint: dict[str, int]) -> bool:
+        with self.lock:
+            return provenance.matches(self.store, fingerprint)
 
     def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         raise NotImplementedError
@@ -160,11 +178,24 @@ class Core:
             self.report()
 
 
+class Estimates(NamedTuple):
+    start: int  # the range of ids that were stored when these were computed
+    stop: int
+    gamma: float
+    advantage: np.ndarray
+    value_target: np.ndarray
+
+
+class RolloutCore(Core):
+    estimates: Estimates | None = None
+
+
 class ReplayCore(Core):
     """A core that is drawn from. Its callers hold the lock, except for `clear`, `close` and `whole_episodes`."""
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
+    def __init__(self, config: Config, *, grows: bool = False) -> None:
+        """One that `grows` can be filled and saved, but not drawn from."""
+        super().__init__(config, grows=grows)
         self.sampler = self.new_sampler(self.store, self.rng)
         self.draws = Draws()
         self.runs_by_env = False  # set in a shard, which gets only some of each env's episodes, and no links between
@@ -214,35 +245,52 @@ class ReplayCore(Core):
 
         With a `window`, only rows that have all of it around them are drawn.
         """
-        if self.gate is not None:
-            self.gate.wait_to_sample(lambda: steps, self)
-        self.require_open()
-        try:
-            ids, slots, weight = (
-                self.sampler.draw(count, within) if window is None else self._fit(count, within, window)
-            )
-        except NotEnoughData:
-            if within is None or window or not self.sampler.can_draw(count):  # an empty range is the caller's choice
-                self._starve()
-            raise
-        return ids, slots, self._note(steps, slots), weight
+        since = None
+        while True:
+            if self.gate is not None:
+                self.gate.wait_to_sample(lambda: steps, self, self.feeders.require_fed)
+            self.require_open()
+            try:
+                if window is None:
+                    ids, slots, weight = self.sampler.draw(count, within)
+                else:
+                    ids, slots, weight = self._draw_fitting(count, within, window)
+                return ids, slots, self._note(steps, slots), weight
+            except NotEnoughData as lack:
+                self.feeders.require_fed()
+                if not self._needs_rows(count, within, window):
+                    raise
+                since = self._wait_for_rows(lack, since)
 
     def draw_episodes(self, count: int) -> list[np.ndarray]:
-        if self.gate is not None:
-            self.gate.wait_to_sample(lambda: self._steps_in_next_episodes(count), self)
-        self.require_open()
-        episodes = self._choose_episodes(count)
+        self.require_readable(count * _BATCH_STEPS)
+        since = None
+        while True:
+            try:
+                if self.gate is not None:
+                    self.gate.wait_to_sample(lambda: self._steps_in_episodes(count), self, self.feeders.require_fed)
+                self.require_open()
+                episodes = self._choose_episodes(count)
+                break
+            except NotEnoughData as lack:
+                self.feeders.require_fed()
+                since = self._wait_for_rows(lack, since)
         slots = np.concatenate(episodes) % self.config.capacity
         self.sampler.use(slots)
         self._note(len(slots), slots)
         return episodes
 
-    def can_draw(self, count: int) -> bool:
-        if self.closed or (self.gate is not None and self.gate.sample_delay(count, len(self)) > 0):
+    def can_draw(self, count: int, steps: int, within: slice | None, window: Window | None) -> bool:
+        """Whether `draw` would return now."""
+        if self.closed:
             return False
-        if not (possible := self.sampler.can_draw(count)):
-            self._starve()
-        return possible
+        if self.gate is None or self.gate.sample_delay(steps, len(self)) <= 0:
+            if self._has(count, within, window):
+                return True
+            if self.gate is not None and self._needs_rows(count, within, window):
+                self.gate.starve()
+        self.feeders.require_fed()
+        return False
 
     def episode_ids(self) -> list[np.ndarray]:
         """Of every whole episode, oldest first."""
@@ -291,7 +339,7 @@ class ReplayCore(Core):
                 self.gate.close()
         self.report()
 
-    def _fit(
+    def _draw_fitting(
         self, count: int, within: slice | None, window: Window
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         ids = filters.choose(self.sampler, count, within, self.having(window))
@@ -314,25 +362,47 @@ class ReplayCore(Core):
 
     def _choose_episodes(self, count: int) -> list[np.ndarray]:
         self.sampler.catch_up()
-        try:
-            return self.episodes.choose(count, self.rng, self.sampler.staleness.fresh(0, self.store.rows.end))
-        except NotEnoughData:
-            self._starve()
-            raise
+        fresh = self.sampler.staleness.fresh(0, self.store.rows.end)
+        episodes = self.episodes.choose(count, self.rng, fresh)
+        self.require_readable(sum(map(len, episodes)))
+        return episodes
 
-    def _steps_in_next_episodes(self, count: int) -> int:
-        """What `draw_episodes` would draw now. The random state is put back, so it then draws just that."""
+    def _steps_in_episodes(self, count: int) -> int:
+        """Of those that `draw_episodes` would draw now."""
         if self.config.limiter is not None and len(self) < self.config.limiter.min_size:
             return 1
+        with self._rehearsing():
+            return sum(map(len, self._choose_episodes(count)))
+
+    def _has(self, count: int, within: slice | None, window: Window | None) -> bool:
+        if window is None:
+            return self.sampler.can_draw(count, within)
+        with self._rehearsing():
+            return filters.choose(self.sampler, count, within, self.having(window)) is not None
+
+    @contextlib.contextmanager
+    def _rehearsing(self) -> Iterator[None]:
+        """The random state is put back, so that the next draw is the one made here."""
         state = self.rng.bit_generator.state
         try:
-            return sum(map(len, self._choose_episodes(count)))
+            yield
         finally:
             self.rng.bit_generator.state = state
 
-    def _starve(self) -> None:
+    def _needs_rows(self, count: int, within: slice | None, window: Window | None) -> bool:
+        """Whether a draw failed for lack of rows, and not because the caller chose an empty range."""
+        return within is None or window is not None or not self.sampler.can_draw(count)
+
+    def _wait_for_rows(self, lack: NotEnoughData, since: float | None) -> float:
+        """Under a limiter, let an add pass, and wait for it if a feeder lives. Returns when this draw began to wait."""
         if self.gate is not None:
             self.gate.starve()
+        if self.gate is None or not self.feeders.alive():
+            self.feeders.require_fed()  # it may have failed just now
+            raise lack
+        since = time.monotonic() if since is None else since
+        self.gate.wait_for_rows(since, lack)
+        return since
 
     def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         self.tree.update(ids, priorities)

@@ -1,83 +1,93 @@
-"""Threads that fill a buffer in the background, as its rate limiter sees them.
+"""Threads that fill a buffer in the background, as the buffer sees them.
 
 A feeder has no caller to hand a `RateLimited` to, so it waits with no timeout, and is let through once it is told to
-stop. If it fails, a sample that waits for its rows raises that failure.
+stop. If it fails, a learner that would otherwise be told "not yet" gets that failure.
 """
 
 from __future__ import annotations
 
 import functools
+import os
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
-from vecenv import system
-from vecenv.interrupts import new_lock
+_thread = threading.local()
+
+
+class Feeders:
+    """Those of one buffer, which has this as its `feeders`. `wake` makes the calls that wait on it look again."""
+
+    def __init__(self, wake: Callable[[], None] = lambda: None) -> None:
+        self.wake = wake
+        self._members: set[weakref.ref[Feeder]] = set()  # each use is one built-in call, so it needs no lock
+
+    def add(self, feeder: Feeder) -> None:
+        self._members.add(weakref.ref(feeder, self._members.discard))
+
+    def discard(self, feeder: Feeder) -> None:
+        self._members.discard(weakref.ref(feeder))
+
+    def alive(self) -> bool:
+        """Whether another thread will go on adding rows."""
+        others = [feeder for feeder in self._present() if feeder is not current_feeder()]
+        return any(feeder.failure is None and not feeder.stopping for feeder in others)
+
+    def require_fed(self) -> None:
+        """Raise a failure if there are feeders, and all of them have failed."""
+        feeders = self._present()
+        if feeders and all(feeder.failure is not None for feeder in feeders):
+            raise feeders[0].take_failure()
+
+    def _present(self) -> list[Feeder]:
+        """No thread comes along in a fork."""
+        feeders = [member() for member in self._members.copy()]
+        return [feeder for feeder in feeders if feeder is not None and feeder.pid == os.getpid()]
 
 
 class Feeder:
     def __init__(self, buffer: Any) -> None:
-        self.gate = gate_of(buffer)
-        self.waits_at = self.gate  # or at another buffer's, to which `on_evict` passes rows
+        self.pid = os.getpid()
+        self.wake_adding: Callable[[], None] = lambda: None  # of the limiter that it last waited at, in any buffer
         self.stopping = False
         self.failure: BaseException | None = None
         self.reported = False  # whether the failure has been raised to the user
-        with _lock:
-            _feeders.add(self)
+        self._group: Feeders = getattr(buffer, "feeders", None) or _feeders_at(gate_of(buffer))
+        self._group.add(self)
 
     def take_over_thread(self) -> None:
         _thread.feeder = self
 
     def stop(self) -> None:
         self.stopping = True
-        self._wake()
+        self.wake_adding()
+        self._group.wake()
 
     def fail(self, error: BaseException) -> None:
         self.failure = error
-        self._wake()
+        self._group.wake()
 
     def take_failure(self) -> Any:
         self.reported = True
         return self.failure
 
     def leave(self) -> None:
-        with _lock:
-            _feeders.discard(self)
-
-    def _wake(self) -> None:
-        for gate in {self.gate, self.waits_at} - {None}:
-            gate.interrupt()
-
-
-_feeders: weakref.WeakSet[Feeder] = weakref.WeakSet()
-_lock = new_lock()
-_thread = threading.local()
-
-
-def _after_fork() -> None:
-    """No feeder's thread comes along, and one may have held the lock."""
-    global _feeders, _lock
-    _feeders, _lock = weakref.WeakSet(), new_lock()
-
-
-system.at_fork(after_in_child=_after_fork)
+        self._group.discard(self)
 
 
 def current_feeder() -> Feeder | None:
     return getattr(_thread, "feeder", None)
 
 
+def _feeders_at(gate: Any) -> Any:
+    return Feeders() if gate is None else vars(gate).setdefault("feeders", Feeders())
+
+
 def require_fed(gate: Any) -> None:
-    """Raise a failure if the buffer of this gate has feeders, and all of them have failed."""
-    if not _feeders:
-        return
-    with _lock:
-        own = [feeder for feeder in _feeders if feeder.gate is gate]
-    if own and all(feeder.failure is not None for feeder in own):
-        raise own[0].take_failure()
+    _feeders_at(gate).require_fed()
 
 
 @functools.singledispatch
 def gate_of(buffer: Any) -> Any:
-    """The gate of a buffer's limiter, or None. Each kind of buffer registers its own."""
     return None

@@ -52,6 +52,18 @@ def too_few(
     )
 
 
+def asked_window(length: int | None, padding: str | None, burn_in: int, cross: bool) -> Window | None:
+    """What `can_sample`'s arguments need around the row that is drawn."""
+    if length is not None and padding is not None:
+        return sequence_window(padding, length, burn_in, cross)
+    if padding is not None or burn_in or cross:
+        raise ValueError(
+            "to ask about sample_sequences, give can_sample both its length and its padding, such as padding='zero'; "
+            "length alone asks about sample_timesteps"
+        )
+    return None if length is None else Window(Kind.TIMESTEPS, length)
+
+
 def sequence_window(padding: str, length: int, burn_in: int, cross: bool) -> Window | None:
     """What a sequence needs around the row that is drawn."""
     if padding not in ("zero", "edge", "none"):

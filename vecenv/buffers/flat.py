@@ -20,6 +20,10 @@ Key = tuple[tuple[Any, ...], bool]
 Flat = dict[Key, tuple[np.ndarray, np.ndarray]]
 
 
+class Listed(np.ndarray):
+    """A column that was given as a list of lists or arrays. That its rows have one length may be chance."""
+
+
 def flatten(name: str, tree: Any, shape: tuple[int, ...], keep: frozenset[Any] | None = None) -> Flat:
     """Check a dict of columns whose rows have `shape`, and take the top-level keys in `keep` (None: all)."""
     if not isinstance(tree, Mapping):
@@ -32,16 +36,17 @@ def flatten(name: str, tree: Any, shape: tuple[int, ...], keep: frozenset[Any] |
 def _flatten(
     name: str, tree: Mapping[Any, Any], path: tuple[Any, ...], present: np.ndarray, keep: Any, flat: Flat
 ) -> None:
-    masks = {f"_{key}" for key in tree}
+    masks = {key: f"_{key} (mask)" if f"_{key} (mask)" in tree else f"_{key}" for key in tree}
+    mask_names = set(masks.values())  # an env may report both `key` and `_key`: see `infos.mask_name`
     for key, value in tree.items():
-        if key in masks or (keep is not None and key not in keep):
+        if key in mask_names or (keep is not None and key not in keep):
             continue
         here, mask = (*path, key), present
-        if f"_{key}" in tree:
-            mask = np.asarray(to_numpy(tree[f"_{key}"]))
+        if masks[key] in tree:
+            mask = np.asarray(to_numpy(tree[masks[key]]))
             if mask.shape != present.shape or mask.dtype != bool:
                 raise ValueError(
-                    f"{name}[{path_name((*path, f'_{key}'))!r}] is the mask of {key!r}, so it must be bool of shape "
+                    f"{name}[{path_name((*path, masks[key]))!r}] is the mask of {key!r}, so it must be bool of shape "
                     f"{present.shape}, got {mask.dtype} of shape {mask.shape}"
                 )
             mask = mask & present if path else mask
@@ -57,17 +62,27 @@ def _column(name: str, path: tuple[Any, ...], value: Any, shape: tuple[int, ...]
     try:
         array = np.asarray(value)
     except ValueError:  # ragged
-        array = object_array(value)
+        array = object_array(value) if len(shape) == 1 else _ragged(value, shape)
     if array.shape[: len(shape)] != shape:
         raise ValueError(
             f"{name}[{path_name(path)!r}] must have one row for each of the {' x '.join(map(str, shape))} rows given, "
             f"got shape {array.shape}"
         )
     if array.dtype.kind in "biufc":
-        return array
+        return array.view(Listed) if array.ndim > len(shape) and isinstance(value, (list, tuple)) else array
     if len(shape) == 1:
         array = object_array(value.tolist() if isinstance(value, np.ndarray) and array.dtype.kind in "SU" else value)
     return detached(array.astype(object, copy=False))
+
+
+def _ragged(value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Nested lists as an object array of `shape`, or of one axis if they do not have that many items."""
+    items = [value]
+    for length in shape:
+        if not all(isinstance(item, (list, tuple, np.ndarray)) and len(item) == length for item in items):
+            return object_array(value)
+        items = [part for item in items for part in item]
+    return object_array(items).reshape(shape)
 
 
 def sliced(flat: Flat, where: slice | np.ndarray) -> Flat:
@@ -91,7 +106,7 @@ def nest(flat: Flat) -> dict[Any, Any]:
     for (path, is_dict), (values, mask) in flat.items():
         parent = branches[path[:-1]]
         parent[path[-1]] = branches.setdefault(path, {}) if is_dict else values
-        parent[f"_{path[-1]}"] = mask
+        parent[_mask_name(flat, path)] = mask
     for path in sorted(branches, key=len, reverse=True):
         if (path, False) in flat:
             # A dict in some rows and a plain value in others: only an object column holds both.
@@ -100,8 +115,13 @@ def nest(flat: Flat) -> dict[Any, Any]:
             row: Any  # an index for each axis of the mask
             for row in zip(*has_dict.nonzero(), strict=True):
                 items[row] = infos.row(branches[path], row)
-            branches[path[:-1]].update({path[-1]: items, f"_{path[-1]}": has_value | has_dict})
+            branches[path[:-1]].update({path[-1]: items, _mask_name(flat, path): has_value | has_dict})
     return branches[()]
+
+
+def _mask_name(flat: Flat, path: tuple[Any, ...]) -> str:
+    sibling = (*path[:-1], f"_{path[-1]}")
+    return infos.mask_name(path[-1], sibling[-1:] if (sibling, False) in flat or (sibling, True) in flat else ())
 
 
 def with_keys_of(flat: Flat, other: Flat, shape: tuple[int, ...]) -> Flat:
@@ -149,5 +169,5 @@ def _as_objects(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
     if values.dtype.hasobject:
         return values
     items, held = np.empty(mask.shape, object), values[mask]
-    items[mask] = object_array(held.tolist() if held.ndim == 1 else [row.copy() for row in held])
+    items[mask] = object_array(held.tolist() if held.ndim == 1 else [np.array(row) for row in held])
     return items

@@ -123,11 +123,11 @@ def draw_goals(store: Store, segments: Runs, rng: np.random.Generator, batch: Ba
     slots = segments.cells[stretches(cell, steps)] % rows.capacity
     records = rows.record.take(slots)
     return Outcomes(
-        reading.next_observations(store, records, ACHIEVED),
-        reading.next_observations(store, goals, ACHIEVED),
+        reading.observations(store, records, "next_obs", ACHIEVED),
+        reading.observations(store, goals, "next_obs", ACHIEVED),
         records["truncated"].copy(),
-        nest(rows.sparse[1].read(slots)),
-        reading.next_observations(store, records) if plan.may_shorten else None,
+        nest(rows.sparse.next_info.read(slots)),
+        reading.observations(store, records, "next_obs") if plan.may_shorten else None,
     )
 
 

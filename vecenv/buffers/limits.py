@@ -11,8 +11,8 @@ from typing import Any
 
 from vecenv import system
 from vecenv.arguments import integer, number
-from vecenv.buffers.feeders import current_feeder, require_fed
-from vecenv.errors import RateLimited
+from vecenv.buffers.feeders import current_feeder
+from vecenv.errors import NotEnoughData, RateLimited
 
 # Seconds of a rate that a late caller may make up, so that oversleeping does not lower it.
 _CATCH_UP = 0.01 + 2 * system.TIMER_TICK
@@ -74,7 +74,7 @@ class Gate:
         """`timeout` takes the place of the limiter's."""
         limiter, feeder = self.limiter, current_feeder()
         if feeder is not None:
-            feeder.waits_at = self  # before it looks at `stopping`, so that a stop is either seen or wakes it
+            feeder.wake_adding = self.interrupt  # before it looks at `stopping`: a stop is either seen or wakes it
         if len(buffer) >= limiter.min_size:
             limiter._require_window(count, self.sample_batch)
             self._note("add_batch", count)
@@ -91,7 +91,9 @@ class Gate:
 
         self._wait("add", delay, buffer, timeout if feeder is None else math.inf)
 
-    def wait_to_sample(self, count: Callable[[], int], buffer: Sized) -> None:
+    def wait_to_sample(
+        self, count: Callable[[], int], buffer: Sized, require_fed: Callable[[], None] = lambda: None
+    ) -> None:
         """`count` is asked anew after each wait, since the steps in a draw of episodes depend on what is stored."""
 
         def delay() -> float:
@@ -99,7 +101,7 @@ class Gate:
             self.limiter._require_window(self.add_batch, steps)
             self._note("sample_batch", steps)
             if (seconds := self.sample_delay(steps, len(buffer))) == math.inf:
-                require_fed(self)
+                require_fed()
             return seconds
 
         self._wait("sample", delay, buffer)
@@ -124,8 +126,17 @@ class Gate:
 
     def starve(self) -> None:
         """Admit one add, whatever the ratio: only new rows can help a sampler that has nothing to draw."""
-        self._starved = True
-        self._changed.notify_all()
+        if not self._starved:  # else two such samplers would keep waking each other
+            self._starved = True
+            self._changed.notify_all()
+
+    def wait_for_rows(self, since: float, lack: NotEnoughData) -> None:
+        """Wait for any change, in a sample that was admitted and has had nothing to draw `since` that time."""
+        timeout = math.inf if self.limiter.timeout is None else self.limiter.timeout
+        left = since + timeout - time.monotonic()
+        if left <= 0:
+            raise RateLimited(f"waited timeout={timeout:g} seconds to sample, and changed nothing: {lack}") from None
+        self._changed.wait(min(left, system.LONGEST_LOCK_WAIT))
 
     def wake(self) -> None:
         self._changed.notify_all()

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+import os
+import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
+from vecenv import states
 from vecenv.arguments import number
+from vecenv.buffers.memory import assign_together
 from vecenv.layout import Layout, Leaf, Misfit, path_name
 from vecenv.tensors import is_tensor, to_numpy
 
@@ -39,6 +43,10 @@ class Normalizer:
         self._places = _chosen(self._layout, keys)
         shapes = [leaf.shape for leaf in self._leaves]
         self._moments = _Moments(0.0, list(map(np.zeros, shapes)), list(map(np.ones, shapes)))
+        # What each normalizer has counted in by `update`, under a name that no other one adds to. So of two versions
+        # of a share the larger holds the smaller, and `merge` can tell what is new.
+        self._shares: dict[str, _Moments] = {}
+        self._own: tuple[int, str] | None = None  # the pid in which this one adds to a share, and its name
 
     @property
     def _leaves(self) -> list[Leaf]:
@@ -64,26 +72,62 @@ class Normalizer:
         columns = [column.reshape(count, *leaf.shape) for column, leaf in zip(columns, self._leaves, strict=True)]
         with np.errstate(invalid="ignore", over="ignore"):
             moments = _Moments(count, [each.mean(axis=0) for each in columns], [each.var(axis=0) for each in columns])
-        self._pool(self._checked("obs", moments))
+        self._checked("obs", moments)
+        if self._own is None or self._own[0] != os.getpid():
+            self._own = os.getpid(), secrets.token_hex(8)
+        name = self._own[1]
+        share = _pooled(self._shares[name], moments) if name in self._shares else moments
+        assign_together(self, _moments=_pooled(self._moments, moments), _shares=self._shares | {name: share})
 
     def merge(self, other: Normalizer) -> None:
-        """Count in all that another has seen, as if it had been given here."""
+        """Count in what another has seen and this one has not, however often they have loaded or merged each other."""
         if not isinstance(other, Normalizer):
             raise TypeError(f"other must be a vecenv.Normalizer, got {other!r}")
-        self._pool(self._read("other", other.state_dict()))
+        total, shares = self._moments, self._shares.copy()
+        for name, theirs in self._read_state("other", other.state_dict())[1].items():
+            ours = shares.get(name)
+            if ours is None or theirs.seen > ours.seen:
+                total, shares[name] = _pooled(total, theirs), theirs
+                if ours is not None:
+                    total = _pooled(total, ours._replace(seen=-ours.seen))
+        assign_together(self, _moments=total, _shares=shares)
 
     def state_dict(self) -> dict[str, Any]:
-        """`count`, and `mean` and `var` by leaf name ("" without nesting): new float64 arrays, in plain dicts."""
-        (seen, means, variances), names = self._moments, [leaf.name for leaf in self._leaves]
-        return {
-            "count": np.array(seen, np.float64),
-            "mean": dict(zip(names, map(np.array, means), strict=True)),
-            "var": dict(zip(names, map(np.array, variances), strict=True)),
-        }
+        """`count`, and `mean` and `var` by leaf name ("" without nesting): new float64 arrays, in plain dicts.
+
+        `shares` has the same for each normalizer whose updates are counted in them, for `merge`.
+        """
+        own = vars(self).copy()  # of one moment, while another thread updates
+        shares = {name: self._written(share) for name, share in own["_shares"].items()}
+        return self._written(own["_moments"]) | {"shares": shares}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take a copy of the figures of a normalizer of the same leaves, as arrays or tensors."""
-        self._moments = self._read("state", state)
+        (total, shares), own = self._read_state("state", state), self._own
+        if own is not None and (own[1] not in shares or shares[own[1]].seen != self._shares[own[1]].seen):
+            own = None  # the longer version of its share may yet be merged somewhere
+        assign_together(self, _moments=total, _shares=shares, _own=own)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _own=None)
+        if "_shares" not in state:
+            self._shares = _one_share(self._moments)
+
+    def _written(self, moments: _Moments) -> dict[str, Any]:
+        names = [leaf.name for leaf in self._leaves]
+        return {
+            "count": np.array(moments.seen, np.float64),
+            "mean": dict(zip(names, map(np.array, moments.means), strict=True)),
+            "var": dict(zip(names, map(np.array, moments.variances), strict=True)),
+        }
+
+    def _read_state(self, name: str, state: Any) -> tuple[_Moments, dict[str, _Moments]]:
+        total = self._read(name, state)
+        if "shares" not in state:
+            return total, _one_share(total)
+        if not isinstance(state["shares"], Mapping):
+            raise ValueError(f"{name}['shares'] must be a dict, as state_dict() gives, got {state['shares']!r}")
+        return total, {key: self._read(f"{name}['shares']", share) for key, share in state["shares"].items()}
 
     def _parts(self, obs: Any, phase: str) -> list[Any]:
         """One part for each leaf. Those to scale are checked, and have the same leading axes."""
@@ -103,7 +147,7 @@ class Normalizer:
         return parts
 
     def _read(self, name: str, state: Any) -> _Moments:
-        if not isinstance(state, Mapping) or state.keys() != {"count", "mean", "var"}:
+        if not isinstance(state, Mapping) or state.keys() - {"shares"} != {"count", "mean", "var"}:
             found = list(state) if isinstance(state, Mapping) else type(state).__name__
             raise ValueError(f"{name} must be a Normalizer's state_dict(), with count, mean and var, got {found}")
         shapes, figures = {leaf.name: leaf.shape for leaf in self._leaves}, []
@@ -123,19 +167,25 @@ class Normalizer:
                 raise ValueError(f"{name}{where} has no finite mean and variance: look for NaN. Nothing was changed")
         return moments
 
-    def _pool(self, new: _Moments) -> None:
-        old = self._moments
-        if not new.seen:
-            return
-        total = old.seen + new.seen
-        before, after = old.seen / total, new.seen / total
-        gaps = [theirs - ours for ours, theirs in zip(old.means, new.means, strict=True)]
-        means = [mean + after * gap for mean, gap in zip(old.means, gaps, strict=True)]
-        variances = [
-            before * ours + after * theirs + before * after * gap * gap
-            for ours, theirs, gap in zip(old.variances, new.variances, gaps, strict=True)
-        ]
-        self._moments = _Moments(total, means, variances)
+
+def _pooled(old: _Moments, new: _Moments) -> _Moments:
+    """A negative `new.seen` takes those observations out again."""
+    if not new.seen:
+        return old
+    total = old.seen + new.seen
+    before, after = old.seen / total, new.seen / total
+    gaps = [theirs - ours for ours, theirs in zip(old.means, new.means, strict=True)]
+    means = [mean + after * gap for mean, gap in zip(old.means, gaps, strict=True)]
+    variances = [
+        np.maximum(before * ours + after * theirs + before * after * gap * gap, 0)
+        for ours, theirs, gap in zip(old.variances, new.variances, gaps, strict=True)
+    ]
+    return _Moments(total, means, variances)
+
+
+def _one_share(total: _Moments) -> dict[str, _Moments]:
+    """For figures that come without shares. All who load them give it the same name."""
+    return {f"{total.seen:.0f}-{states.checksum(list(total)):08x}": total} if total.seen else {}
 
 
 def _chosen(layout: Layout, keys: Any) -> list[int]:

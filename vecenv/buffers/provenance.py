@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,8 @@ from vecenv.buffers.ring import reading
 from vecenv.buffers.ring.store import Store
 
 _ROWS, _OBSERVATIONS = 256, 4  # of the newest, in a fingerprint
-_MOST_SEEDS = 1000
+_MOST_RANGES = 100_000  # of seeds; the oldest is forgotten first
+_ANY_SEED = (0, 2**30)  # what may have filled a checkpoint that does not say. ALE takes seeds up to 2 ** 31
 
 
 def fingerprint(store: Store, count: int = _ROWS) -> dict[str, int]:
@@ -22,8 +23,9 @@ def fingerprint(store: Store, count: int = _ROWS) -> dict[str, int]:
     ids = np.arange(max(rows.oldest, rows.end - count), rows.end)
     slots = ids % rows.capacity
     columns = [column[slots] for column in (rows.field["env_id"], rows.field["reward"], *rows.actions)]
-    newest = reading.transitions(store, ids[-_OBSERVATIONS:]).next_obs if len(ids) else None
-    observations = newest is not None and store.observations.flatten(newest)
+    observations: Any = False
+    if len(ids):
+        observations = store.observations.flatten(reading.transitions(store, ids[-_OBSERVATIONS:]).next_obs)
     return {"end": rows.end, "rows": len(ids), "crc32": states.checksum([columns, observations])}
 
 
@@ -34,27 +36,37 @@ def matches(store: Store, saved: dict[str, int]) -> bool:
 
 
 class Seeds:
-    """Those with which collectors have begun to fill a buffer."""
+    """The ranges of env seeds, as (start, stop), from which collectors have begun to fill a buffer."""
 
-    def __init__(self) -> None:
-        self.used: list[int] = []
-        self._loaded: frozenset[int] | None = frozenset()  # from a checkpoint; None if that does not say
+    def __init__(self, loaded: Iterable[tuple[int, int]] = ()) -> None:
+        self._loaded = list(loaded)
+        self._used = dict.fromkeys(self._loaded)  # a set that keeps its order
+
+    def claim(self, seed: int, count: int) -> int:
+        """Record and return the first of `count` envs' seeds.
+
+        That is `seed`, unless any of them had filled the buffer when it was loaded. It is then the next with none used.
+        """
+        if any(start < seed + count and seed < stop for start, stop in self._loaded):
+            for start, stop in sorted(self._used):
+                if start < seed + count and seed < stop:
+                    seed = stop
+        self._used[seed, seed + count] = None
+        if len(self._used) > _MOST_RANGES:
+            del self._used[next(iter(self._used))]
+        return seed
+
+    def state(self) -> dict[str, Any]:
+        """Keys for a checkpoint's `state`."""
+        return {"seed_ranges": [list(pair) for pair in list(self._used)]}
 
     @classmethod
-    def loaded(cls, saved: Any, rows: int) -> Seeds:
-        seeds = cls()
-        seeds.used = [integer("a seed", seed, 0) for seed in saved or ()]
-        seeds._loaded = None if saved is None and rows else frozenset(seeds.used)
-        return seeds
-
-    def note(self, seed: int) -> None:
-        if self._loaded is None or seed in self._loaded:
-            known = "was" if self._loaded else "may have been"
-            self._loaded = (self._loaded or frozenset()) - {seed}
-            warnings.warn(
-                f"the loaded buffer {known} filled with seed={seed} already, and so is about to store the same "
-                "episodes again. Save collector.state_dict() beside the buffer and give it to "
-                "collector.load_state_dict(), or use a seed that you have not used",
-                stacklevel=7,
-            )
-        self.used = [*(one for one in self.used if one != seed), seed][-_MOST_SEEDS:]
+    def loaded(cls, state: Mapping[str, Any], num_envs: int) -> Seeds:
+        """`num_envs` is that of the stored rows, or 0: older checkpoints list only first seeds, or none."""
+        if "seed_ranges" in state:
+            ranges = state["seed_ranges"]
+        elif "seeds" in state:
+            ranges = [(seed, seed + max(num_envs, 1)) for seed in state["seeds"]]
+        else:
+            ranges = [_ANY_SEED] if num_envs else []
+        return cls((integer("a seed", start, 0), integer("a seed", stop, start)) for start, stop in ranges)

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from vecenv.arguments import integer, number
+from vecenv.buffers import forks
 from vecenv.buffers.base import Buffer
 from vecenv.buffers.batch import Batch, Timesteps
 from vecenv.buffers.budget import require_room
 from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.config import Config, OnEvict, Path, require_unsaved
 from vecenv.buffers.core import ReplayCore
-from vecenv.buffers.filters import sequence_window
+from vecenv.buffers.filters import asked_window, sequence_window
 from vecenv.buffers.hindsight import Hindsight, draw_goals, plan_of, relabel
 from vecenv.buffers.limits import RateLimiter
 from vecenv.buffers.priorities import Prioritized
@@ -69,34 +71,35 @@ class ReplayBuffer(Buffer[ReplayCore]):
             os.makedirs(config.directory, exist_ok=True)
         require_room(config)
         super().__init__(ReplayCore(config))
+        ForkingPickler.register(type(self), _sent)
 
     @property
     def capacity(self) -> int:
         """The most rows that it holds."""
-        return self._core.config.capacity
+        return self.core.config.capacity
 
     @property
     def sampler(self) -> Prioritized | None:
         """Its `Prioritized`, whose `beta` can be set, or None for uniform draws."""
-        return self._core.config.sampler
+        return self.core.config.sampler
 
     @property
     def limiter(self) -> RateLimiter | None:
         """Its `RateLimiter`, or None."""
-        return self._core.config.limiter
+        return self.core.config.limiter
 
     @property
     def version(self) -> int:
         """The learner's version, which it sets. New rows are stamped with it, and staleness is counted from it."""
-        return self._core.store.rows.version
+        return self.core.store.rows.version
 
     @version.setter
     def version(self, value: int) -> None:
-        with self._core.lock:
-            self._core.sampler.staleness.set_version(integer("version", value, 0, 2**62))
+        with self.core.lock:
+            self.core.sampler.staleness.set_version(integer("version", value, 0, 2**62))
 
     def __repr__(self) -> str:
-        return f"<ReplayBuffer of {len(self)} rows, capacity {self._core.config.capacity}>"
+        return f"<ReplayBuffer of {len(self)} rows, capacity {self.core.config.capacity}>"
 
     def sample(
         self,
@@ -118,7 +121,8 @@ class ReplayBuffer(Buffer[ReplayCore]):
             gamma = number("gamma", gamma, 0, 1)
         if sample_range is not None:
             _require_slice(sample_range)
-        core = self._core
+        core = self.core
+        core.require_readable(batch_size)
         if hindsight is not None:
             plan = plan_of(hindsight, core.config.observations, n_step)
         with core.lock:
@@ -151,9 +155,10 @@ class ReplayBuffer(Buffer[ReplayCore]):
         window = sequence_window(padding, length, burn_in, cross)
         if sample_range is not None:
             _require_slice(sample_range)
-        with self._core.lock:
-            ids, _, _, weight = self._core.draw(batch_size, batch_size * length, sample_range, window)
-            return reading.sequences(self._core.store, ids, weight, length, burn_in, cross, gamma, padding == "edge")
+        self.core.require_readable(batch_size * (burn_in + length), window)
+        with self.core.lock:
+            ids, _, _, weight = self.core.draw(batch_size, batch_size * length, sample_range, window)
+            return reading.sequences(self.core.store, ids, weight, length, burn_in, cross, gamma, padding == "edge")
 
     def sample_timesteps(self, batch_size: int, length: int, *, sample_range: slice | None = None) -> Timesteps:
         """Draw runs of observations shaped `[batch_size, length, ...]`, final ones included, as a world model needs.
@@ -163,80 +168,100 @@ class ReplayBuffer(Buffer[ReplayCore]):
         batch_size, window = integer("batch_size", batch_size), Window(Kind.TIMESTEPS, integer("length", length))
         if sample_range is not None:
             _require_slice(sample_range)
-        with self._core.lock:
-            ids, _, _, weight = self._core.draw(batch_size, batch_size * window.length, sample_range, window)
-            return reading.timesteps(self._core.store, self._core.runs(Kind.TIMESTEPS), ids, weight, window.length)
+        self.core.require_readable(batch_size * window.length, window)
+        with self.core.lock:
+            ids, _, _, weight = self.core.draw(batch_size, batch_size * window.length, sample_range, window)
+            return reading.timesteps(self.core.store, self.core.runs(Kind.TIMESTEPS), ids, weight, window.length)
 
     def episodes(self) -> list[np.ndarray]:
         """The ids of each whole episode, oldest first, for `get`. This is not a draw, and no limit applies."""
-        with self._core.lock:
-            return self._core.episode_ids()
+        with self.core.lock:
+            return self.core.episode_ids()
 
     def sample_episodes(self, count: int, *, gamma: float = reading.GAMMA) -> list[Batch]:
         """Draw whole episodes, uniformly and with replacement. Each of their rows counts as drawn."""
         count, gamma = integer("count", count), number("gamma", gamma, 0, 1)
-        with self._core.lock:
-            return [reading.transitions(self._core.store, ids, 1, gamma) for ids in self._core.draw_episodes(count)]
+        with self.core.lock:
+            return [reading.transitions(self.core.store, ids, 1, gamma) for ids in self.core.draw_episodes(count)]
 
-    def can_sample(self, batch_size: int = 1) -> bool:
-        """Whether `sample(batch_size)` would return now, without waiting or raising."""
-        batch_size = integer("batch_size", batch_size)
-        with self._core.lock:
-            return self._core.can_draw(batch_size)
+    def can_sample(
+        self,
+        batch_size: int = 1,
+        *,
+        length: int | None = None,
+        padding: str | None = None,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        sample_range: slice | None = None,
+    ) -> bool:
+        """Whether `sample(batch_size)` would return now, without waiting or raising.
+
+        With `length` it asks about `sample_timesteps`, and with `padding` as well about `sample_sequences`. If whatever
+        fills the buffer in the background has failed, that failure is raised in place of False.
+        """
+        batch_size, burn_in = integer("batch_size", batch_size), integer("burn_in", burn_in, 0)
+        length = None if length is None else integer("length", length)
+        window, steps = asked_window(length, padding, burn_in, bool(cross_episodes)), batch_size * (length or 1)
+        if sample_range is not None:
+            _require_slice(sample_range)
+        if length is not None:
+            self.core.require_readable(steps + batch_size * burn_in, window)
+        with self.core.lock:
+            return self.core.can_draw(batch_size, steps, sample_range, window)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set rows' priorities. Ids that have left are skipped and counted; of a repeated id, the last value stays."""
         ids = id_array(ids)
-        values = self._core.priorities("priorities", priorities, len(ids))
-        with self._core.lock:
-            rows = self._core.store.rows
+        values = self.core.priorities("priorities", priorities, len(ids))
+        with self.core.lock:
+            rows = self.core.store.rows
             if len(ids) and not rows.oldest <= (span := extremes(ids))[0] <= span[1] < rows.end:
                 kept = (ids >= rows.oldest) | (ids < 0)
-                self._core.require_stored(ids[kept])
-                self._core.draws.stale_updates += len(ids) - int(np.count_nonzero(kept))
+                self.core.require_stored(ids[kept])
+                self.core.draws.stale_updates += len(ids) - int(np.count_nonzero(kept))
                 ids, values = ids[kept], values[kept]
             if len(ids):
-                self._core.tree.update(ids, values)
+                self.core.tree.update(ids, values)
 
     def stats(self) -> ReplayStats:
         """Counters, sizes, and figures of the recent draws."""
-        with self._core.lock:
-            rows, annealing = self._core.store.rows, self._core.sampler.annealing
+        with self.core.lock:
+            rows, annealing = self.core.store.rows, self.core.sampler.annealing
             return ReplayStats(
-                capacity=self._core.config.capacity,
+                capacity=self.core.config.capacity,
                 stored=len(rows),
-                eligible=self._core.sampler.eligible(),
+                eligible=self.core.sampler.eligible(),
                 added=rows.end,
-                sampled=self._core.draws.sampled,
+                sampled=self.core.draws.sampled,
                 evicted=rows.oldest,
                 nbytes=self.nbytes,
-                disk_bytes=sum(storage.disk_bytes for pool in self._core.store.pools for storage in pool.storages),
+                disk_bytes=sum(storage.disk_bytes for pool in self.core.store.pools for storage in pool.storages),
                 evicting=rows.oldest > 0,
                 evicted_uses_mean=rows.evicted_uses / rows.oldest if rows.oldest else None,
                 evicted_unused=rows.oldest - rows.evicted_used,
-                stale_updates=self._core.draws.stale_updates,
+                stale_updates=self.core.draws.stale_updates,
                 version=rows.version,
                 beta=None if annealing is None else annealing.beta(),
-                **self._core.draws.summary(),
+                **self.core.draws.summary(),
             )
 
     def clear(self) -> None:
         """Evict every row. Ids go on counting, open episodes go on, and a limiter starts afresh."""
-        self._core.clear()
+        self.core.clear()
 
     def close(self) -> None:
         """Refuse further adds and samples, wake those that wait on the limiter, and delete any frame files.
 
         What is in memory can still be read and saved. Rows that `on_evict` failed on are offered to it again.
         """
-        self._core.close()
+        self.core.close()
 
     def save(self, path: Path) -> None:
         """Write a checkpoint atomically: HDF5 if the name ends in .h5 or .hdf5. Other threads wait meanwhile.
 
         It warns of anything that had to be pickled, since the file then loads only with `allow_pickle`.
         """
-        if pickled := checkpoint.save(self._core, os.fsdecode(path)):
+        if pickled := checkpoint.save(self.core, os.fsdecode(path)):
             warn(checkpoint.pickle_notice(os.fsdecode(path), pickled))
 
     @classmethod
@@ -244,38 +269,63 @@ class ReplayBuffer(Buffer[ReplayCore]):
         cls,
         path: Path,
         *,
+        capacity: int | None = None,
         directory: Path | None = None,
         on_evict: OnEvict = None,
         allow_pickle: bool = False,
     ) -> ReplayBuffer:
-        """The buffer that was saved, with every segment cut. No code in the file runs unless `allow_pickle`."""
+        """The buffer that was saved, with every segment cut. No code in the file runs unless `allow_pickle`.
+
+        `capacity` takes the place of the saved one. It must hold all the rows.
+        """
         require_unsaved(directory, on_evict)
+        capacity = None if capacity is None else integer("capacity", capacity)
         with checkpoint.from_file(os.fsdecode(path), allow_pickle) as saved:
-            buffer = cls(**saved.arguments(), directory=directory, on_evict=on_evict)
-            saved.restore(buffer._core)
+            arguments = saved.arguments(capacity)
+            try:
+                buffer = cls(**arguments, directory=directory, on_evict=on_evict)
+            except MemoryError as error:
+                if (needed := saved.least_capacity()) >= arguments["capacity"]:
+                    raise
+                raise MemoryError(f"{error}. The file's rows need only load(path, capacity={needed})") from None
+            saved.restore(buffer.core)
         return buffer
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint in memory, as plain data and NumPy arrays that share nothing with the buffer."""
-        return checkpoint.to_dict(self._core)
+        return checkpoint.to_dict(self.core)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], *, allow_pickle: bool = False) -> None:
         """Replace the contents with those of a buffer of the same options, and cut every segment.
 
-        Objects of custom classes in `state` are unpickled, so trust it as you would a pickle.
+        No code in `state` runs unless `allow_pickle`.
         """
-        self._core.require_open()
-        with checkpoint.from_dict(state, "state") as saved:
-            saved.require_options_of(self._core.config)
-            saved.restore(self._core)
+        self.core.require_open()
+        with checkpoint.from_dict(state, "state", allow_pickle) as saved:
+            saved.require_options_of(self.core.config)
+            saved.restore(self.core)
 
     def __getstate__(self) -> dict[str, Any]:
-        return self.state_dict() | {"directory": self._core.config.directory}
+        return self.state_dict() | {"directory": self.core.config.directory}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        with checkpoint.from_dict(state, "the pickled buffer") as saved:
+        with checkpoint.from_dict(state, "the pickled buffer", allow_pickle=True) as saved:
             ReplayBuffer.__init__(self, **saved.arguments(), directory=state.get("directory"))
-            saved.restore(self._core)
+            saved.restore(self.core)
+
+
+def _sent(buffer: ReplayBuffer) -> tuple[Any, ...]:
+    """How `multiprocessing` pickles a buffer for another process, such as a DataLoader's worker."""
+    with buffer.core.lock:
+        buffer.core.copies += 1
+        return _received, (type(buffer), buffer.__getstate__(), buffer.core.copies)
+
+
+def _received(kind: type[ReplayBuffer], state: dict[str, Any], copy: int) -> ReplayBuffer:
+    buffer = kind.__new__(kind)
+    buffer.__setstate__(state)
+    forks.draw_apart(buffer.core.rng, copy)
+    return buffer
 
 
 def _require_slice(sample_range: Any) -> None:

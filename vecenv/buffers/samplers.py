@@ -42,15 +42,14 @@ class Sampler:
         """Bring what is derived from the rows up to date."""
 
     def eligible(self) -> int:
-        span = self._span(None)
-        return len(span) if self.rows.ordered else size_of(self._fresh(span))
+        return self._fresh_count(self._span(None))
 
     def mass(self) -> tuple[float, float, float]:
         """The eligible rows' total and smallest mass, and a new row's priority."""
         return float(self.eligible()), float(self.eligible() > 0), 1.0
 
-    def can_draw(self, count: int) -> bool:
-        return self.eligible() > 0
+    def can_draw(self, count: int, within: slice | None = None) -> bool:
+        return self._fresh_count(self._span(within)) > 0
 
     def draw(self, count: int, within: slice | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         """The ids, slots and weights (None: all 1) of `count` rows, each now counted as used."""
@@ -120,6 +119,9 @@ class Sampler:
         ids = ids[self.rows.field["version"][ids % self.rows.capacity] >= self.staleness.limit]
         return np.stack([ids, ids + 1])
 
+    def _fresh_count(self, span: range) -> int:
+        return len(span) if self.rows.ordered else size_of(self._fresh(span))
+
     def _nothing(self, count: int, within: slice | None) -> NotEnoughData:
         return nothing_to_draw(count, len(self.rows), self.eligible(), within)
 
@@ -161,9 +163,9 @@ class TreeSampler(Sampler):
         self.catch_up()
         return self.tree.total, self.tree.lowest, self.largest
 
-    def can_draw(self, count: int) -> bool:
+    def can_draw(self, count: int, within: slice | None = None) -> bool:
         self.catch_up()
-        return self._has(count, None)
+        return self._has(count, None if within is None else self._cover(self._span(within)))
 
     def draw(self, count: int, within: slice | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         self.catch_up()

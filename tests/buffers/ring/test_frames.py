@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 
-from tests.buffers.support import CHOICE, POINT, assert_same, step, traced_memory
+from tests.buffers.support import CHOICE, POINT, assert_same, open_files_in, step, traced_memory
 from tests.systems import full_disk
 from vecenv import Batch, Prioritized, RateLimiter, ReplayBuffer
 from vecenv.machine import available_memory
@@ -113,14 +113,14 @@ def test_frames_on_disk(tmp_path, compress, ending):
     for t in range(300):
         buffer.add(frames[t : t + 1], [0], [0], frames[t + 1 : t + 2], NO, NO)
     assert_same(buffer.get(buffer.ids()).next_obs, frames[-20:])
-    (file,) = folder.iterdir()
-    assert buffer.nbytes < FRAME_BYTES and 20 * FRAME_BYTES < file.stat().st_size < 70 * 4 * FRAME_BYTES
+    assert buffer.nbytes < FRAME_BYTES and 20 * FRAME_BYTES < buffer.stats().disk_bytes < 70 * 4 * FRAME_BYTES
+    assert not psutil.LINUX or len(open_files_in(folder)) == 1
     if ending == "close":
         buffer.close()
         with pytest.raises(RuntimeError, match="deleted its frames"):
             buffer.get([299])
     del buffer
-    assert not list(folder.iterdir())
+    assert not list(folder.iterdir()) and not open_files_in(folder)
 
 
 @pytest.mark.posix
@@ -149,9 +149,9 @@ def test_the_part_of_an_extend_that_fits_the_disk_has_its_priorities_and_is_coun
 
 def test_the_size_is_estimated_at_construction():
     frames = available_memory() // FRAME_BYTES
-    with pytest.raises(MemoryError, match=r"What would fit: frame_stack=4 .* compress=True .* directory=.* capacity"):
+    with pytest.raises(MemoryError, match=r"What would fit: compress=True .* directory=.* capacity .* frame_stack="):
         ReplayBuffer(frames // 2, STACK, CHOICE)
-    with pytest.raises(MemoryError, match=r"What would fit: a capacity below \d+$"):
+    with pytest.raises(MemoryError, match=r"What would fit: a capacity below \d+\."):
         ReplayBuffer(10**15, POINT, CHOICE)
     with pytest.warns(UserWarning, match=r"[456]\d% of the .* available"):
         ReplayBuffer(frames // 2, STACK, CHOICE, frame_stack=4)

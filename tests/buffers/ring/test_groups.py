@@ -64,24 +64,6 @@ def test_refusals(shape, options, message):
         ReplayBuffer(5, image(*shape), CHOICE, **options)
 
 
-@pytest.mark.parametrize(
-    ("space", "advice"),
-    [
-        (
-            image(9, 84, 84),
-            r"fit: frame_stack=3, stack_axis=0 \(if axis 0 is 3 RGB frames\).*=9 \(if axis 0 is 9 frames",
-        ),
-        (image(84, 84, 9), r"fit: frame_stack=3, stack_axis=-1 \(if axis -1 is 3 RGB frames\), about 21"),
-        (spaces.Dict(eye=image(120, 120, 4)), r"fit: frame_stack={'eye': 4}, stack_axis={'eye': -1} "),
-        (image(150, 150, 3), "fit: compress=True"),
-    ],
-)
-def test_the_advice_names_what_a_stack_may_be(monkeypatch, space, advice):
-    monkeypatch.setattr("vecenv.buffers.budget.available_memory", lambda: 30 * 10**9)
-    with pytest.raises(MemoryError, match=advice):
-        ReplayBuffer(10**6, space, CHOICE)
-
-
 def test_actors_fill_a_stack_on_the_last_axis_and_get_a_normalizer_with_their_weights():
     def env():
         stacked = FrameStackObservation(Counter(), 3)

@@ -6,13 +6,10 @@ Each holds a JSON header and named numeric arrays, and moves an array a piece at
 from __future__ import annotations
 
 import contextlib
-import errno
 import itertools
 import json
 import math
 import os
-import secrets
-import stat
 import weakref
 import zipfile
 import zlib
@@ -23,10 +20,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from vecenv import system
 from vecenv.arguments import require
 from vecenv.buffers.memory import spans
 from vecenv.interrupts import allowing, deferred
+from vecenv.system.replacing import replacing
 
 _ZIP_MAGIC, _HDF5_MAGIC = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n"
 
@@ -51,42 +48,18 @@ def is_hdf5(path: str) -> bool:
 
 
 def write_file(path: str, header: dict[str, Any], arrays: Iterable[Array]) -> None:
-    """Write beside `path`, then rename, so that `path` is always either the old file or the whole new one."""
+    """`path` is always either the old file or the whole new one."""
     write = _write_hdf5 if is_hdf5(path) else _write_zip
-    folder, name = os.path.split(os.path.realpath(path))
-    target, partial = os.path.join(folder, name), os.path.join(folder, f".{name[:50]}.{secrets.token_hex(4)}.partial")
     # h5py swallows a KeyboardInterrupt, and zipfile turns one into another error. So it is raised between their calls.
     with deferred() as allow:
         arrays = (replace(array, pieces=allowing(allow, array.pieces)) for array in allowing(allow, arrays))
         try:
-            old = _replaceable(path)
-            mode = 0o666 if old is None else 0o600  # nobody else may open it before it has the old file's mode
-            with open(partial, "x+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-                if old is not None:
-                    system.copy_access(old, file.fileno())
+            with replacing(path) as file:
                 write(file, json.dumps(header).encode(), arrays)
-                file.flush()
-                os.fsync(file.fileno())
-            system.replace_file(partial, target)
         except OSError as error:
-            if error.errno is None or error.filename not in (None, partial, path):
+            if error.errno is None or error.filename not in (None, path):
                 raise
             raise OSError(error.errno, f"cannot save the buffer: {error.strerror}", path) from error
-        finally:
-            with contextlib.suppress(OSError):  # what kept it from being made must not replace the error above
-                os.unlink(partial)
-
-
-def _replaceable(path: str) -> os.stat_result | None:
-    """The status of the file that a save will replace, if there is one."""
-    try:
-        status = os.stat(path)
-    except FileNotFoundError:
-        return None
-    if not stat.S_ISREG(status.st_mode):
-        code = errno.EISDIR if stat.S_ISDIR(status.st_mode) else errno.EINVAL
-        raise OSError(code, "a folder, pipe or device has this name, and a save would replace it. Name a regular file")
-    return status
 
 
 def _write_zip(file: IO[bytes], header: bytes, arrays: Iterable[Array]) -> None:

@@ -159,13 +159,13 @@ class Import:
         self._oldest, self._end = self._description["oldest"], self._description["end"]
         if not (type(self._oldest) is type(self._end) is int and 0 <= self._oldest <= self._end < 2**62):
             raise ValueError(f"it declares the rows {self._oldest} to {self._end}")
-        self._count = self._end - self._oldest
-        source.require("rows/reward", (self._count, *reward_shape), np.float32)
+        self.count = self._end - self._oldest
+        source.require("rows/reward", (self.count, *reward_shape), np.float32)
 
     def fill(self, store: Store, priorities: np.ndarray | None) -> None:
         rows = store.rows
-        if self._count > rows.capacity:
-            raise ValueError(f"it declares {self._count} rows in a capacity of {rows.capacity}")
+        if self.count > rows.capacity:
+            raise ValueError(f"it declares {self.count} rows in a capacity of {rows.capacity}")
         for name in _FIELDS:
             self._fill_column(f"rows/{name}", rows.field[name])
         for place, column in enumerate(rows.actions):
@@ -184,7 +184,7 @@ class Import:
         rows.oldest, rows.end = self._oldest, self._end
 
     def _fill_column(self, name: str, column: np.ndarray) -> None:
-        for low, piece in self._read(name, self._count, column.shape[1:], column.dtype):
+        for low, piece in self._read(name, self.count, column.shape[1:], column.dtype):
             column[(self._oldest + low + np.arange(len(piece))) % len(column)] = piece
 
     def _fill_sparse(self, name: str, table: SparseColumns) -> None:
@@ -194,7 +194,7 @@ class Import:
             if not path or (len(path) > 1 and (path[:-1], True) not in table.columns) or (dtype.hasobject and shape):
                 raise ValueError(f"its {name} column {path} is not valid")
             if not dtype.hasobject:
-                self._source.require(f"{name}/{number}/values", (self._count, *shape), dtype)
+                self._source.require(f"{name}/{number}/values", (self.count, *shape), dtype)
             values, mask = zeros(table.size, shape, dtype), zeros(table.size, (), _BOOL)
             self._fill_column(f"{name}/{number}/values", values)
             self._fill_column(f"{name}/{number}/mask", mask)
@@ -202,11 +202,11 @@ class Import:
 
     def _fill_pool(self, pool: FramePool, rows: Rows, description: dict[str, Any]) -> None:
         count = description["frames"]
-        if description["leaves"] != list(pool.places) or not 0 <= count <= 2 * math.prod(pool.stack) * self._count:
-            raise ValueError(f"it declares {count} frames of the leaves {description['leaves']} for {self._count} rows")
+        if description["leaves"] != list(pool.places) or not 0 <= count <= 2 * math.prod(pool.stack) * self.count:
+            raise ValueError(f"it declares {count} frames of the leaves {description['leaves']} for {self.count} rows")
         for side, field in (("obs", pool.obs_field), ("next_obs", pool.next_field)):
             self._fill_column(f"pools/{pool.number}/{side}", rows.field[field])
-            for low, high in rows.slot_ranges(self._oldest, self._end) if self._count else ():
+            for low, high in rows.slot_ranges(self._oldest, self._end) if self.count else ():
                 if rows.field[field][low:high].min() < 0 or rows.field[field][low:high].max() >= count:
                     raise ValueError(f"its rows point outside the {count} frames that it holds")
         pool.reserve(count)

@@ -2,45 +2,74 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from vecenv import states
+from vecenv import codec, states
 from vecenv.buffers.checkpoint import containers
 from vecenv.buffers.checkpoint.contents import Export, Import
 from vecenv.buffers.checkpoint.state import explaining, pickle_notice
 from vecenv.buffers.config import Config
-from vecenv.buffers.core import Core
+from vecenv.buffers.core import Estimates, RolloutCore
+from vecenv.buffers.provenance import Seeds
 from vecenv.buffers.values import warn
 from vecenv.interrupts import deferred
 
 _KIND = "RolloutBuffer"
 
 
-def to_state(core: Core, estimates: Any) -> states.State:
-    """The caller holds the lock, here and below."""
-    export = Export(core.store, None)
-    saved = containers.write_dict({"contents": export.description()}, export.arrays())
-    if export.pickled:
-        warn(pickle_notice("the state", export.pickled))
-    rest = {"rng": core.rng.bit_generator.state, "estimates": estimates}
-    return states.sealed(_KIND, _identity(core.config) | saved | rest)
+def to_state(core: RolloutCore) -> states.State:
+    with core.lock:
+        contents = Export(core.store, None)
+        saved = containers.write_dict({"contents": contents.description()}, contents.arrays()) | _rest(core)
+    if contents.pickled:
+        warn(pickle_notice("the state", contents.pickled))
+    return states.sealed(_KIND, saved)
 
 
-def restore(core: Core, state: Any, allow_pickle: bool) -> Any:
-    """Replace the contents, and return the estimates. If anything fails, the buffer keeps those it had."""
+def restore(core: RolloutCore, state: Any, allow_pickle: bool) -> None:
+    """Replace the contents. If anything fails, the buffer keeps those it had."""
     content = states.opened(_KIND, state, allow_pickle)
     states.require_same(content, _identity(core.config), "this buffer")
-    store, rng = core.new_store(), np.random.Generator(np.random.PCG64())
     with explaining("state"):
-        contents = Import(containers.DictSource(content), allow_pickle, core.config.reward_shape)
-        store.make_room(len(content["arrays"]["rows/reward"]))
-        contents.fill(store, None)
-        rng.bit_generator.state = content["rng"]
-    with deferred():
-        core.replace_store(store, rng=rng)
-    return content["estimates"]
+        adopt = _read(core, content, containers.DictSource(content), allow_pickle)
+    adopt()
+
+
+def export(core: RolloutCore) -> tuple[dict[str, Any], Export]:
+    """A header and arrays for a container. The caller holds the lock until the arrays are consumed."""
+    contents = Export(core.store, None)
+    return {"contents": contents.description(), "state": codec.encode(_rest(core))}, contents
+
+
+def staged(core: RolloutCore, source: containers.Source, allow_pickle: bool) -> Callable[[], None]:
+    """Read and check what `export` gave. The buffer changes only when the result is called."""
+    content = codec.decode(source.header["state"], allow_pickle)
+    states.require_same(content, _identity(core.config), "this buffer")
+    return _read(core, content, source, allow_pickle)
+
+
+def _read(core: RolloutCore, content: Any, source: containers.Source, allow_pickle: bool) -> Callable[[], None]:
+    store, rng = core.new_store(), np.random.Generator(np.random.PCG64())
+    contents = Import(source, allow_pickle, core.config.reward_shape)
+    store.make_room(contents.count)
+    contents.fill(store, None)
+    rng.bit_generator.state = content["rng"]
+    estimates = None if content["estimates"] is None else Estimates(*content["estimates"])
+    seeds = Seeds.loaded(content, 0)
+
+    def adopt() -> None:
+        with core.lock, deferred():
+            core.replace_store(store, rng=rng, estimates=estimates, seeds=seeds)
+
+    return adopt
+
+
+def _rest(core: RolloutCore) -> dict[str, Any]:
+    estimates = None if core.estimates is None else tuple(core.estimates)
+    return _identity(core.config) | core.seeds.state() | {"rng": core.rng.bit_generator.state, "estimates": estimates}
 
 
 def _identity(config: Config) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import errno
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,8 @@ from vecenv.buffers.limits import RateLimiter
 from vecenv.buffers.priorities import Prioritized, settings_of
 from vecenv.buffers.provenance import Seeds
 from vecenv.buffers.ring.rows import Rows
-from vecenv.buffers.samplers import TreeSampler
+from vecenv.buffers.ring.store import Store
+from vecenv.buffers.samplers import Sampler, TreeSampler
 from vecenv.buffers.stats import Draws
 from vecenv.interrupts import deferred
 from vecenv.layout import Layout
@@ -44,7 +45,7 @@ class Refused(ValueError):
 def save(core: ReplayCore, path: str) -> dict[str, str]:
     """Returns where the file holds a pickle, each place with the name of a class."""
     with core.lock:
-        header, contents = _export(core)
+        header, contents = export(core)
         containers.write_file(path, header, contents.arrays())
     keys = {f"a key of {name}": header["contents"][name] for name in SPARSE}
     described = header["options"] | keys
@@ -61,7 +62,7 @@ def pickle_notice(path: str, pickled: dict[str, str]) -> str:
 
 def to_dict(core: ReplayCore) -> dict[str, Any]:
     with core.lock:
-        header, contents = _export(core)
+        header, contents = export(core)
         return containers.write_dict(header, contents.arrays())
 
 
@@ -78,12 +79,12 @@ def from_file(path: str, allow_pickle: bool) -> Iterator[Saved]:
 
 
 @contextlib.contextmanager
-def from_dict(state: Any, what: str) -> Iterator[Saved]:
+def from_dict(state: Any, what: str, allow_pickle: bool) -> Iterator[Saved]:
     with explaining(what):
-        yield Saved(containers.DictSource(state), True)
+        yield Saved(containers.DictSource(state), allow_pickle)
 
 
-def _export(core: ReplayCore) -> tuple[dict[str, Any], Export]:
+def export(core: ReplayCore) -> tuple[dict[str, Any], Export]:
     """The caller holds the buffer's lock until the arrays are consumed."""
     sampler, rows = core.sampler, core.store.rows
     state: dict[str, Any] = {
@@ -96,7 +97,7 @@ def _export(core: ReplayCore) -> tuple[dict[str, Any], Export]:
         "recent": core.draws.totals(),
         "limiter": None if core.gate is None else core.gate.counts(),
         "priorities": None,
-        "seeds": core.seeds.used,
+        **core.seeds.state(),
     }
     priorities = None
     if isinstance(sampler, TreeSampler) and sampler.annealing is not None:
@@ -170,6 +171,10 @@ def _ordered(rows: Rows) -> bool:
     return bool((versions[1:] >= versions[:-1]).all())
 
 
+def _num_envs(rows: Rows) -> int:
+    return 1 + max(int(rows.field["env_id"][part].max(initial=-1)) for part in rows.stored_slots())
+
+
 class Saved:
     """An open checkpoint."""
 
@@ -179,8 +184,19 @@ class Saved:
         reward_shape = self._options["reward_space"].shape if "reward_space" in self._options else ()
         self._contents, self._state = Import(source, allow_pickle, reward_shape), source.header["state"]
 
-    def arguments(self) -> dict[str, Any]:
-        return arguments(self._options)
+    def arguments(self, capacity: int | None = None) -> dict[str, Any]:
+        if capacity is None:
+            return arguments(self._options)
+        if capacity < self.least_capacity():
+            raise Refused(
+                f"holds {self._contents.count} rows, and with its options needs a capacity of at least "
+                f"{self.least_capacity()}, got capacity={capacity}"
+            )
+        return arguments(self._options) | {"capacity": capacity}
+
+    def least_capacity(self) -> int:
+        limiter = self._options["limiter"]
+        return max(self._contents.count, 1 if limiter is None else int(limiter["min_size"]))
 
     def require_options_of(self, config: Config) -> None:
         unused: dict[str, Any] = dict.fromkeys(_SINCE_VERSION_2)
@@ -200,33 +216,49 @@ class Saved:
 
     def restore(self, core: ReplayCore) -> None:
         """Replace a buffer's contents. If anything fails, it keeps those it had."""
+        with self.staged(core) as adopt:
+            adopt()
+
+    @contextlib.contextmanager
+    def staged(self, core: ReplayCore) -> Iterator[Callable[[], None]]:
+        """Read and check everything. The buffer changes only if the block calls what it is given."""
         state, store = self._state, core.new_store()
         try:
-            rows, sampler = store.rows, core.new_sampler(store, np.random.Generator(np.random.PCG64()))
-            priorities = sampler.priorities if isinstance(sampler, TreeSampler) and sampler.annealing else None
-            self._contents.fill(store, priorities)
-            sampler.rng.bit_generator.state = state["rng"]
-            rows.version = integer("version", state["version"], -(2**62), 2**62)
-            rows.ordered = _ordered(rows)
-            sampler.staleness.set_version(rows.version)
+            sampler = self._fill(core, store)
             draws = Draws(state["recent"])
-            draws.sampled, draws.stale_updates, rows.evicted_uses, rows.evicted_used = (
-                integer(name, state[name], 0) for name in ("sampled", "stale_updates", "evicted_uses", "evicted_used")
-            )
-            rows.any_drawn = True
+            draws.sampled, draws.stale_updates = self._count("sampled"), self._count("stale_updates")
             names = () if core.gate is None else core.gate.counts()
             counts = {name: integer(name, state["limiter"][name], 0) for name in names}
-            if isinstance(sampler, TreeSampler) and sampler.annealing is not None:
-                saved = dict(state["priorities"])
-                for _, slots in rows.chunks(rows.oldest, rows.end):
-                    core.priorities("its priorities", sampler.priorities[slots], len(slots))
-                sampler.largest, sampler.prioritized_to = number("largest", saved.pop("largest"), 1, 1e300), rows.end
-                sampler.annealing.restore(**saved)
-            seeds = Seeds.loaded(state.get("seeds"), len(rows))
+            seeds = Seeds.loaded(state, _num_envs(store.rows))
             codec.fill_bounds(core.config)
-        except BaseException:
-            store.close()
-            raise
-        with core.lock, deferred():
-            core.adopt(store, sampler, draws, counts)
-            core.seeds = seeds
+
+            def adopt() -> None:
+                with core.lock, deferred():
+                    core.adopt(store, sampler, draws, counts)
+                    core.seeds = seeds
+
+            yield adopt
+        finally:
+            if core.store is not store:
+                store.close()
+
+    def _fill(self, core: ReplayCore, store: Store) -> Sampler:
+        state, rows = self._state, store.rows
+        sampler = core.new_sampler(store, np.random.Generator(np.random.PCG64()))
+        priorities = sampler.priorities if isinstance(sampler, TreeSampler) and sampler.annealing else None
+        self._contents.fill(store, priorities)
+        sampler.rng.bit_generator.state = state["rng"]
+        rows.version = integer("version", state["version"], -(2**62), 2**62)
+        rows.ordered, rows.any_drawn = _ordered(rows), True
+        rows.evicted_uses, rows.evicted_used = self._count("evicted_uses"), self._count("evicted_used")
+        sampler.staleness.set_version(rows.version)
+        if isinstance(sampler, TreeSampler) and sampler.annealing is not None:
+            saved = dict(state["priorities"])
+            for _, slots in rows.chunks(rows.oldest, rows.end):
+                core.priorities("its priorities", sampler.priorities[slots], len(slots))
+            sampler.largest, sampler.prioritized_to = number("largest", saved.pop("largest"), 1, 1e300), rows.end
+            sampler.annealing.restore(**saved)
+        return sampler
+
+    def _count(self, name: str) -> int:
+        return integer(name, self._state[name], 0)

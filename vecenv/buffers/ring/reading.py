@@ -48,6 +48,8 @@ def windows(
         batch.discount = np.array((gamma, 0), np.float32).take(batch.terminated.view(np.uint8))
     else:
         path = rows.walk(ids, n_step - 1)
+        if store.team:
+            _end_where_an_agent_leaves(store, path)
         taken, path_slots = path >= 0, path % rows.capacity
         steps = taken.sum(axis=0, dtype=np.int64)
         last = path_slots[steps - 1, np.arange(count)]
@@ -59,6 +61,15 @@ def windows(
         batch.discount = np.where(batch.terminated, 0, powers[steps]).astype(np.float32)
     batch.id, batch.steps, batch.weight = ids, steps, weight
     return batch
+
+
+def _end_where_an_agent_leaves(store: Store, path: np.ndarray) -> None:
+    """So that `next_obs` has that agent's flag and last observation, which later ones lack."""
+    records = store.rows.record.take(np.where(path < 0, path[0], path)[:-1] % store.rows.capacity)
+    left = observations(store, records, "next_obs", "terminated") | observations(
+        store, records, "next_obs", "truncated"
+    )
+    path[1:][np.logical_or.accumulate(left.any(axis=-1), axis=0)] = -1
 
 
 def sequences(
@@ -112,7 +123,7 @@ def timesteps(store: Store, runs: Runs, ids: np.ndarray, weight: np.ndarray | No
         blank(column, last)
     infos, next_infos, extras = rows.sparse
     return Timesteps(
-        obs=_observations(store, obs),
+        obs=_nested_observations(store, obs),
         action=nested(store.actions, actions),
         reward=reward,
         first=first,
@@ -127,19 +138,20 @@ def timesteps(store: Store, runs: Runs, ids: np.ndarray, weight: np.ndarray | No
     )
 
 
-def next_observations(store: Store, records: np.ndarray, key: Any = None) -> Any:
-    """Some rows' `next_obs`, or only what it has under one top-level key."""
+def observations(store: Store, records: np.ndarray, side: str, key: Any = None) -> Any:
+    """Some rows' "obs" or "next_obs", or only what that has under one top-level key."""
     leaves = store.observations.leaves
     columns: list[Any] = [None] * len(leaves)
     for pool in store.pools:
+        indices = records[pool.obs_field if side == "obs" else pool.next_field]
         for place, storage in pool.members:
             if key is None or leaves[place].path[0] == key:
-                columns[place] = storage.take(records[pool.next_field])
-    obs = _observations(store, columns)
+                columns[place] = storage.take(indices)
+    obs = _nested_observations(store, columns)
     return obs if key is None else obs[key]
 
 
-def _observations(store: Store, columns: list[Any]) -> Any:
+def _nested_observations(store: Store, columns: list[Any]) -> Any:
     """Columns as the pools gave them, in their space's shapes and nesting. One that was not read is None."""
     for group in store.split:
         if columns[place := group.places[0]] is not None:
@@ -149,11 +161,8 @@ def _observations(store: Store, columns: list[Any]) -> Any:
 
 def drafted(store: Store, drafts: np.ndarray) -> Any:
     """The observations that some streams' next rows will start from."""
-    obs: list[Any] = [None] * len(store.observations.leaves)
-    for pool in store.pools:
-        for place, storage in pool.members:
-            obs[place] = storage.take_pair(drafts[pool.obs_field], drafts[pool.obs_field])[0]
-    return store.observations.batch(store.observations.columns(_observations(store, obs), len(drafts)))
+    layout = store.observations
+    return layout.batch(layout.columns(observations(store, drafts, "obs"), len(drafts)))
 
 
 def _gather(
@@ -174,10 +183,10 @@ def _gather(
         for column in (*obs, *next_obs, *actions, reward, env_id, terminated, truncated):
             blank(column, ~valid)
     batch = Batch(
-        _observations(store, obs),
+        _nested_observations(store, obs),
         nested(store.actions, actions),
         reward,
-        _observations(store, next_obs),
+        _nested_observations(store, next_obs),
         terminated,
         truncated,
     )

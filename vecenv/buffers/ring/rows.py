@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.buffers.flat import SPARSE, Flat
+from vecenv.buffers.flat import Flat
 from vecenv.buffers.memory import assign_together, spans, zeros
-from vecenv.buffers.ring.sparse import SparseColumns
+from vecenv.buffers.ring.sparse import SparseColumns, Tables
 from vecenv.layout import Layout
 
 MID_EPISODE = -2  # as `previous`: a cut, after which the segment is known to start in mid-episode
@@ -66,7 +66,7 @@ class Rows:
         self.record = zeros(capacity, (), record_dtype(stack_shapes, reward_shape))
         self.actions = [zeros(capacity, leaf.shape, leaf.dtype) for leaf in actions.leaves]
         self._action_fields = action_fields(actions)
-        self.sparse = [SparseColumns(capacity) for _ in SPARSE]
+        self.sparse = Tables._make(SparseColumns(capacity) for _ in Tables._fields)
         self._bind()
 
     def _bind(self) -> None:
@@ -139,7 +139,7 @@ class Rows:
             columns[-1][new] = column[old]
         grown = object.__new__(Rows)
         vars(grown).update(vars(self), capacity=capacity, record=columns[0], actions=columns[1:])
-        grown.sparse = [table.moved(capacity, old, new) for table in self.sparse]
+        grown.sparse = Tables._make(table.moved(capacity, old, new) for table in self.sparse)
         grown._bind()
         assign_together(self, **vars(grown))
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from vecenv.buffers.flat import Flat, Key, sliced, unified
+from vecenv.buffers.flat import Flat, Key, Listed, sliced, unified
 from vecenv.buffers.memory import zeros
 from vecenv.buffers.values import blank, detached
 from vecenv.layout import path_name
@@ -29,10 +30,11 @@ class SparseColumns:
     def require_shapes(self, name: str, flat: Flat) -> None:
         for key, (values, _) in flat.items():
             held = self.columns.get(key, (values,))[0]
-            if held.shape[1:] != values.shape[1:] and not (held.dtype.hasobject or values.dtype.hasobject):
+            may_vary = held.dtype.hasobject or values.dtype.hasobject or isinstance(values, Listed)
+            if held.shape[1:] != values.shape[1:] and not may_vary:
                 raise ValueError(
                     f"{name}[{path_name(key[0])!r}] has shape {values.shape[1:]} in each row, but earlier rows have "
-                    f"{held.shape[1:]}; keep the shape, or use another key"
+                    f"{held.shape[1:]}; keep the shape, or give a list with an item for each row, which may vary"
                 )
 
     def admit(self, flat: Flat, in_use: Callable[[], list[slice]] = lambda: [slice(None)]) -> Flat:
@@ -94,3 +96,9 @@ class SparseColumns:
         table = SparseColumns(size)
         table.write(new, table.admit(self.view(old)))
         return table
+
+
+class Tables(NamedTuple):
+    info: SparseColumns
+    next_info: SparseColumns
+    extras: SparseColumns

@@ -5,7 +5,6 @@ A storage is told which index to use and knows nothing of rows. `put` keeps no r
 
 from __future__ import annotations
 
-import contextlib
 import math
 import os
 import sys
@@ -162,16 +161,19 @@ class Compressed(Blobs):
 
 
 class OnDisk(Blobs):
-    """Frames in one scratch file. It is read and written, not mapped, so a full disk is an OSError and not a SIGBUS."""
+    """Frames in one scratch file, which the system deletes however the process ends.
+
+    It is read and written, not mapped, so a full disk is an OSError and not a SIGBUS.
+    """
 
     def __init__(self, size: int, shape: tuple[int, ...], dtype: np.dtype[Any], compressed: bool, folder: str) -> None:
         super().__init__(shape, dtype, compressed)
         self._extents = zeros(size, (2,), np.int64)  # offset and length
         self._vacant: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by the room at each
-        self._owner = os.getpid()
+        self._owner, self._folder = os.getpid(), folder
         with deferred():
-            self._file, self._path = tempfile.mkstemp(".frames", "vecenv-", folder)
-            self._delete = weakref.finalize(self, _delete, self._file, self._path, self._owner)
+            self._file = tempfile.TemporaryFile(buffering=0, suffix=".frames", prefix="vecenv-", dir=folder)  # noqa: SIM115
+            self._delete = weakref.finalize(self, self._file.close)
 
     @property
     def nbytes(self) -> int:
@@ -198,13 +200,13 @@ class OnDisk(Blobs):
             while written < len(blob):
                 written += system.write_at(file, blob[written:], offset + written)
         except OSError as error:
-            raise OSError(error.errno, f"cannot store a frame: {error.strerror}", self._path) from None
+            raise OSError(error.errno, f"cannot store a frame: {error.strerror}", self._folder) from None
 
     def take_blob(self, index: int) -> bytes:
         offset, length = self._extents[index].tolist()
         blob = system.read_at(self._open_file(), length, offset)
         if len(blob) != length:
-            raise OSError(f"the buffer's frame file {self._path} was cut short by something else")
+            raise OSError(f"the buffer's frame file in {self._folder} was cut short by something else")
         return blob
 
     def close(self) -> None:
@@ -221,7 +223,7 @@ class OnDisk(Blobs):
             raise RuntimeError("the buffer is closed, which deleted its frames on disk; read or save it before close()")
         if os.getpid() != self._owner:
             raise RuntimeError("a buffer with directory= belongs to the process that made it; pickle it to pass it on")
-        return self._file
+        return self._file.fileno()
 
 
 def make_storage(
@@ -237,10 +239,3 @@ def make_storage(
 
 def lz4() -> Any:
     return require("lz4.block", "compress", "compress=True")
-
-
-def _delete(file: int, path: str, owner: int) -> None:
-    os.close(file)
-    if os.getpid() == owner:
-        with contextlib.suppress(FileNotFoundError):
-            os.unlink(path)

@@ -53,6 +53,7 @@ class Store:
             )
             for i, group in enumerate(groups)
         ]
+        self.team = _is_team(observations, reward_shape)
         plain = all(layout.fixed and not layout.nested for layout in (self.observations, self.actions))
         self.fast_append = FastAppend(self.rows, self.pools[0], grows) if plain and not groups[0].stack else None
 
@@ -114,7 +115,7 @@ class Store:
         """Store one step of each of some open streams."""
         rows, values, drafted = self.rows, steps.values, streams.field
         if steps.extras:
-            rows.sparse[2].require_shapes("extras", steps.extras)
+            rows.sparse.extras.require_shapes("extras", steps.extras)
         if streams.version != rows.version:
             streams.stamp(rows.version)
         places = streams.places(steps.env_ids, steps.listed)
@@ -152,7 +153,7 @@ class Store:
     def add(self, streams: Streams, steps: Steps, leaving: Leaving, repeats: bool = False) -> np.ndarray:
         """Store whole transitions, finding out which continue their env's last. With `repeats`, envs may recur."""
         rows, ids = self.rows, np.arange(self.rows.end, self.rows.end + steps.count, dtype=np.int64)
-        rows.sparse[2].require_shapes("extras", steps.extras)
+        rows.sparse.extras.require_shapes("extras", steps.extras)
         streams.enrol(steps.listed)
         places = np.asarray(streams.places(steps.env_ids, list(steps.listed)))
         done = np.zeros(steps.count, bool) if steps.done is None else steps.done
@@ -265,3 +266,9 @@ class Store:
         with deferred():
             for storage in (storage for pool in self.pools for storage in pool.storages):
                 storage.close()
+
+
+def _is_team(observations: Layout, reward_shape: tuple[int, ...]) -> bool:
+    """Whether there is a reward for each agent, and observations say which are in the game, as `Team`'s do."""
+    flags = {leaf.path for leaf in observations.leaves if leaf.dtype == bool and leaf.shape == reward_shape[:1]}
+    return bool(reward_shape) and flags >= {("alive",), ("terminated",), ("truncated",)}
