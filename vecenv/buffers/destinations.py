@@ -16,7 +16,7 @@ from vecenv.buffers.chunks import Chunk, ChunkReceiver, ChunkSink
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Core
 from vecenv.buffers.ring import sharing
-from vecenv.buffers.ring.store import Leaving
+from vecenv.buffers.ring.store import Leaving, Store
 
 _CHUNK_ROWS, _CHUNK_BYTES = 8192, 16 << 20
 # Frames that are written in place do not travel, so their chunks can be larger: each, and all the writers' together.
@@ -50,15 +50,11 @@ class Destination:
             handles = sharing.share(core.store) if shared else {}
         self.plan = SinkPlan(dataclasses.replace(config.bare(), compress=config.compress), handles)
 
-    @property
-    def version(self) -> int:
-        return self._core.store.rows.version  # not `_store`'s, which a load leaves behind
-
     def superseded(self) -> bool:
         return self._core.store is not self._store
 
     def inlet(self, first_env: int) -> Inlet:
-        return Inlet(self._core, first_env)
+        return Inlet(self._core, first_env, self._store, self.plan.handles)
 
     def chunk_rows(self, writers: int, repeatable: bool = True) -> int:
         """The most rows that one chunk should have. Unless `repeatable`, that follows the learner's batches."""
@@ -87,11 +83,12 @@ class Destination:
 class Inlet(ChunkReceiver):
     """One writer's chunks into a store, and the slots of that store which it holds."""
 
-    def __init__(self, core: Core, first_env: int) -> None:
+    def __init__(self, core: Core, first_env: int, store: Store, handles: dict[int, Any]) -> None:
+        """`handles` are those that the writer has, of `store`, which a load may have replaced since."""
         super().__init__(core, first_env)
         self._stored: Callable[[], Chunk | None] = lambda: None  # the last that went in. Numbers recur after a restart
         with core.lock:
-            self._store, self._loan = core.store, sharing.Loan(core.store)
+            self._store, self._loan = store, sharing.Loan(store, handles if store is core.store else {})
 
     def grant(self, steps: int, num_envs: int, in_hand: Sequence[sharing.Slots]) -> sharing.Slots:
         """More slots, so that with those `in_hand` the writer has enough for `steps` steps of its envs."""

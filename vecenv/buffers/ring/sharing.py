@@ -114,8 +114,9 @@ def _moved(storage: Storage, in_use: np.ndarray) -> Shared:
 class Loan:
     """The slots that one writing process may hold. The store takes it for a source of steps, under its lock."""
 
-    def __init__(self, store: Store) -> None:
-        self.pools = [pool for pool in store.pools if any(isinstance(one, Shared) for one in pool.storages)]
+    def __init__(self, store: Store, handles: dict[int, Any]) -> None:
+        """`handles` are the writer's. Other writers may have had more of the store shared."""
+        self.pools = [pool for pool in store.pools if any(place in handles for place, _ in pool.members)]
         self._held: Slots = {}  # as the writer last reported
         self._granted: deque[Slots] = deque()  # since then, one for each request
         store.sources.add(self)  # type: ignore[arg-type]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,7 +17,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv import system
 from vecenv.collection.actors.group_env import EnvsFailed, GroupEnv
-from vecenv.collection.actors.messages import ActorInfo, Collect, Harvest, LoadActor, Prepare, Quota
+from vecenv.collection.actors.messages import ActorInfo, Collect, CollectResult, LoadActor, Prepare, Quota, Reset
 from vecenv.collection.actors.randomness import Randomness, seed_globals
 from vecenv.collection.actors.weights import Shipped
 from vecenv.collection.driver import Driver
@@ -33,13 +34,20 @@ from vecenv.workers.resuming.groups import ResumableGroup
 
 class Actor:
     def __init__(
-        self, make_policy: Packed | None, pass_context: bool, group: EnvGroup, rules: Rules, status: Any, remote: bool
+        self,
+        make_policy: Packed | None,
+        pass_context: bool,
+        seed: int | None,
+        group: EnvGroup,
+        rules: Rules,
+        status: Any,
+        remote: bool,
     ) -> None:
         """`status` is the group's: its first word is the mark, and the second counts to show that the worker lives."""
         self._make_policy, self._pass_context = make_policy, pass_context
         self._group, self._rules, self._status, self._remote = group, rules, status, remote
         self.ids, self.envs = group.ids, group.envs
-        self._seed: int | None = None  # the runner's; after a restart, the first env's new one
+        self._seed = seed  # the runner's; after a restart, the first env's new one
         self._policy: Any = None
         self._weights = 0  # the number of the set that the policy has
         self._driver: Any = None
@@ -47,8 +55,9 @@ class Actor:
         self._sink_number = 0
         self._sink: Any = None
         self._borrower: Any = None
-        self._quota = Quota(0, 0, 1, 0.0, False)
-        self._fresh = False  # new episodes are to start
+        self._quota = Quota(0, 0, 1, 0.0)
+        self._reset: Reset | None = None  # new episodes are to start
+        self._replaces_one = False  # a lost actor, and has yet to hear of a quota
         self._halted: Callable[[], bool] = bool
         self._start = 0  # the env's count of rounds when the quota began
         # After a restart, chunks start small. Else an env that often crashes would never get a step home.
@@ -71,6 +80,8 @@ class Actor:
         try:
             if request.verb is Verb.COLLECT:
                 return self._collect(request.payload)
+            if request.verb is Verb.BUILD:
+                self._seed_builds()
             if request.verb is Verb.PREPARE:
                 return self._prepare(request.payload)
             if request.verb is Verb.REBUILD:
@@ -85,17 +96,25 @@ class Actor:
         finally:
             self._status[0] = 0
 
+    def _seed_builds(self) -> None:
+        """For envs that draw from a global stream as they are built."""
+        if self._remote:
+            seed_globals(_derived(self._seed, self.ids.start, 1))
+
     # Going on after a load, or after the loss of a worker
 
     def _rebuild(self, specs: Mapping[int, RebuildSpec]) -> None:
         if self._driver is None or self._policy is None:
             self._seed = next(iter(specs.values())).seed
+        if self._driver is None:
+            self._replaces_one = True
+            self._seed_builds()
         self._most_rounds = 1.0
         self._env.rebuild(specs)
-        riders = [spec.record and spec.record.rider for spec in specs.values()]
-        if self._driver is None and len(riders) == len(self.ids) and all(one and one["whole"] for one in riders):
-            self._go_on(riders, self._env.came_back(), [{}] * len(riders))
-            self._rejoined_quota = riders[0]["quota"]
+        saved = [spec.record and spec.record.rider for spec in specs.values()]
+        if self._driver is None and len(saved) == len(self.ids) and all(one and one["whole"] for one in saved):
+            self._go_on(saved, self._env.came_back(), [{}] * len(saved))
+            self._rejoined_quota = saved[0]["quota"]
             self._annotate()
 
     def _load(self, request: LoadActor) -> bool:
@@ -117,14 +136,14 @@ class Actor:
 
     def _go_on(self, progress: list[dict[str, Any]], exact: np.ndarray, infos: list[dict[str, Any]]) -> None:
         """The next request brings a new sink, whose first chunk tells the parent which segments it continues."""
-        self._driver, self._sink_number, self._sink, self._fresh = self._make_driver(), 0, None, False
+        self._driver, self._sink_number, self._sink, self._reset = self._make_driver(), 0, None, None
         self._driver.go_on(self._env.last_observations(), progress, exact, infos)
         self._rejoins = tuple(row for row, one in enumerate(progress) if exact[row] and one["linked"])
 
     def _progress(self) -> list[dict[str, Any]]:
         driver = self._driver or self._make_driver()
         links = np.full(len(self.ids), -1) if self._sink is None else driver.recorder.links()
-        whole = not (self._fresh or self._env.broken) and driver.goes_on()
+        whole = not (self._reset or self._env.broken) and driver.goes_on()
         return [
             one | {"whole": whole, "policy_seed": self._seed, "linked": bool(links[row] >= 0) or row in self._rejoins}
             for row, one in enumerate(driver.progress())
@@ -139,12 +158,12 @@ class Actor:
     # The policy
 
     def _prepare(self, request: Prepare) -> Reply:
-        if self._driver is None and self._seed is None:
-            self._seed = request.seed
         try:
             self._ready_policy(request.actor, request.weights)
         except Exception as error:
             self._policy = None  # it may have taken some of the weights
+            if self._driver is not None:
+                self._reset = self._reset or Reset()  # its memory of the episodes goes with it
             return Reply(failures=(Failure(error, [*self.ids], "policy"),))
         answer = hasattr(self._policy, "load_state_dict"), _can_open(request.probe)
         return Reply({self.ids.start: pack_for_parent(answer)})
@@ -152,7 +171,7 @@ class Actor:
     def _ready_policy(self, index: int, weights: Shipped | None) -> None:
         if self._policy is None and self._make_policy is not None:
             self._status[0] = Phase.MAKE_POLICY.mark(self.ids.start)
-            seed = int(np.random.SeedSequence(self._seed, spawn_key=(index, 0)).generate_state(1)[0] >> 1)
+            seed = _derived(self._seed, index, 0)
             make_policy = unpack(self._make_policy)
             if self._remote:
                 seed_globals(seed)
@@ -164,33 +183,36 @@ class Actor:
             self._loaded_streams = {}
         if weights is not None and weights.number != self._weights:
             self._status[0] = Phase.POLICY.mark(self.ids.start)
-            self._policy.load_state_dict(weights.load())
+            with _no_gradients():
+                self._policy.load_state_dict(weights.load())
             self._weights = weights.number
         self._status[0] = 0
 
     def _act(self, *arguments: Any) -> Any:
         self._status[0] = Phase.POLICY.mark(self.ids.start)  # until the group marks its first env
-        return self._policy(*arguments)
+        with _no_gradients():
+            return self._policy(*arguments)
 
     # Collecting
 
     def _collect(self, request: Collect) -> Reply:
         env, rounds = self._env, self._env.rounds
-        harvest = None
+        result = None
         with self._reporting_failures():
             if not self._follow(request):
-                harvest = Harvest(self._held(), untold=True)
+                result = CollectResult(self._held(), untold=True)
             elif not env.broken and not self._finished():
                 self._ready_policy(request.actor, request.weights)
                 self._halted = self._halt_of(request.quota)
-                if self._fresh or not self._driver.goes_on():
+                if self._reset or not self._driver.goes_on():
                     self._rejoins = ()
-                if self._fresh:
-                    self._driver.reset()
-                    self._fresh = False
-                self._driver.advance()
+                if self._reset:
+                    self._driver.reset(*self._reset)
+                    self._reset = None
+                if self._quota.rounds:
+                    self._driver.advance()
         try:
-            packed = pack_for_parent(harvest or self._harvest())
+            packed = pack_for_parent(result or self._result())
         except Exception as error:
             problem = f"the policy's extras or the envs' infos cannot be pickled between processes ({error!r})"
             return Reply(failures=(Failure.named(problem, [*self.ids], "policy", error),))
@@ -230,7 +252,10 @@ class Actor:
             self._quota, self._start = request.quota, self._env.rounds - request.quota.done
             midway = request.quota.number == self._rejoined_quota
             self._driver.aim(Goal(None, request.quota.owed, lambda: self._halted()), self._totals, midway)
-            self._fresh |= request.quota.fresh and not midway
+            if (reset := request.quota.reset) and not midway:
+                # The lost one may have had this seed, and played it.
+                self._reset = reset._replace(seed=None) if self._replaces_one else reset
+            self._replaces_one = False
             self._env.report_again()
         weights = request.weights
         return weights is None or weights.loadable() or (self._policy is not None and weights.number == self._weights)
@@ -255,6 +280,8 @@ class Actor:
         return halted
 
     def _finished(self) -> bool:
+        if self._reset and self._quota.reset:
+            return False
         if self._quota.owed is not None:
             return not self._driver.owed.any()
         return self._env.rounds - self._start >= self._quota.rounds
@@ -262,15 +289,24 @@ class Actor:
     def _held(self) -> Any:
         return {} if self._borrower is None else self._borrower.held()
 
-    def _harvest(self) -> Harvest:
+    def _result(self) -> CollectResult:
         if self._driver is None:
-            return Harvest({}, untold=True)
+            return CollectResult({}, untold=True)
         chunk = self._sink.take() if self._sink is not None and len(self._sink) else None
         if chunk is not None:
             chunk.rejoins, self._rejoins = self._rejoins, ()
         owed = None if self._quota.owed is None else self._driver.owed
         done = self._env.rounds - self._start
-        return Harvest(self._held(), False, chunk, self._totals.take(), done, owed, self._finished())
+        return CollectResult(self._held(), False, chunk, self._totals.take(), done, owed, self._finished())
+
+
+def _derived(seed: int | None, *key: int) -> int:
+    return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
+
+
+def _no_gradients() -> contextlib.AbstractContextManager[Any]:
+    """A policy that keeps a tensor from step to step would otherwise keep the graph of every step."""
+    return sys.modules["torch"].no_grad() if "torch" in sys.modules else contextlib.nullcontext()
 
 
 def _can_open(handle: Any) -> bool:

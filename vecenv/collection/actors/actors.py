@@ -4,28 +4,27 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
 
 from vecenv import arguments, system
 from vecenv.buffers.destinations import destination_of, require_destination
 from vecenv.collection import probing, resuming
 from vecenv.collection.actors.actor import Actor
-from vecenv.collection.actors.messages import ActorInfo, Prepare
+from vecenv.collection.actors.messages import ActorInfo, Prepare, Reset
 from vecenv.collection.actors.resuming import ActorStates
 from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightStore
 from vecenv.collection.base import Collecting
-from vecenv.errors import EnvError, SpaceMismatch
+from vecenv.errors import EnvError, RateLimited, SpaceMismatch
 from vecenv.layout import Layout
 from vecenv.packing import pack_for_worker
-from vecenv.runner import calls, lifetime
-from vecenv.runner.backends import env_factory, hosting_backend
+from vecenv.runner import calls, inputs, lifetime
+from vecenv.runner.backends import EnvSource, env_factories, hosting_backend
 from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.inputs import EnvIds
 from vecenv.runner.jobs import Job
@@ -59,8 +58,8 @@ class Actors(Collecting):
 
     def __init__(
         self,
-        env: str | EnvSpec | Callable[..., gym.Env[Any, Any]],
-        num_envs: int,
+        env: EnvSource | Sequence[EnvSource],
+        num_envs: int | None = None,
         make_policy: Callable[[ActorInfo], Callable[..., Any]] | None = None,
         buffer: Any = None,
         *,
@@ -72,18 +71,28 @@ class Actors(Collecting):
         env_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        self.num_envs = arguments.integer("num_envs", num_envs)
         self._seed = None if seed is None else arguments.integer("seed", seed, 0)
-        factories = [env_factory(env, wrappers, env_kwargs)] * self.num_envs
-        host = pack_for_worker(functools.partial(Actor, _shipped(make_policy), bool(pass_context)))
+        factories = env_factories(env, num_envs, wrappers, env_kwargs)
+        self.num_envs = len(factories)
+        host = pack_for_worker(functools.partial(Actor, _shipped(make_policy), bool(pass_context), self._seed))
         if "caller_steps" in options:
             raise TypeError("caller_steps cannot be used with Actors, which leave your process to the learner")
         workers = hosting_backend(backend, factories, host, options | {"num_workers": num_workers})
         self._dispatcher = dispatcher = Dispatcher(workers, "Actors")
         self._calls = calls.Calls(dispatcher)
-        self._finalizer = lifetime.start(self, dispatcher, functools.partial(self._connect, backend == "shmem", buffer))
+        self._finalizer = lifetime.start(self, dispatcher, functools.partial(self._connect, backend, buffer))
 
-    def _connect(self, may_share: bool, buffer: Any) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
+        """An assignment that the workers would never hear of is refused. A subclass may have attributes of its own."""
+        unknown = not name.startswith("_") and not hasattr(type(self), name)
+        if unknown and "_finalizer" in vars(self) and (type(self) is Actors or name in _FIXED):
+            raise AttributeError(
+                f"actors.{name} cannot be assigned: the policies and envs are in the workers, which would not see it. "
+                "Use set_weights for the policies and set_attr for the envs, or make new Actors"
+            )
+        super().__setattr__(name, value)
+
+    def _connect(self, backend: str, buffer: Any) -> None:
         dispatcher = self._dispatcher
         agreed = agree("Actors", dispatcher.build(), dispatcher.backend.options.observation_mode)
         self.single_observation_space = agreed.single_observation_space
@@ -91,26 +100,24 @@ class Actors(Collecting):
         self.single_reward_space = agreed.single_reward_space
         self.num_workers = len(dispatcher.workers)
         self._require_fit(buffer)
-        with _probe(may_share) as probe:
+        with _probe(backend == "shmem") as probe:
             takes_weights, opened = zip(*self._prepare(probe=probe), strict=True)
         self._takes_weights, self._shared = all(takes_weights), all(opened)
         layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
         dispatcher.attach(ResultBlock(BlockPlan(*layouts, 1, 1, self.single_reward_space.shape)))  # for its layouts
         if self._seed is not None:
             dispatcher.log.note_seeds({i: self._seed + i for i in range(self.num_envs)})
-        self._weights = WeightStore(self._shared)
+        self._weights = WeightStore(self._shared, 0 if backend == "ray" else self.num_workers)
         self._scheduler = Scheduler(dispatcher, self._weights, self._shared, self._takes_weights)
         self._scheduler.seed = self._seed
         self._states = ActorStates(dispatcher, self._scheduler, EnvStates(dispatcher, self._calls, self))
         super().__init__(self._scheduler)
         self._warned = False
         self.buffer = buffer
-        if probing.normalises_rewards(self):
-            warnings.warn(probing.NORMALISED_RETURNS, stacklevel=4)
 
     def _prepare(self, **arguments: Any) -> list[Any]:
         dispatcher = self._dispatcher
-        requests = [Request(Verb.PREPARE, Prepare(i, self._seed, **arguments)) for i in range(self.num_workers)]
+        requests = [Request(Verb.PREPARE, Prepare(i, **arguments)) for i in range(self.num_workers)]
         job = dispatcher.wait(dispatcher.submit(Job(), [*zip(dispatcher.workers, requests, strict=True)]))
         return job.unpacked([worker.ids.start for worker in dispatcher.workers], "its answer", "policy")
 
@@ -123,8 +130,15 @@ class Actors(Collecting):
     def buffer(self, buffer: Any) -> None:
         self._require_fit(buffer)
         with self._paused():
+            self._put_down_steps()
             self._scheduler.use(buffer, None if buffer is None else destination_of(buffer, self._shared))
             self._warned = self._warned or probing.warn_of_old_scales(self, buffer)
+
+    def _put_down_steps(self) -> None:
+        """Those that a limiter held back go past it, into the buffer that they were collected for."""
+        if self._scheduler.has_steps_in_hand():
+            with contextlib.suppress(RateLimited):  # that buffer has been closed
+                self._store_steps_in_hand()
 
     def _require_fit(self, buffer: Any) -> None:
         if buffer is None:
@@ -140,6 +154,18 @@ class Actors(Collecting):
                     "add",
                 )
 
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+        """Start fresh episodes in all envs. The episodes under way stay in the buffer, cut where they are."""
+        if isinstance(options, dict) and "reset_mask" in options:
+            raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
+        if not isinstance(options, dict | None):
+            raise TypeError(f"options must be a dict or None, got {options!r}. For one each, use set_reset_options")
+        seed = None if seed is None else arguments.integer("seed", seed, 0)
+        packed = inputs.packed(self._dispatcher.backend.pack_argument, "options", options) if options else None
+        with self._paused():
+            self._put_down_steps()
+            self._scheduler.reset(Reset(seed, packed))
+
     def start(self) -> None:
         """Collect in the background, going on from the last call, until `stop`."""
         self._dispatcher.require_sound()  # else only a later `poll` or `stop` would tell
@@ -148,8 +174,9 @@ class Actors(Collecting):
     def set_weights(self, weights: Any) -> None:
         """Give each policy this nesting of arrays or tensors, through its `load_state_dict`, between two steps.
 
-        Rows made with them are stamped with the `buffer.version` of this moment. The first set is loaded before this
-        returns. Later ones must have its names and shapes, and cost one copy.
+        Rows made with them are stamped with the `buffer.version` of this moment. Under `max_staleness` that is
+        raised by one first, if it has not changed since the last set. The first set is loaded before this returns.
+        Later ones must have its names and shapes, and cost one copy.
         """
         if not self._takes_weights:
             raise TypeError(
@@ -157,14 +184,14 @@ class Actors(Collecting):
                 "Module. For a function, set that attribute: policy.load_state_dict = net.load_state_dict"
             )
         self._dispatcher.require_sound()
-        written = self._weights.write(weights, self._scheduler.version())
+        written = self._weights.write(weights)
         if self._weights.newest is not None:
-            self._weights.newest = written
+            self._scheduler.publish(written)
             return
         with self._turn():
             self._dispatcher.require_idle("call", None)
             self._prepare(weights=written.shipped())
-            self._weights.newest = written
+            self._scheduler.publish(written)
 
     # The envs. In the background, these take effect between two chunks.
 
@@ -187,6 +214,10 @@ class Actors(Collecting):
         """Have every later reset of these envs pass `options`: one dict or None for all, or a list, one each."""
         with self._turn():
             self._calls.set_reset_options(env_ids, options)
+
+    def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
+        """Each env's frame, in its `render_mode`."""
+        return self.get_attr("render", env_ids)
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -229,6 +260,9 @@ class Actors(Collecting):
 
     def __reduce__(self) -> Any:
         raise TypeError("Actors cannot be pickled or copied. Make them in the process that uses them")
+
+
+_FIXED = frozenset({"policy", "envs", *Actors.__annotations__, *inspect.signature(Actors).parameters})
 
 
 def _shipped(make_policy: Any) -> bytes | None:

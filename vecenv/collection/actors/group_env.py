@@ -9,7 +9,7 @@ import numpy as np
 
 from vecenv import infos
 from vecenv.collection.random_actions import sampled_by_env
-from vecenv.packing import Unsendable, pack_copy, pack_data, unpack
+from vecenv.packing import Packed, Unsendable, pack_copy, pack_data, unpack
 from vecenv.runner import inputs
 from vecenv.workers.env_group import EnvGroup
 from vecenv.workers.failures import Failure
@@ -59,10 +59,11 @@ class GroupEnv:
         """The group has been loaded."""
         self.failures, self.broken, self._rebuilt = [], {}, set()
 
-    def reset(self, seed: int | None = None, options: None = None) -> tuple[Any, dict[str, Any]]:
-        """Each env gets its own reset options. A rebuilt one takes its new seed: the old may be what broke it."""
+    def reset(self, seed: int | None = None, options: Packed | None = None) -> tuple[Any, dict[str, Any]]:
+        """With no options, each env gets its own. A rebuilt one takes its new seed: the old may be what broke it."""
         seeds = {i: None if seed is None or i in self._rebuilt else seed + i for i in self._group.ids}
-        reply = self._group.handle(Request(Verb.RESET, ResetArgs(seeds, pack_data(None), standing=True))) or Reply()
+        arguments = ResetArgs(seeds, options or pack_data(None), standing=options is None)
+        reply = self._group.handle(Request(Verb.RESET, arguments)) or Reply()
         if reply.failures:
             self.note(reply.failures)
             raise EnvsFailed
@@ -96,6 +97,11 @@ class GroupEnv:
         else:
             self.rounds += 1
         return self._observations(slot), reward, terminated, truncated, info
+
+    def unscaled_rewards(self, rows: np.ndarray) -> np.ndarray | None:
+        """The last rewards of these rows, from beneath their NormalizeReward. None if no env has one."""
+        rewards = self._block.unscaled_rewards(self._group.normalised)
+        return None if rewards is None else rewards[rows]
 
     def draw(self, rows: list[int], seeds: list[int]) -> list[Any]:
         """Random actions from these envs' own action spaces."""

@@ -27,9 +27,13 @@ class Prepare(NamedTuple):
     """Make the policy, and load these weights. The answer is whether it takes weights, and whether `probe` opened."""
 
     actor: int  # its index
-    seed: int | None
     probe: Any = None  # the handle of a shared file
     weights: Shipped | None = None
+
+
+class Reset(NamedTuple):
+    seed: int | None = None
+    options: Packed | None = None
 
 
 class Quota(NamedTuple):
@@ -39,7 +43,7 @@ class Quota(NamedTuple):
     rounds: float
     block: int  # a chunk never spans a multiple of this many rounds
     seconds: float  # nor takes much longer than this
-    fresh: bool  # start new episodes first
+    reset: Reset | None = None  # start new episodes first
     # How far it has got. Only an actor that does not know this quota's number reads them.
     done: int = 0
     owed: np.ndarray | None = None  # episodes of each env, or None where steps are counted
@@ -66,7 +70,7 @@ class LoadActor(NamedTuple):
     seed: int  # not used before, for what cannot go on
 
 
-class Harvest(NamedTuple):
+class CollectResult(NamedTuple):
     held: Slots
     untold: bool = False
     chunk: Chunk | None = None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import random
 import sys
 import types
@@ -13,16 +14,45 @@ from typing import Any
 import numpy as np
 
 from vecenv import states
+from vecenv.workers.env_group import seed_global_streams
 
 _DEPTH, _MOST_ITEMS = 4, 256  # of the search from the policy, and of a container that it looks into
 
 
 def seed_globals(seed: int) -> None:
-    """The process is the actor's own, so a policy that draws from a library's global stream is repeatable too."""
-    random.seed(seed)
-    np.random.seed(seed)
+    """Of a process that is the actor's own. Torch's stream starts from the seed even if torch is imported later."""
+    seed_global_streams(seed)
+    _LATE_TORCH.seed = seed
     if "torch" in sys.modules:
-        sys.modules["torch"].manual_seed(seed)
+        sys.modules["torch"].manual_seed(seed)  # its other devices too
+    elif _LATE_TORCH not in sys.meta_path:
+        sys.meta_path.insert(0, _LATE_TORCH)
+
+
+class _LateTorch:
+    """An import finder that seeds torch between its import and the first weights that are drawn from it."""
+
+    seed = 0
+    _searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.origin is not None:  # a mere folder of that name has none
+            spec.loader.exec_module = functools.partial(self._run, spec.loader.exec_module)
+        return spec
+
+    def _run(self, exec_module: Any, torch: Any) -> None:
+        exec_module(torch)
+        torch.manual_seed(self.seed)
+
+
+_LATE_TORCH = _LateTorch()
 
 
 class Randomness:

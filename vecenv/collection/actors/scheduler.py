@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,7 +23,9 @@ from vecenv.buffers.base import note_seed
 from vecenv.buffers.destinations import Destination, Inlet, Superseded, destination_of
 from vecenv.buffers.feeders import current_feeder
 from vecenv.buffers.ring.sharing import Slots
-from vecenv.collection.actors.messages import Collect, Harvest, Quota
+from vecenv.collection.actors.messages import Collect, CollectResult, Quota, Reset
+from vecenv.collection.actors.versions import Versions
+from vecenv.collection.actors.watch import watching
 from vecenv.collection.actors.weights import WeightSet, WeightStore
 from vecenv.collection.stats import Goal, Totals
 from vecenv.errors import RateLimited
@@ -36,6 +39,7 @@ _DEPTH = 2  # requests that an actor may have
 _BLOCK = 256  # rounds, at the most
 # Seconds of an actor's work in one chunk. In the background, new weights and calls wait for two of them.
 _SECONDS, _BACKGROUND_SECONDS = 0.25, 0.04
+_HELD_SECONDS = 0.1  # of storing one chunk, after which a limiter is taken to hold it
 
 
 class _Flight(NamedTuple):
@@ -59,7 +63,7 @@ class _Actor:
     held: Slots = field(default_factory=dict)  # as of its last reply
     stored: int = 0  # rounds of the quota
     flights: deque[_Flight] = field(default_factory=deque)
-    in_hand: deque[tuple[_Flight, Harvest]] = field(default_factory=deque)  # answered, and not yet stored
+    in_hand: deque[tuple[_Flight, CollectResult]] = field(default_factory=deque)  # answered, and not yet stored
 
 
 class Scheduler:
@@ -68,26 +72,35 @@ class Scheduler:
         self._actors = [_Actor(index, worker) for index, worker in enumerate(dispatcher.workers)]
         self._numbers = itertools.count(1)
         self.buffer: Any = None
-        self._first_version: int | None = None  # of rows made with the weights that the policies came with
+        self._versions = Versions()
+        self._storing_since = math.inf
         self._ordered, self._block = False, 1
         self._attach(None, None)
         self._torn = False  # a run ended in an error: what is in flight is dropped, and the episodes with it
-        self._fresh = False
+        self._reset: Reset | None = None  # with which the next run begins
         self._restarts = 0  # reported so far
         self.seed: int | None = None  # until the first episodes
 
-    def version(self) -> int | None:
-        return None if self._destination is None else self._destination.version
-
     def goes_on(self) -> bool:
-        return not self._torn
+        return not (self._torn or self._reset)
 
     def use(self, buffer: Any, destination: Destination | None) -> None:
-        """Fill this buffer from now on. Steps that the last one's limiter refused are dropped."""
+        """Fill this buffer from now on. No step is in hand."""
         with self._dispatcher.turns.take():
             self._drop_flights()
             self._attach(buffer, destination)
         self.run(Goal(steps=0), Totals())  # so that the actors let go of the last one's memory
+
+    def publish(self, weights: WeightSet) -> None:
+        """Have every later request name these weights."""
+        self._versions.note_new_weights()
+        weights.version = self._versions.current
+        self._weights.newest = weights
+
+    def reset(self, reset: Reset) -> None:
+        """Start new episodes now. No step is in hand."""
+        self._reset = reset
+        self.run(Goal(steps=0), Totals(), resets=True)
 
     def release(self) -> None:
         """Once the workers have ended, and cannot write to their slots any more."""
@@ -103,24 +116,29 @@ class Scheduler:
             self._torn = True
             self._dispatcher.mend()
 
-    def run(self, goal: Goal, totals: Totals) -> None:
+    def run(self, goal: Goal, totals: Totals, resets: bool = False) -> None:
         try:
             with self._dispatcher.turns.take():
                 self._dispatcher.require_sound()
                 self._repair()
-            self._finish(totals if goal.episodes is None else Totals())  # what a limiter refused is of older episodes
-            if self.seed is not None and goal.steps != 0:
-                note_seed(self.buffer, self.seed)
-                self.seed = None
-            self._aim(goal)
-            self._pump(goal, totals)
-            self._finish(totals)
+            with self._watched():
+                # What a limiter refused is of older episodes.
+                self._finish(totals if goal.episodes is None else Totals())
+                self._aim(goal, resets or goal.steps != 0)
+                self._pump(goal, totals)
+                self._finish(totals)
         except RateLimited:
-            self._torn |= goal.episodes is not None
+            if goal.episodes is not None:
+                self._reset = Reset()
             raise
         except BaseException:
             self._torn = True
             raise
+
+    def _watched(self) -> contextlib.AbstractContextManager[None]:
+        if (feeder := current_feeder()) is None or self._dispatcher.backend.in_process:
+            return contextlib.nullcontext()
+        return watching(self._dispatcher, feeder, lambda: time.monotonic() > self._storing_since + _HELD_SECONDS)
 
     # Saving and loading. The caller holds the turn.
 
@@ -130,11 +148,11 @@ class Scheduler:
     def rest(self) -> bool:
         """Drop what an error has left in flight, and say whether the episodes go on."""
         self._repair()
-        return not self._fresh
+        return not self._reset
 
     def saved(self) -> dict[str, Any]:
         links = [actor.inlet.links(len(actor.worker.ids)) for actor in self._actors if actor.inlet is not None]
-        return {"seed": self.seed, "first_version": self._first_version, "previous": links and np.concatenate(links)}
+        return {"seed": self.seed, "first_version": self._versions.current, "previous": links and np.concatenate(links)}
 
     def forget(self) -> None:
         """A load begins. Should it fail, fresh episodes follow."""
@@ -143,9 +161,9 @@ class Scheduler:
 
     def load(self, saved: Mapping[str, Any], linked: np.ndarray) -> None:
         """`linked` masks the envs whose next rows go on from their last in the buffer."""
-        self.seed, self._fresh = saved["seed"], False
+        self.seed, self._reset = saved["seed"], None
         if len(saved["previous"]) and linked.any():
-            self._first_version = saved["first_version"]
+            self._versions.load(saved["first_version"], False)
             for actor in self._actors:
                 if actor.inlet is not None:
                     actor.inlet.link(np.where(linked, saved["previous"], -1)[actor.worker.rows])
@@ -157,18 +175,20 @@ class Scheduler:
         for actor in self._actors:
             actor.inlet = destination.inlet(actor.worker.ids.start) if destination else None
             actor.told, actor.held = False, {}
-        if buffer is not self.buffer:
-            # Versions are the buffer's own, so the weights in use are as old as their arrival in this one.
-            self._first_version = destination.version if destination else None
-            if self._weights.newest is not None:
-                self._weights.newest.version = self._first_version
+        if destination is None:
+            self._versions.use(None, False)
+        else:
+            self._versions.use(buffer, destination.config.max_staleness is not None)
+        if self._weights.newest is not None:
+            self._weights.newest.version = self._versions.current
         self.buffer, self._destination, self._sink, self._sink_number = buffer, destination, sink, next(self._numbers)
 
     def _repair(self) -> None:
         """After an error, an interrupt, or a load into the buffer: begin again with new sinks."""
         self.recover()
         if self._needs_repair():
-            self._fresh |= self._torn
+            if self._torn:
+                self._reset = self._reset or Reset()
             self._drop_flights()
             self._attach(self.buffer, None if self.buffer is None else destination_of(self.buffer, self._shared))
             self._torn = False
@@ -181,17 +201,30 @@ class Scheduler:
             actor.flights.clear()
             actor.in_hand.clear()
 
-    def _aim(self, goal: Goal) -> None:
+    def _aim(self, goal: Goal, begins: bool = True) -> None:
+        """Unless it `begins`, the envs are left alone, and a reset that is due stays so."""
         count = self._dispatcher.num_envs
         rounds = math.inf if goal.steps is None else -(-goal.steps // count)
         self._ordered = goal.steps is not None or goal.episodes is not None
         self._block = block = self._chunk_rounds()
-        quota = Quota(next(self._numbers), rounds, block, _SECONDS if self._ordered else _BACKGROUND_SECONDS, False)
+        seconds, reset = _SECONDS if self._ordered else _BACKGROUND_SECONDS, self._take_reset() if begins else None
+        quota = Quota(next(self._numbers), rounds, block, seconds, reset)
+        if rounds:
+            self._versions.note_acting()
         shares = None if goal.episodes is None else goal.shares(count)
         for actor in self._actors:
             owed = None if shares is None else shares[actor.worker.rows]
-            actor.quota, actor.stored = quota._replace(fresh=self._fresh, owed=owed), 0
-        self._fresh = False
+            actor.quota, actor.stored = quota._replace(owed=owed), 0
+
+    def _take_reset(self) -> Reset | None:
+        reset, seed = self._reset, self.seed
+        if reset is not None and reset.seed is not None:
+            seed = reset.seed
+        if seed is not None:
+            note_seed(self.buffer, seed)
+            reset = (reset or Reset())._replace(seed=seed)
+        self._reset = self.seed = None
+        return reset
 
     def _chunk_rounds(self) -> int:
         if self._destination is None:
@@ -206,7 +239,7 @@ class Scheduler:
             with self._dispatcher.turns.take():
                 if self._needs_repair():  # by what another thread did meanwhile
                     self._repair()
-                    self._aim(goal)
+                    self._aim(goal, goal.steps != 0)
                 for actor in self._actors:
                     while self._wants_request(actor):
                         self._request(actor)
@@ -250,7 +283,7 @@ class Scheduler:
         shipped = weights.shipped(known=actor.told and actor.weights == weights.number) if weights else None
         request = Collect(actor.index, quota, self._sink_number, None if actor.told else self._sink, shipped, granted)
         job = self._dispatcher.post(actor.worker, Request(Verb.COLLECT, request))
-        version = weights.version if weights else self._first_version if self._takes_weights else None
+        version = weights.version if weights else self._versions.current if self._takes_weights else None
         actor.flights.append(_Flight(job, actor.inlet, granted, weights, version))
         actor.told, actor.weights = True, weights.number if weights else 0
 
@@ -278,12 +311,12 @@ class Scheduler:
         for actor in self._actors:
             while actor.flights and not actor.flights[0].job.waiting:
                 flight = actor.flights.popleft()
-                harvest = unpack(flight.job.values[0][1].harvest) if flight.job.values else Harvest({}, untold=True)
-                actor.in_hand.append((flight._replace(job=Job(), weights=None), harvest))
-                actor.held, actor.told = harvest.held, actor.told and not harvest.untold
-                if actor.quota and not harvest.untold:
-                    rest = actor.quota._replace(done=harvest.done, owed=harvest.owed)
-                    actor.quota = None if harvest.finished else rest
+                result = unpack(flight.job.values[0][1][1]) if flight.job.values else CollectResult({}, untold=True)
+                actor.in_hand.append((flight._replace(job=Job(), weights=None), result))
+                actor.held, actor.told = result.held, actor.told and not result.untold
+                if actor.quota and not result.untold:
+                    rest = actor.quota._replace(done=result.done, owed=result.owed)
+                    actor.quota = None if result.finished else rest
 
     def _next_to_store(self, ending: bool) -> _Actor | None:
         if not self._ordered:
@@ -293,23 +326,24 @@ class Scheduler:
         actor = min(unfinished, key=lambda actor: actor.stored // self._block, default=None)
         return actor if actor is not None and actor.in_hand else None
 
-    def _store(self, actor: _Actor, flight: _Flight, harvest: Harvest, totals: Totals) -> None:
-        inlet, chunk, destination, stored = flight.inlet, harvest.chunk, self._destination, True
+    def _store(self, actor: _Actor, flight: _Flight, result: CollectResult, totals: Totals) -> None:
+        inlet, chunk, destination, stored = flight.inlet, result.chunk, self._destination, True
         try:
             if inlet is not None and chunk is not None and destination is not None:
-                stored = False
+                stored, self._storing_since = False, time.monotonic()
                 destination.store(inlet, chunk, flight.version)
         except Superseded:
             pass  # the next repair drops it
         finally:
+            self._storing_since = math.inf
             # A failing `on_evict` raises after the rows have gone in.
             if stored or (inlet is not None and chunk is not None and inlet.has(chunk)):
                 actor.in_hand.popleft()
-                actor.stored = max(actor.stored, harvest.done)
+                actor.stored = max(actor.stored, result.done)
                 if inlet is not None:
-                    inlet.settle(harvest.held)
-                if harvest.stats is not None:
-                    totals.add(harvest.stats)
+                    inlet.settle(result.held)
+                if result.stats is not None:
+                    totals.add(result.stats)
 
     def _salvage(self, totals: Totals) -> None:
         """An actor has failed. The steps that have come are good."""

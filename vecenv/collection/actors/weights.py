@@ -21,14 +21,14 @@ import numpy as np
 from vecenv import system
 from vecenv.interrupts import new_lock
 from vecenv.layout import path_name
-from vecenv.tensors import is_tensor
+from vecenv.machine import MEMORY_VARIABLE, available_memory, describe_bytes
 
 _ALIGN = 64
 
 
 class Shipped(NamedTuple):
     number: int
-    skeleton: bytes  # a pickle of the nesting, which says where in the data each array is
+    skeleton: slice  # where in the data the pickle of the nesting is, which says where each array is
     handle: Any  # of the shared slot, or None
     data: bytes | None  # where there is no handle; None as well for an actor that was sent this set before
 
@@ -44,7 +44,7 @@ class Shipped(NamedTuple):
                 memory = system.map_shared(file, os.fstat(file).st_size)
             finally:
                 os.close(file)
-        return _Unpickler(self.skeleton, np.frombuffer(memory, np.uint8)).load()
+        return _Unpickler(np.frombuffer(memory, np.uint8), self.skeleton).load()
 
 
 class _Slot:
@@ -63,10 +63,14 @@ class _Slot:
 class WeightSet:
     """Its slot is kept for as long as anything refers to it."""
 
-    def __init__(self, number: int, skeleton: bytes, slot: _Slot, shapes: dict[str, Any], version: int | None) -> None:
-        self.number, self.shapes, self.version = number, shapes, version
+    def __init__(self, number: int, skeleton: slice, slot: _Slot, shapes: dict[str, Any]) -> None:
+        self.number, self.shapes = number, shapes
+        self.version: int | None = None  # of the rows that it makes
         self._skeleton, self._slot = skeleton, slot
         slot.user = weakref.ref(self)
+
+    def load(self) -> Any:
+        return _Unpickler(self._slot.memory, self._skeleton).load()
 
     def shipped(self, known: bool = False) -> Shipped:
         """`known` says that the actor was sent this set before."""
@@ -76,13 +80,14 @@ class WeightSet:
 
 
 class WeightStore:
-    def __init__(self, shared: bool) -> None:
-        self._shared, self._lock = shared, new_lock()
+    def __init__(self, shared: bool, readers: int) -> None:
+        """`readers` are the actors on this machine, each of which takes a copy."""
+        self._shared, self._readers, self._lock = shared, readers, new_lock()
         self._slots: list[_Slot] = []
         self._count = 0
         self.newest: WeightSet | None = None  # set by the owner, once the set is accepted
 
-    def write(self, weights: Any, version: int | None) -> WeightSet:
+    def write(self, weights: Any) -> WeightSet:
         shapes = dict(_shapes(weights, ()))
         if self.newest is not None and shapes != self.newest.shapes:
             raise ValueError(f"{_difference(self.newest.shapes, shapes)}. The actors keep the weights that they have")
@@ -91,19 +96,33 @@ class WeightStore:
             pickler.dump(weights)
         except Exception as error:
             raise TypeError(f"weights must be a nesting of arrays or tensors, which pickles ({error!r})") from error
+        pickled = pickler.stream.getbuffer()
+        skeleton = slice(pickler.size, pickler.size + len(pickled))
         with self._lock:
-            self._slots = [slot for slot in self._slots if slot.user() or len(slot.memory) >= pickler.size]
+            self._slots = [slot for slot in self._slots if slot.user() or len(slot.memory) >= skeleton.stop]
             slot = next((slot for slot in self._slots if not slot.user()), None)
             if slot is None:
-                self._slots.append(slot := _Slot(pickler.size, self._shared))
+                self._require_room(skeleton.stop)
+                self._slots.append(slot := _Slot(skeleton.stop, self._shared))
             self._count += 1
-            written = WeightSet(self._count, pickler.stream.getvalue(), slot, shapes, version)
+            written = WeightSet(self._count, skeleton, slot, shapes)
+        slot.memory[skeleton] = pickled
         for offset, array in pickler.arrays:
-            if is_tensor(array):
-                _tensor_at(slot.memory[offset:], array.dtype, array.shape).copy_(array.detach())
-            else:
+            if isinstance(array, np.ndarray):
                 np.ndarray(array.shape, array.dtype, slot.memory, offset)[...] = array
+            else:
+                _tensor_at(slot.memory[offset:], array.dtype, array.shape).copy_(array.detach())
         return written
+
+    def _require_room(self, size: int) -> None:
+        needed, available = size * (1 + self._readers), available_memory()
+        if needed > available:
+            raise MemoryError(
+                f"weights of {describe_bytes(size)} need {describe_bytes(needed)} of memory, with a copy for each of "
+                f"{self._readers} actors here, but {describe_bytes(available)} is available (if there is more, set the "
+                f"environment variable {MEMORY_VARIABLE} to its bytes). Send only what the policy acts with, or lower "
+                "num_workers. The actors keep the weights that they have"
+            )
 
     def release(self) -> None:
         self._slots, self.newest = [], None
@@ -113,6 +132,8 @@ def _shapes(tree: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
     if isinstance(tree, Mapping | list | tuple):
         for key, part in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from _shapes(part, (*path, key))
+    elif getattr(tree, "is_nested", False):  # a tensor of tensors, which has no one shape
+        yield from _shapes(tree.unbind(), path)
     else:
         yield path_name(path), tuple(getattr(tree, "shape", ()))
 
@@ -126,7 +147,7 @@ def _difference(before: dict[str, Any], now: dict[str, Any]) -> str:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """Leaves the arrays out, and gives each an offset."""
+    """Leaves the dense arrays out, and gives each an offset. Other kinds are pickled as their library has it."""
 
     def __init__(self) -> None:
         self.stream = io.BytesIO()
@@ -135,23 +156,47 @@ class _Pickler(cloudpickle.Pickler):
         self.size = _ALIGN
 
     def persistent_id(self, value: Any) -> Any:
-        if isinstance(value, type | np.generic) or not hasattr(value, "shape") or not hasattr(value, "__array__"):
-            return None
-        if is_tensor(value):
+        if _is_torch(value):
+            if not _is_dense(value):
+                return None
             size = value.numel() * value.element_size()
         else:
-            value = np.asarray(value)
-            if value.dtype.hasobject:
+            if (value := _as_array(value)) is None:
                 return None
             size = value.nbytes
         offset, self.size = self.size, self.size + -(-size // _ALIGN) * _ALIGN
         self.arrays.append((offset, value))
         return offset, size, value.dtype, tuple(value.shape)
 
+    def reducer_override(self, value: Any) -> Any:
+        if _is_torch(value):  # an actor has no use for the learner's device or graph
+            tensor = value.detach().cpu()
+            return (tensor.to_dense() if tensor.is_mkldnn else tensor).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return super().reducer_override(value)
+
+
+def _is_torch(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def _is_dense(tensor: Any) -> bool:
+    """Whether its dtype, its shape and its elements' bytes are all that there is to it."""
+    torch = sys.modules["torch"]
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def _as_array(value: Any) -> np.ndarray | None:
+    """None for what is no array of numbers, or is more than one: a masked array, or a random key of JAX's."""
+    if isinstance(value, type | np.generic | np.ma.MaskedArray) or not hasattr(value, "__array__"):
+        return None
+    dtype = getattr(value, "dtype", None)
+    return np.asarray(value) if isinstance(dtype, np.dtype) and not dtype.hasobject else None
+
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, skeleton: bytes, memory: np.ndarray) -> None:
-        super().__init__(io.BytesIO(skeleton))
+    def __init__(self, memory: np.ndarray, skeleton: slice) -> None:
+        super().__init__(io.BytesIO(memory[skeleton].tobytes()))
         self._memory = memory
 
     def persistent_load(self, place: Any) -> Any:

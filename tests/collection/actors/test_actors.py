@@ -12,61 +12,15 @@ import pytest
 from gymnasium import spaces
 
 import vecenv
-from tests.collection.policies import Indexed, Marking, Pictured, pictured, weights_of
+from tests.collection.actors.support import fill, true_rows
+from tests.collection.policies import Indexed, Marking, Pictured, weights_of
 from tests.interrupts import each_interrupt
 from tests.support import alive, assert_same, eventually, printed, run_script, start_script
-from tests.systems import FORKSERVER, GUARDS, KILL, SHARES_FILES, open_files
+from tests.systems import GUARDS, KILL, SHARES_FILES, open_files
 from vecenv.buffers.base import core_of
 
 SHARED = "Shared" if SHARES_FILES else "Plain"
 STACKED = {"frame_stack": {"stack": 3}}
-
-
-@pytest.fixture
-def actors_of():
-    """Four `Indexed` envs on two actors, which are closed afterwards."""
-    made = []
-
-    def actors_of(make_policy=Marking, env=Indexed, num_envs=4, backend="shmem", **options):
-        context = FORKSERVER if backend in ("subproc", "shmem") else None
-        options = {"seed": 0, "num_workers": 2, "context": context, **options}
-        made.append(vecenv.Actors(env, num_envs, make_policy, backend=backend, **options))
-        if env is Indexed and "wrappers" not in options:
-            made[-1].set_attr("index", list(range(num_envs)))  # which a rebuilt env gets too
-        return made[-1]
-
-    yield actors_of
-    for actors in made:
-        actors.close(terminate=True)
-
-
-def fill(actors, capacity=100_000, **options):
-    pair = actors.single_observation_space, actors.single_action_space
-    actors.buffer = vecenv.ReplayBuffer(capacity, *pair, **options)
-    return actors.buffer
-
-
-def true_rows(buffer, gaps=False):
-    """All the rows, each checked to be a step that its env took. Unless `gaps`, none is missing between an env's."""
-    rows = buffer.get(buffer.ids())
-    obs, next_obs = rows.obs, rows.next_obs
-    if isinstance(obs, dict):
-        for batch in (obs, next_obs):
-            for row in range(len(rows)):
-                assert_same({key: part[row] for key, part in batch.items()}, pictured(batch["small"][row]))
-        obs, next_obs = obs["small"], next_obs["small"]
-    env, t = obs[:, 0], obs[:, 2]
-    assert (rows.env_id == env).all() and (next_obs == obs + np.array([0, 0, 1])).all()
-    assert (rows.action == env * 10 + t).all() and np.allclose(rows.reward, t + 1 + rows.action / 100)
-    last = t + 1 == env + 3
-    assert (rows.terminated == last & (env % 2 == 0)).all() and (rows.truncated == last & (env % 2 == 1)).all()
-    for i in () if gaps else set(env.tolist()):
-        assert (np.diff(obs[env == i, 1] * (i + 3) + t[env == i]) == 1).all()
-    steps = buffer.get(buffer.ids(), n_step=2).steps
-    following = buffer.get(buffer.ids(), n_step=2).next_obs
-    following = following["small"] if isinstance(following, dict) else following
-    assert (following[:, :2] == obs[:, :2]).all() and (following[:, 2] == t + steps).all()
-    return rows
 
 
 def memory_of(buffer):
@@ -265,35 +219,97 @@ def test_a_limiter_does_not_hold_back_a_failure_that_has_come(actors_of):
     assert len(true_rows(buffer)) == 44
 
 
-# Weights
+@pytest.mark.parametrize("amount", [{"steps": 400}, {"episodes": 100}])
+@pytest.mark.parametrize("change", ["buffer", "reset"])
+def test_steps_that_a_limiter_held_back_stay_with_their_buffer(actors_of, amount, change):
+    actors = actors_of(backend="dummy")
+    old = fill(actors, limiter=vecenv.RateLimiter(1, min_size=8, tolerance=16, timeout=0))
+    with pytest.raises(vecenv.RateLimited):
+        actors.collect(**amount)
+    admitted = len(old)
+    fill(actors) if change == "buffer" else actors.reset()
+    taken = actors.call("run", lambda env: len(env.actions))
+    assert max(taken) < 10  # an env remembers no more
+    assert np.bincount(true_rows(old).env_id).tolist() == list(taken) and actors.poll().steps == len(old) > admitted
 
 
-@pytest.mark.parametrize("backend", ["shmem", "subproc"])
-def test_rows_have_whole_weights_and_their_version(actors_of, backend):
-    actors = actors_of(backend=backend)
-    buffer = fill(actors, 1_000_000, max_staleness=2)
-    actors.set_weights(weights_of(0, 100_000))
-    with actors.running():
-        for version in range(1, 30):
-            buffer.version = version
-            time.sleep(0.003)
-            actors.set_weights(weights_of(version, 100_000))
-            time.sleep(0.01)
-    actors.collect(steps=4)
-    seen = true_rows(buffer).extras["weights"]
-    versions = core_of(buffer).store.rows.field["version"][: len(buffer)]
-    assert (seen == versions[:, None]).all() and len(set(versions)) > 2 and (seen[-4:] == 29).all()
-    assert buffer.stats().eligible == (versions >= 27).sum() and buffer.sample(999).extras["weights"].min() >= 27
+@pytest.mark.parametrize("fault", ["idle", "restarted"])
+@pytest.mark.filterwarnings("ignore:restarting")
+def test_a_death_is_heard_of_while_the_limiter_holds(actors_of, backend, fault):
+    if backend == "dummy":
+        pytest.skip("it has no process to lose")
+    actors = actors_of(backend=backend, max_restarts=int(fault == "restarted"))
+    buffer, pid = fill(actors, limiter=vecenv.RateLimiter(1, min_size=8, tolerance=16)), actors.call("pid")[3]
+    actors.start()
+    assert eventually(lambda: len(buffer) > 16)
+    time.sleep(0.2)
+    os.kill(pid, KILL)
+    if fault == "restarted":
+        assert eventually(lambda: not alive(pid)) and actors.call("pid")[3] != pid
+        actors.stop()
+    else:
+        with pytest.raises(vecenv.WorkerDied) as caught:
+            eventually(lambda: actors.poll() is None)
+        assert caught.value.env_ids == [2, 3]
+    true_rows(buffer, gaps=True)
 
 
-def test_weights_set_after_a_load_have_the_loaded_version(actors_of):
-    actors = actors_of(backend="dummy", num_workers=None)
-    saved = fill(actors, max_staleness=2)
-    saved.version = 500
-    buffer = fill(actors, max_staleness=2)
-    buffer.load_state_dict(saved.state_dict())
-    actors.set_weights(weights_of(500))
-    assert actors.collect(steps=8).steps == buffer.stats().eligible == 8
+@pytest.mark.parametrize("backend", ["subproc", "dummy"])
+def test_actors_that_share_no_memory_fill_a_buffer_whose_frames_are_shared(actors_of, backend):
+    first, second = actors_of(wrappers=[Pictured]), actors_of(wrappers=[Pictured], backend=backend)
+    buffer = fill(first, 200)
+    first.collect(steps=20)
+    second.buffer = buffer
+    for actors in (second, first, second):
+        actors.collect(steps=20)
+    assert len(true_rows(buffer, gaps=True)) == 80
+
+
+def test_a_buffer_is_loaded_while_two_fill_it(actors_of):
+    first, second = actors_of(wrappers=[Pictured], num_workers=1), actors_of(wrappers=[Pictured], num_workers=1)
+    second.buffer = buffer = fill(first, 100)
+    state = buffer.state_dict()
+    with first.running(), second.running():
+        for pause in np.linspace(0, 0.01, 60):
+            buffer.load_state_dict(state)
+            time.sleep(pause)
+        assert eventually(lambda: len(buffer) == 100)
+    true_rows(buffer, gaps=True)
+
+
+def test_an_assignment_that_the_workers_would_not_see_is_refused(actors_of):
+    class Named(vecenv.Actors):
+        pass
+
+    actors = actors_of(backend="dummy")
+    for name in ("policy", "make_policy", "envs", "num_envs", "seed", "single_action_space", "epsilon"):
+        with pytest.raises(AttributeError, match=f"actors.{name} cannot be assigned.*set_weights"):
+            setattr(actors, name, None)
+    with Named("CartPole-v1", 1, backend="dummy") as named:
+        named.name = "its own"
+        with pytest.raises(AttributeError, match="actors.policy cannot"):
+            named.policy = None
+
+
+def test_a_list_of_envs_is_reset_and_rendered_as_under_a_collector(actors_of):
+    class Shown(gym.Wrapper):
+        def render(self):
+            return self.unwrapped.state.copy()
+
+    envs, bounds = ["CartPole-v1", partial(gym.make, "CartPole-v1", max_episode_steps=3)], {"low": 0.01, "high": 0.02}
+    actors = actors_of(None, envs, None, wrappers=[Shown])
+    ours, pair = fill(actors), (actors.single_observation_space, actors.single_action_space)
+    with vecenv.make(envs, backend="dummy", wrappers=[Shown], autoreset_mode="SameStep") as runner:
+        collector = vecenv.Collector(runner, None, vecenv.ReplayBuffer(99, *pair), seed=0)
+        for one in (actors, collector):
+            one.collect(steps=4)
+            one.reset(seed=7, options=bounds)
+        assert_same(actors.render(), runner.render())
+        assert len(actors.render([1])) == 1 and np.min(actors.render()) >= 0.01
+        assert_same(*(sorted(one.collect(episodes=2).episode_lengths) for one in (actors, collector)))
+    for env in range(2):
+        a, b = (one.get(one.ids()[one.get(one.ids()).env_id == env], n_step=3) for one in (ours, collector.buffer))
+        assert_same((a.obs, a.action, a.steps), (b.obs, b.action, b.steps))
 
 
 def test_a_policy_in_place_of_make_policy_is_refused():
@@ -306,32 +322,6 @@ def test_closed_actors_do_not_start(actors_of):
     actors.close()
     with pytest.raises(gym.error.ClosedEnvironmentError):
         actors.start()
-
-
-@pytest.mark.slow
-def test_torch_weights(actors_of):
-    import torch
-
-    def make_policy(actor):
-        net = torch.nn.Sequential(torch.nn.BatchNorm1d(4), torch.nn.Linear(4, 2)).to(torch.bfloat16).eval()
-
-        def policy(obs):
-            return net(torch.from_numpy(obs).bfloat16()).argmax(1)
-
-        policy.load_state_dict, policy.net = net.load_state_dict, net
-        return policy
-
-    actors, net = actors_of(make_policy, "CartPole-v1", num_workers=1), make_policy(None).net
-    buffer = fill(actors)
-    with pytest.raises(RuntimeError, match=r"size mismatch for 1\.bias") as caught:
-        actors.set_weights(net.state_dict() | {"1.bias": torch.zeros(3)})
-    assert caught.value.phase == "policy"
-    for action in (0, 1):
-        net[1].bias.data[action], net[1].bias.data[1 - action] = 99, -99
-        actors.set_weights(net.state_dict(keep_vars=True))
-        net[1].bias.data[:] = 0
-        actors.collect(steps=40)
-    assert buffer.get(buffer.ids()).action.tolist() == [0] * 40 + [1] * 40
 
 
 def test_refusals(actors_of):
