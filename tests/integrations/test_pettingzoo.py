@@ -7,6 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from gymnasium.vector.utils import iterate
 from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 
 import vecenv
@@ -128,6 +129,121 @@ def test_a_turn_based_game_by_the_line_that_the_error_gives():
     envs = vecenv.make(lambda: Team(turn_based_aec_to_parallel(tictactoe_v3.env())), backend="dummy")
     stats = vecenv.Collector(envs, lambda obs: obs["obs"]["action_mask"].argmax(-1)).collect(episodes=2)
     assert stats.episode_returns.tolist() == [[1, -1]] * 2 and stats.episode_lengths.tolist() == [7, 7]
+
+
+def test_only_the_player_to_move_acts():
+    from pettingzoo.classic import tictactoe_v3
+    from pettingzoo.utils import BaseParallelWrapper
+
+    team = Team(BaseParallelWrapper(turn_based_aec_to_parallel(tictactoe_v3.env())))
+    seen = [team.reset()[0], *(team.step([cell, cell])[0] for cell in (0, 3, 1, 4, 2))]
+    assert [obs["acts"].tolist() for obs in seen] == [[1, 0], [0, 1], [1, 0], [0, 1], [1, 0], [0, 0]]
+    assert [obs["alive"].tolist() for obs in seen] == [[1, 1]] * 5 + [[0, 0]]
+    assert all(obs in team.observation_space for obs in seen)
+
+
+class Altered(Skirmish):
+    """Its observations are samples of `space`, and `pay(i)` is agent i's reward. Nobody is flagged unless `flags`."""
+
+    def __init__(self, space=None, pay=float, flags=True, **options):
+        super().__init__(**options)
+        self.space, self.pay, self.flags = space or spaces.Discrete(2), pay, flags
+
+    def observation_space(self, agent):
+        return self.space
+
+    def results(self):
+        present, obs, infos = super().results()
+        self.shown = {agent: self.space.sample() for agent in obs}
+        return present, self.shown, infos
+
+    def step(self, actions):
+        obs, _, terminations, truncations, infos = super().step(actions)
+        rewards = {agent: self.pay(self.possible_agents.index(agent)) for agent in obs}
+        return obs, rewards, *((terminations, truncations) if self.flags else ({}, {})), infos
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Text(5, min_length=2),
+        spaces.Sequence(spaces.Discrete(3)),
+        spaces.Sequence(spaces.Box(1, 2, (2,)), stack=True),
+        spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(2)),
+        spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1, (2,))]),
+        spaces.Dict(say=spaces.Text(3), at=spaces.Tuple([spaces.MultiDiscrete([2], np.int8, start=[4])])),
+    ],
+    ids=["text", "sequence", "stacked", "graph", "one-of", "nested"],
+)
+def test_an_absent_agent_fits_any_observation_space(space):
+    team = Team(game := Altered(space))
+    team.reset()
+    for _ in range(4):
+        obs = team.step([0, 0, 0])[0]
+        assert obs in team.observation_space
+    assert_same(list(iterate(team.observation_space["obs"], obs["obs"]))[1], game.shown["unit_10"])
+    envs = vecenv.make(lambda: Team(Altered(space)), backend="dummy")
+    buffer = vecenv.ReplayBuffer(9, team.observation_space, team.action_space, reward_space=team.reward_space)
+    assert vecenv.Collector(envs, buffer=buffer).collect(episodes=2).steps == len(buffer) == 8
+
+
+@pytest.mark.parametrize(
+    ("declared", "pay", "third"),
+    [
+        (None, lambda i: np.array([i + 1.0]), [0, 2, 3]),
+        (lambda i: spaces.Box(0, 9, (1,)), lambda i: np.array([i + 1.0]), [[0], [2], [3]]),
+        (lambda i: spaces.Box(0, 9, (2,)), lambda i: [i, 7], [[0, 0], [1, 7], [2, 7]]),
+        (lambda i: spaces.Box(0, 9, (i + 1,)), lambda i: np.ones(i + 1), [[0, 0, 0], [1, 1, 0], [1, 1, 1]]),
+        (lambda i: spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 9, ())), lambda i: {"b": 7, "a": i}, [[0, 0], [1, 7], [2, 7]]),
+    ],
+    ids=["undeclared", "one", "two", "differing", "nested"],
+)
+def test_an_absent_agent_fits_any_reward_space(declared, pay, third):
+    def team():
+        game = Altered(pay=pay)
+        if declared:
+            game.reward_space = lambda agent: declared(game.possible_agents.index(agent))
+        return Team(game)
+
+    envs = vecenv.make(team, backend="dummy")
+    buffer = vecenv.ReplayBuffer(9, envs.single_observation_space, envs.single_action_space, reward_space=team().reward_space)
+    vecenv.Collector(envs, buffer=buffer).collect(episodes=1)
+    assert buffer.get([2]).reward.tolist() == [third]
+
+
+def test_a_reward_of_another_shape_must_be_declared():
+    team = Team(Altered(pay=lambda i: [i, i]))
+    team.reset()
+    with pytest.raises(vecenv.SpaceMismatch, match=r"reward of 'unit_9'.*reward_space="):
+        team.step([0, 0, 0])
+    team = Team(team.env, reward_space=spaces.Box(0, 9, (2,)))
+    team.reset()
+    assert team.step([0, 0, 0])[1].tolist() == [[0, 0], [1, 1], [2, 2]]
+
+
+def test_an_agent_that_leaves_with_no_flag_has_terminated():
+    team = Team(Altered(flags=False, lifetimes=(1, 3)))
+    team.reset()
+    assert [team.step([0, 0])[0]["terminated"].tolist() for _ in range(3)] == [[1, 0], [0, 0], [0, 1]]
+
+
+def test_a_step_is_linear_in_the_number_of_agents():
+    class Name(str):
+        comparisons = 0
+        __hash__ = str.__hash__
+
+        def __eq__(self, other):
+            Name.comparisons += 1
+            return str.__eq__(self, other)
+
+    game = Skirmish([2] * 200)
+    game.possible_agents = list(map(Name, game.possible_agents))
+    team = Team(game)
+    results = game.reset()
+    game.step = lambda actions: (results[0], dict.fromkeys(actions, 1.0), {}, {}, {})
+    team.reset()
+    Name.comparisons = 0
+    assert team.step([0] * 200)[0]["alive"].all() and Name.comparisons <= 200
 
 
 @pytest.mark.parametrize(

@@ -10,20 +10,55 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
+from vecenv.collection import action_masks
 from vecenv.layout import Layout, Misfit
 
 # (env ids, a seed for each) -> what `sampled` gives for each of those envs' own action space
 Draw = Callable[[list[int], list[int]], Sequence[Any]]
 
 
-def random_actions(
-    layout: Layout, num_envs: int, seed: int | None, first_env: int = 0, draw: Draw | None = None
-) -> _DrawnAhead | _DrawnInTime:
-    """A function from env ids to a batch of their next actions. `saved(i)` and `load(i, saved)` keep env i's stream."""
-    streams = np.random.SeedSequence(seed, n_children_spawned=first_env).spawn(num_envs)
-    if not _has_own_sample(layout.space):
-        return _DrawnAhead(layout, streams)
-    return _DrawnInTime(layout, streams, draw or _from_copies(layout.space, num_envs), first_env)
+class RandomActions:
+    """Uniform among the legal actions, where the observation or the info has an action mask."""
+
+    def __init__(
+        self, layout: Layout, num_envs: int, seed: int | None, first_env: int = 0, draw: Draw | None = None
+    ) -> None:
+        streams = np.random.SeedSequence(seed, n_children_spawned=first_env).spawn(num_envs)
+        self._layout, self._maskable = layout, action_masks.maskable(layout)
+        self._unmasked: _DrawnAhead | _DrawnInTime
+        if has_own_sample(layout.space):
+            self._unmasked = _DrawnInTime(layout, streams, draw or _from_copies(layout.space, num_envs), first_env)
+        else:
+            self._unmasked = _DrawnAhead(layout, streams)
+        self._redraws = [np.random.default_rng(stream.spawn(1)[0]) for stream in streams]
+        # The top-level keys of an info that may hold a mask, and so must reach this policy and be saved for it.
+        self.info_keys = {key for choices in self._maskable.values() for key in choices.info_keys()}
+
+    def __call__(self, env_ids: np.ndarray, obs: Any = None, info: Any = None, rows: np.ndarray | None = None) -> Any:
+        """A batch of these envs' next actions. They are `rows` of `obs` and `info`, or all of them."""
+        actions = self._unmasked(env_ids)
+        if type(obs) is np.ndarray and (not info or self.info_keys.isdisjoint(info)):
+            return actions
+
+        def pick(row: int, count: int) -> int:
+            return int(self._redraws[env_ids[row]].integers(count))
+
+        parts, seen = self._layout.flatten(actions), {"obs": obs, "info": info}
+        for index, choices in self._maskable.items():
+            if (legal := choices.legal(seen, rows)) is not None:
+                parts[index] = choices.obey(parts[index], legal, pick)
+        return self._layout.unflatten(parts)
+
+    def saved(self, i: int) -> dict[str, Any]:
+        return self._unmasked.saved(i) | {"redraws": self._redraws[i].bit_generator.state}
+
+    def load(self, i: int, saved: dict[str, Any]) -> None:
+        self._unmasked.load(i, saved)
+        if "redraws" in saved:  # 0.2 had none
+            self._redraws[i].bit_generator.state = saved["redraws"]
+
+
+random_actions = RandomActions
 
 
 def sampled(space: gym.Space[Any], seed: int) -> Any:
@@ -36,11 +71,11 @@ def sampled_by_env(env: gym.Env[Any, Any], seed: int) -> Any:
     return sampled(env.action_space, seed)
 
 
-def _has_own_sample(space: gym.Space[Any]) -> bool:
+def has_own_sample(space: gym.Space[Any]) -> bool:
     if not (getattr(space.sample, "__module__", None) or "").startswith("gymnasium."):
         return True
     parts: Any = getattr(space, "spaces", ())
-    return any(map(_has_own_sample, parts.values() if isinstance(space, gym.spaces.Dict) else parts))
+    return any(map(has_own_sample, parts.values() if isinstance(space, gym.spaces.Dict) else parts))
 
 
 def _from_copies(space: gym.Space[Any], num_envs: int) -> Draw:
