@@ -3,6 +3,7 @@
 import json
 import signal
 from functools import partial
+from inspect import signature
 
 import minari
 import numpy as np
@@ -16,6 +17,7 @@ from tests.integrations.envs import Tagged
 from tests.interrupts import each_interrupt
 from tests.support import assert_same
 from vecenv.cli import main
+from vecenv.infos import row
 from vecenv.integrations.minari import from_dataset, to_dataset
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -42,7 +44,9 @@ def by_env(buffer):
     "space",
     [
         IMAGE,
-        spaces.Discrete(5, start=-2),
+        spaces.Discrete(
+            5, start=-2, **({"dtype": np.int8} if "dtype" in signature(spaces.Discrete).parameters else {})
+        ),
         spaces.Text(6, charset="aé/ 中"),
         spaces.Tuple([spaces.MultiBinary(3), spaces.Dict(image=IMAGE, grid=spaces.MultiDiscrete([2, 3]))]),
         spaces.Dict({"cameras/left": IMAGE, "größe": spaces.Box(-1, 1, (), np.float64), ".": spaces.Text(3)}),
@@ -57,6 +61,19 @@ def test_episodes_come_back_unchanged(space):
     assert (loaded.observation_space, loaded.action_space, loaded.capacity) == (space, space, len(buffer))
     assert_same(by_env(loaded), by_env(buffer))
     assert len(loaded.sample_episodes(6)) == 6
+
+
+@pytest.mark.parametrize("sources_deleted", [False, True])
+def test_keys_come_back_from_combined_datasets(sources_deleted):
+    keys = ["a/b", "a%2Fb", "%", "", ".", "50%", "%#1", "1", 1]
+    space = spaces.Dict([(key, spaces.Discrete(9)) for key in keys])
+    buffer = filled([partial(Sampler, space)], amount={"episodes": 1})
+    minari.combine_datasets([to_dataset(buffer, name) for name in ("one-v0", "two-v0")], "both-v0")
+    if sources_deleted:
+        minari.delete_dataset("one-v0"), minari.delete_dataset("two-v0")
+    loaded = from_dataset("both-v0")
+    assert list(loaded.observation_space) == keys and len(loaded) == 2 * len(buffer)
+    assert_same(loaded.get(buffer.ids()).obs, buffer.get(buffer.ids()).obs)
 
 
 def test_dict_keys_keep_their_order():
@@ -87,16 +104,17 @@ def test_only_whole_episodes_are_written():
 class Chatty(Tagged):
     def step(self, action):
         result = super().step(action)[:4]
-        info = {"t": np.int16(self.t), "deep/er": {"naïve": np.ones(2, np.float32) * self.t}}
+        info = {"t": np.int16(self.t), "goal": 7, "_goal": False, "deep/er": {"naïve": np.ones(2, np.float32) * self.t}}
         return *result, info | ({"word": f"é{self.t}"} if self.t == 2 else {})
 
 
-def test_infos_and_extras_come_back():
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
+def test_infos_and_extras_come_back(data_format):
     def policy(obs):
         return vecenv.Decision(np.zeros(len(obs), int), {"value": obs[:, 2] / 2, "state": {"h": obs}})
 
     buffer = filled([partial(Chatty, i, 3 + i) for i in range(2)], policy, info_keys="all")
-    infos = to_dataset(buffer, "chatty-v0")[0].infos
+    infos = to_dataset(buffer, "chatty-v0", data_format=data_format)[0].infos
     assert infos["t"].tolist() == [0, 1, 2, 3] and infos["_t"].tolist() == [False, True, True, True]
     assert_same(by_env(from_dataset("chatty-v0")), by_env(buffer))
     other = from_dataset("chatty-v0", capacity=5, info_keys=(), sampler=vecenv.Prioritized())
@@ -117,6 +135,19 @@ def test_a_foreign_datasets_unfinished_episodes_are_not_joined():
         minari.create_dataset_from_buffers("foreign-v0", [episode, episode], **both)
     buffer = from_dataset("foreign-v0")
     assert buffer.get(buffer.ids(), n_step=4, gamma=1).reward.tolist() == [3, 2, 3, 2]
+
+
+def test_a_foreign_info_with_an_entry_for_each_step_is_that_steps():
+    infos = {"success": [False, True], "deep": {"x": np.array([5, 6])}, "word": ["a", "b"], "t%2F": [0, 1, 2]}
+    flags = {"terminations": [False, True], "truncations": [False] * 2}
+    episode = EpisodeBuffer(observations=[0, 1, 0], actions=[1, 1], rewards=[1.0, 2.0], infos=infos, **flags)
+    both = {"observation_space": spaces.Discrete(2), "action_space": spaces.Discrete(2)}
+    with pytest.warns(UserWarning, match="None"):
+        minari.create_dataset_from_buffers("foreign-v0", [episode], **both)
+    rows = from_dataset("foreign-v0").get([0, 1])
+    steps = [{"success": t == 2, "deep": {"x": 4 + t}, "word": "_ab"[t], "t%2F": t} for t in (1, 2)]
+    assert [row(rows.next_info, t) for t in (0, 1)] == steps
+    assert [row(rows.info, t) for t in (0, 1)] == [{"t%2F": 0}, steps[0]]
 
 
 def test_refusals_leave_nothing_behind(datasets):

@@ -194,7 +194,11 @@ def test_an_absent_agent_fits_any_observation_space(space):
         (lambda i: spaces.Box(0, 9, (1,)), lambda i: np.array([i + 1.0]), [[0], [2], [3]]),
         (lambda i: spaces.Box(0, 9, (2,)), lambda i: [i, 7], [[0, 0], [1, 7], [2, 7]]),
         (lambda i: spaces.Box(0, 9, (i + 1,)), lambda i: np.ones(i + 1), [[0, 0, 0], [1, 1, 0], [1, 1, 1]]),
-        (lambda i: spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 9, ())), lambda i: {"b": 7, "a": i}, [[0, 0], [1, 7], [2, 7]]),
+        (
+            lambda i: spaces.Dict(a=spaces.Discrete(3), b=spaces.Box(0, 9, ())),
+            lambda i: {"b": 7, "a": i},
+            [[0, 0], [1, 7], [2, 7]],
+        ),
     ],
     ids=["undeclared", "one", "two", "differing", "nested"],
 )
@@ -206,7 +210,9 @@ def test_an_absent_agent_fits_any_reward_space(declared, pay, third):
         return Team(game)
 
     envs = vecenv.make(team, backend="dummy")
-    buffer = vecenv.ReplayBuffer(9, envs.single_observation_space, envs.single_action_space, reward_space=team().reward_space)
+    buffer = vecenv.ReplayBuffer(
+        9, envs.single_observation_space, envs.single_action_space, reward_space=team().reward_space
+    )
     vecenv.Collector(envs, buffer=buffer).collect(episodes=1)
     assert buffer.get([2]).reward.tolist() == [third]
 

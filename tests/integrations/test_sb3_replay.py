@@ -1,5 +1,6 @@
 """`sb3.ReplayBuffer`, with SB3's own buffers as the oracle."""
 
+import pickle
 from functools import partial
 
 import numpy as np
@@ -164,3 +165,20 @@ def test_hindsight_in_place_of_her(tmp_path, discrete):
     assert batch.rewards[:, 0].tolist() == (reached.float() - 1).tolist() and reached.sum() > 70
     with pytest.raises(ValueError, match="hindsight cannot be used with a frame_stack of 'achieved_goal'"):
         ReplayBuffer(9, spaces.Dict(achieved_goal=goal, desired_goal=goal), goal, frame_stack=2, **kwargs)
+
+
+@pytest.mark.parametrize(("options", "share"), [({}, 1), ({"copy_info_dict": True}, 1), ({"copy_info_dict": False}, 0)])
+def test_hindsight_gets_each_steps_info(options, share):
+    def reward(achieved, desired, infos):
+        return [-info.get("penalty", [0])[0] for info in infos]
+
+    goal = spaces.Box(0, 99, (1,))
+    space, hindsight = spaces.Dict(achieved_goal=goal, desired_goal=goal), vecenv.Hindsight(reward, ratio=1)
+    buffer, penalty = ReplayBuffer(99, space, goal, hindsight=hindsight, **options), np.zeros(1)
+    for t in range(9):
+        obs, next_obs = (dict.fromkeys(space, np.full((1, 1), now, np.float32)) for now in (t, t + 1))
+        penalty[0] = t  # an env may reuse its arrays
+        buffer.add(obs, next_obs, np.zeros((1, 1)), np.zeros(1), np.zeros(1), [{"penalty": penalty} if t % 2 else {}])
+    batch = pickle.loads(pickle.dumps(buffer)).sample(50)
+    t = batch.observations["achieved_goal"]
+    assert torch.equal(batch.rewards, -t * (t % 2) * share)

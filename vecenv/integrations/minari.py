@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import itertools
+import re
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 from gymnasium import spaces
@@ -21,7 +23,7 @@ __all__ = ["from_dataset", "to_dataset"]
 
 _EXTRAS = "vecenv_extras"  # the info key that holds a policy's extras, which have no field in Minari
 _KEYS = "vecenv_keys"  # in the metadata: stored name -> key, for the keys that HDF5 cannot take
-_OUTLINES = "vecenv_outlines"  # in the metadata: both spaces' keys in their order, which Minari sorts as it loads
+_OUTLINES = "vecenv_outlines"  # in the metadata: what Minari 0.5 loses of both spaces
 _ENV_ID = "vecenv_env_id"  # in an episode's metadata
 _STORABLE = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Text)
 
@@ -53,9 +55,8 @@ def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
         raise TypeError(f"buffer must be a vecenv.ReplayBuffer, got {buffer!r}")
     _require_scalar(buffer.reward_space)
     check_new_id(dataset_id)
-    writer, episodes = _Writer(buffer.observation_space, buffer.action_space), core_of(buffer).whole_episodes()
-    for caveat in writer.caveats:
-        warnings.warn(caveat, stacklevel=2)
+    writer = _Writer(buffer.observation_space, buffer.action_space, metadata.get("data_format") in ("arrow", "parquet"))
+    episodes = core_of(buffer).whole_episodes()
     first = next(episodes, None)
     if first is None:
         raise ValueError(
@@ -93,16 +94,11 @@ def from_dataset(dataset_id: str, **buffer_options: Any) -> ReplayBuffer:
             f"with `minari download {dataset_id}`"
         )
     dataset = _minari().load_dataset(dataset_id)
-    metadata = dataset.storage.metadata
-    keys = metadata.get(_KEYS, {})
-    observation_outline, action_outline = metadata.get(_OUTLINES, (None, None))
-
-    def key_of(name: str) -> Any:
-        return keys.get(name, name)
-
+    key_of = _key_of(dataset.storage.metadata)
+    observation_outline, action_outline = dataset.storage.metadata.get(_OUTLINES, (None, None))
     buffer = ReplayBuffer(
-        observation_space=Layout(dataset.observation_space).rebuilt(rename=key_of, order=observation_outline),
-        action_space=Layout(dataset.action_space).rebuilt(rename=key_of, order=action_outline),
+        observation_space=_restored(dataset.observation_space, key_of, observation_outline),
+        action_space=_restored(dataset.action_space, key_of, action_outline),
         **{"capacity": max(dataset.total_steps, 1), "info_keys": "all", **buffer_options},
     )
     with deferred() as allow:
@@ -114,12 +110,16 @@ def from_dataset(dataset_id: str, **buffer_options: Any) -> ReplayBuffer:
 class _Writer:
     """Turns episodes into Minari's form, and notes what the dataset's metadata must say about them."""
 
-    def __init__(self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any]) -> None:
+    def __init__(
+        self, observation_space: spaces.Space[Any], action_space: spaces.Space[Any], arrow: bool = False
+    ) -> None:
+        self._arrow = arrow
         self.keys: dict[str, Any] = {}
         self.env_ids: list[int] = []
         self.left_out: list[str] = []
         self._observations, self._actions = Layout(observation_space), Layout(action_space)
-        self.caveats = _require_storable("observation", self._observations) + _require_storable("action", self._actions)
+        _require_storable("observation", self._observations)
+        _require_storable("action", self._actions)
         self.observation_space = self._observations.rebuilt(rename=self._name)
         self.action_space = self._actions.rebuilt(rename=self._name)
 
@@ -141,27 +141,55 @@ class _Writer:
     def _storable(self, info: dict[Any, Any], path: tuple[Any, ...]) -> dict[Any, Any]:
         """Columns of numbers or text. A `_key` mask stays only where some step lacks the key."""
         kept: dict[Any, Any] = {}
-        for key, column in info.items():
-            if (mask := info.get(f"_{key}")) is None:
-                continue  # it is a mask itself
+        masks: dict[Any, Any] = {}
+        for key, column, mask in infos.columns(info):
             if isinstance(column, dict):
-                kept[key] = self._storable(column, (*path, key))
+                if (inner := self._storable(column, (*path, key))) or not self._arrow:  # it has no empty group
+                    kept[key] = inner
             elif column.dtype.kind in "biufc" and column.size:
                 kept[key] = column
             elif column.ndim == 1 and all(isinstance(item, str) for item in column[mask]):
                 kept[key] = [item or "" for item in column]
             elif (name := f"info[{path_name((*path, key))!r}]") not in self.left_out:
                 self.left_out.append(name)
-            if key in kept and not mask.all():
-                kept[f"_{key}"] = mask
+            if key in kept:
+                masks[key] = mask
+        for key, mask in masks.items():
+            if not mask.all() or f"_{key}" in masks:  # or that key would be taken for its mask
+                kept[infos.mask_name(key, masks)] = mask
+        if self._arrow:  # Minari writes a one-dimensional array in a form that it cannot read
+            return {key: list(one) if getattr(one, "ndim", 0) == 1 else one for key, one in kept.items()}
         return kept
 
     def _name(self, key: Any) -> str:
-        """HDF5 names are text, in which a slash nests and a dot is the group itself."""
-        name = {"": "%", ".": "%2E"}.get(key) or str(key).replace("/", "%2F")
-        if self.keys.setdefault(name, key) != key or not isinstance(key, (str, int)):
-            raise ValueError(f"the key {key!r} cannot be told from others in a Minari dataset; rename it")
+        if not isinstance(key, (str, int)) or isinstance(key, bool):
+            raise ValueError(f"a Minari dataset's keys are text or integers, got {key!r}; rename it")
+        self.keys[name := _escaped(key)] = key
         return name
+
+
+def _escaped(key: str | int) -> str:
+    """HDF5 names are text, in which a slash nests and a dot is the group itself. `_unescaped` needs only the name."""
+    if isinstance(key, int):
+        return f"%#{key}"
+    return {"": "%", ".": "%2E", "%": "%25"}.get(key) or re.sub("%(?=2[5EF]|#)", "%25", key).replace("/", "%2F")
+
+
+def _unescaped(name: str) -> str | int:
+    if re.fullmatch(r"%#-?\d+", name):
+        return int(name[2:])
+    return "" if name == "%" else re.sub("%2[5EF]", lambda found: unquote(found[0]), name)
+
+
+def _key_of(metadata: dict[str, Any]) -> Callable[[str], Any]:
+    """From stored names to keys. `combine_datasets` drops our table of them, so its sources are asked, if they last."""
+    sources = [metadata]
+    if (names := metadata.get("combined_datasets")) is not None:
+        sources = [_minari().load_dataset(name).storage.metadata for name in names if _path(name).exists()]
+        if len(sources) < len(names) or any("combined_datasets" in source for source in sources):
+            return _unescaped
+    keys = {name: key for source in sources for name, key in source.get(_KEYS, {}).items()}
+    return lambda name: keys.get(name, name)
 
 
 def _infos(batch: Batch) -> dict[Any, Any]:
@@ -183,7 +211,7 @@ def _batches(dataset: Any, layout: Layout, key_of: Callable[[str], Any]) -> Iter
         if not steps:
             continue
         observations = _renamed(episode.observations, key_of)
-        info = _renamed(_readable(episode.infos or {}, steps + 1), key_of)
+        info = _readable(_renamed(episode.infos or {}, key_of), steps)
         extras, _ = info.pop(_EXTRAS, {}), info.pop(f"_{_EXTRAS}", None)
         yield Batch(
             obs=layout.take(observations, slice(-1)),
@@ -201,20 +229,27 @@ def _batches(dataset: Any, layout: Layout, key_of: Callable[[str], Any]) -> Iter
         stream += not (episode.terminations[-1] or episode.truncations[-1])
 
 
-def _readable(info: dict[str, Any], rows: int) -> dict[str, Any]:
+def _readable(info: dict[str, Any], steps: int) -> dict[str, Any]:
+    """Columns with a row for each observation. One with a row for each step lacks the reset's."""
     kept: dict[str, Any] = {}
-    for key, column in info.items():
+    masks: dict[str, Any] = {}
+    for key, column, mask in infos.columns(info):
         if isinstance(column, dict):
-            kept[key] = _readable(column, rows)
-        elif np.shape(column)[:1] != (rows,):
-            warnings.warn(
-                f"info[{key!r}] does not have one entry for each observation, so it is left out", stacklevel=2
-            )
-        elif np.asarray(column).dtype.hasobject:
-            kept[key] = object_array([item.decode() if isinstance(item, bytes) else item for item in column])
+            kept[key] = _readable(column, steps)
+            from_reset = not kept[key] or bool(infos.row(kept[key], 0))
+        elif np.shape(column)[:1] in ((steps,), (steps + 1,)):
+            from_reset = len(column) > steps
+            if (column := np.asarray(column)).dtype.kind in "OSU" and column.ndim == 1:
+                column = object_array([item.decode() if isinstance(item, bytes) else item for item in column.tolist()])
+            kept[key] = column if from_reset else np.concatenate([column[:1], column])
         else:
-            kept[key] = column
-    return kept
+            problem = "has neither one entry for each observation nor one for each step, so it is left out"
+            warnings.warn(f"info[{key!r}] {problem}", stacklevel=2)
+            continue
+        masks[key] = np.append(from_reset, np.ones(steps, bool))
+        if mask is not None:
+            masks[key][-len(mask) :] &= mask
+    return kept | {infos.mask_name(key, kept): mask for key, mask in masks.items()}
 
 
 def _require_scalar(reward_space: spaces.Box | None) -> None:
@@ -225,17 +260,12 @@ def _require_scalar(reward_space: spaces.Box | None) -> None:
         )
 
 
-def _require_storable(what: str, layout: Layout) -> list[str]:
-    """Returns a warning for each leaf that would not come back as it is."""
-    caveats = []
+def _require_storable(what: str, layout: Layout) -> None:
     for leaf in layout.leaves:
-        where = f"the {what} space{f' at {leaf.name!r}' * bool(leaf.path)}"
         if not isinstance(leaf.space, _STORABLE):
+            where = f"the {what} space at {leaf.name!r}" if leaf.path else f"the {what} space"
             kinds = ", ".join(kind.__name__ for kind in _STORABLE)
             raise ValueError(f"Minari cannot store {where}, {leaf.space}. Convert it in a wrapper to one of {kinds}")
-        if isinstance(leaf.space, spaces.Discrete) and leaf.dtype != np.int64:
-            caveats.append(f"{where} has dtype {leaf.dtype}, but Minari loads every Discrete as int64")
-    return caveats
 
 
 def _renamed(tree: Any, rename: Callable[[Any], Any]) -> Any:
@@ -246,9 +276,18 @@ def _renamed(tree: Any, rename: Callable[[Any], Any]) -> Any:
 
 
 def _outline(space: spaces.Space[Any]) -> Any:
-    """The order of its keys. Spaces compare equal in any order, but flattening an observation follows it."""
+    """The order of its keys, which flattening an observation follows, and each leaf's dtype."""
     layout = Layout(space)
-    return layout.unflatten([None] * len(layout.leaves))
+    return layout.unflatten([str(leaf.dtype) for leaf in layout.leaves])
+
+
+def _restored(space: spaces.Space[Any], key_of: Callable[[str], Any], outline: Any) -> spaces.Space[Any]:
+    layout = Layout(space)
+    leaves: list[Any] = [leaf.space for leaf in layout.leaves]
+    for i, dtype in enumerate(() if outline is None else layout.flatten(outline)):
+        if isinstance(leaves[i], spaces.Discrete) and dtype not in (None, str(leaves[i].dtype)):
+            leaves[i] = spaces.Discrete(leaves[i].n, start=leaves[i].start, dtype=dtype)
+    return layout.rebuilt(leaves, rename=key_of, order=outline)
 
 
 def _path(dataset_id: str) -> Any:

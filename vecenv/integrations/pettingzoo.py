@@ -31,7 +31,7 @@ _NUMBER = spaces.Box(-np.inf, np.inf, (), np.float64)
 class Team(gym.Env[Any, Any]):
     """All the agents of a PettingZoo `ParallelEnv`, stacked on axis 0 in the order of `possible_agents`.
 
-    An observation has "obs"; the flags "alive" (it is in the game), "terminated" and "truncated" (it left in this step);
+    An observation has "obs"; the flags "alive" (it is in the game), "terminated" and "truncated" (it has just left);
     in a turn-based game "acts" (it moves next); and with `state`, the env's "state". The reward has a row for each
     agent, and the info is PettingZoo's, by agent. An absent agent has zeros, and its action is dropped. Where the
     agents' spaces differ, "obs" and the action are dicts by agent. The episode ends when no agent is left, and is
@@ -128,7 +128,12 @@ class Team(gym.Env[Any, Any]):
             np.array([flags.get(agent, False) for agent in row_of], bool) for flags in (terminations, truncations)
         )
         terminated |= before & ~alive & ~truncated  # it left with no flag
-        observation = {"obs": self._gathered(obs, phase), "alive": alive, "terminated": terminated, "truncated": truncated}
+        observation = {
+            "obs": self._gathered(obs, phase),
+            "alive": alive,
+            "terminated": terminated,
+            "truncated": truncated,
+        }
         self._acts[:] = alive
         if self._turns is not None:
             self._acts &= self._mask([self._turns.agent_selection] if self._present else [])

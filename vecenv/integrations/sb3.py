@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv import arguments, buffers
 from vecenv.buffers.hindsight import ACHIEVED, DESIRED, plan_of
 from vecenv.integrations import adapting
-from vecenv.layout import Layout
+from vecenv.layout import Layout, object_array
 from vecenv.runner.inputs import check_factories
 from vecenv.runner.vector_env import calls_of, settle
 
@@ -24,6 +25,8 @@ from stable_baselines3.common import buffers as sb3_buffers  # noqa: E402
 from stable_baselines3.common import type_aliases, vec_env  # noqa: E402
 
 __all__ = ["ReplayBuffer", "VecEnv"]
+
+_INFO = "info"  # the column that holds each step's whole dict
 
 Indices = int | Iterable[int] | None
 
@@ -108,8 +111,9 @@ class VecEnv(vec_env.VecEnv):
             infos[i] = own.pop("final_info") | ending
         return obs, reward.astype(np.float32), dones, infos
 
-    def close(self) -> None:
-        self._runner.close()
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """As the runner's `close`."""
+        self._runner.close(timeout, terminate)
 
     def get_images(self) -> list[np.ndarray | None]:
         if self.render_mode != "rgb_array":
@@ -146,10 +150,12 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
 
     Give the keyword arguments in `replay_buffer_kwargs`. `frame_stack` is the `n_stack` of `VecFrameStack`, or a dict
     of it by key. `n_steps` above 1 needs the model's `gamma`. Without `seed`, the model's seed decides the draws.
-    With a `vecenv.Hindsight`, it takes the place of `HerReplayBuffer`.
+    With a `vecenv.Hindsight`, it takes the place of `HerReplayBuffer`. Its functions get each step's info, unless
+    `copy_info_dict` is False.
     """
 
     hindsight: buffers.Hindsight | None = None  # also for a pickle that has none
+    copy_info_dict = False
 
     def __init__(
         self,
@@ -168,6 +174,7 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         gamma: float | None = None,
         seed: int | None = None,
         hindsight: buffers.Hindsight | None = None,
+        copy_info_dict: bool = True,
         **others: Any,
     ) -> None:
         _refuse(optimize_memory_usage, others)
@@ -184,9 +191,10 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         self._layout = Layout(stored_space)
         if hindsight is not None:
             _require_goals(hindsight, Layout(observation_space), self._layout)
-            if isinstance(observation_space[ACHIEVED], spaces.Discrete):  # type: ignore[index]
-                hindsight = _on_columns(hindsight)
-        self.hindsight = hindsight
+            hindsight = _as_sb3_calls(hindsight, isinstance(observation_space[ACHIEVED], spaces.Discrete))  # type: ignore[index]
+        if not isinstance(copy_info_dict, bool):
+            raise TypeError(f"copy_info_dict must be True or False, got {copy_info_dict!r}")
+        self.hindsight, self.copy_info_dict = hindsight, copy_info_dict and hindsight is not None
         self._shapes = [self.obs_shape[leaf.path[0]] if leaf.path else self.obs_shape for leaf in self._layout.leaves]
         # SB3 stores actions flat, and those of a Box rescaled to [-1, 1], which no integer dtype holds.
         rescaled = isinstance(action_space, spaces.Box) and np.dtype(action_space.dtype).kind != "f"
@@ -199,6 +207,7 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
             frame_stack=dict(frame_stack) if isinstance(frame_stack, Mapping) else frame_stack,
             compress=compress,
             directory=directory,
+            info_keys=[_INFO] if self.copy_info_dict else (),
             seed=int(np.random.randint(2**31)) if seed is None else seed,  # the model has just seeded np.random
         )
 
@@ -220,7 +229,11 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
             for i in done.nonzero()[0].tolist():
                 truncated[i] = infos[i].get("TimeLimit.truncated", False)
         action, reward = np.reshape(action, (self.n_envs, self.action_dim)), np.reshape(reward, self.n_envs)
-        self._buffer.add(self._stored(obs), action, reward, self._stored(next_obs), done ^ truncated, truncated)
+        next_info = (
+            {_INFO: object_array([_without_observation(info) for info in infos])} if self.copy_info_dict else None
+        )
+        step = self._stored(obs), action, reward, self._stored(next_obs), done ^ truncated, truncated
+        self._buffer.add(*step, next_info=next_info)
         self.pos: int = (self.pos + 1) % self.buffer_size
         self.full: bool = self.full or self.pos == 0
 
@@ -258,6 +271,10 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         return self.to_torch(np.ascontiguousarray(array), copy=False)  # a batch is already a copy
 
 
+def _without_observation(info: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in info.items() if key != "terminal_observation"}
+
+
 def _refuse(optimize_memory_usage: bool, others: dict[str, Any]) -> None:
     if optimize_memory_usage:
         raise ValueError("optimize_memory_usage=True is not needed: each observation is stored once. Leave it out")
@@ -278,14 +295,20 @@ def _require_goals(hindsight: Any, own: Layout, stored: Layout) -> None:
             raise ValueError(f"hindsight cannot be used with a frame_stack of {leaf.name!r}; name only the other keys")
 
 
-def _on_columns(hindsight: buffers.Hindsight) -> buffers.Hindsight:
-    """SB3's envs expect a batch of Discrete goals as `HerReplayBuffer` gives it, shaped [rows, 1]."""
+def _as_sb3_calls(hindsight: buffers.Hindsight, discrete: bool) -> buffers.Hindsight:
+    """SB3's envs expect what `HerReplayBuffer` gives: a dict for each row's info, and Discrete goals as [rows, 1]."""
 
     def wrapped(function: Any) -> Any:
-        return lambda achieved, desired, info: function(achieved[:, None], desired[:, None], info)
+        def call(achieved: Any, desired: Any, info: dict[str, Any]) -> Any:
+            infos = object_array(info[_INFO] if _INFO in info else [{} for _ in achieved])
+            return (
+                function(achieved[:, None], desired[:, None], infos) if discrete else function(achieved, desired, infos)
+            )
+
+        return call
 
     terminated_fn = None if hindsight.terminated_fn is None else wrapped(hindsight.terminated_fn)
-    return buffers.Hindsight(wrapped(hindsight.reward_fn), terminated_fn, hindsight.strategy, hindsight.ratio)
+    return dataclasses.replace(hindsight, reward_fn=wrapped(hindsight.reward_fn), terminated_fn=terminated_fn)
 
 
 def _with_frame_axes(space: spaces.Space[Any], frame_stack: Any) -> spaces.Space[Any]:

@@ -136,8 +136,9 @@ class VectorEnv(venvs.BaseVectorEnv):
     def render(self, **kwargs: Any) -> list[Any]:
         return list(self._runner.call("render", **kwargs))
 
-    def close(self) -> None:
-        self._runner.close()
+    def close(self, timeout: float | None = None, terminate: bool = False) -> None:
+        """As the runner's `close`."""
+        self._runner.close(timeout, terminate)
 
     def _ids(self, ids: Ids) -> list[int] | None:
         """None for all envs in order, which is the runner's quickest case."""
