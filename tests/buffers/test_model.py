@@ -18,7 +18,7 @@ has_rows = precondition(lambda self: self.model.stored)
 
 
 class Machine(BufferMachine):
-    def drawn(self, draw, candidates, length, rows_needed, **asked):
+    def drawn(self, draw, candidates, length, rows_needed=1, **asked):
         """Two draws from among `candidates`; None if, as it should, that is refused."""
         if rows_needed > self.buffer.capacity:
             with pytest.raises(ValueError, match="can ever hold"):
@@ -26,7 +26,7 @@ class Machine(BufferMachine):
             assert not candidates
             return None
         possible = sum(map(self.model.draws_left, candidates)) >= 2
-        assert self.buffer.can_sample(2, length=length, **asked) == possible
+        assert self.buffer.can_sample(2, length=length if asked else None, **asked) == possible
         if not possible:
             with pytest.raises(NotEnoughData):
                 draw()

@@ -123,14 +123,8 @@ class Buffer(Generic[CoreT]):
             self.core.update_extras(ids, flat)
 
 
-def claim_seed(buffer: Any, seed: int, count: int) -> int:
-    """The first of `count` seeds from which a collector fills this buffer, or None: see `Seeds.claim`."""
-    seeds: Seeds | None = getattr(buffer, "seeds", None)
-    return seed if seeds is None else seeds.claim(seed, count)
-
-
 def note_seed(buffer: Any, seed: int) -> None:
-    claim_seed(buffer, seed, 1)
+    """Replaced by `buffer.seeds`."""
 
 
 def core_of(buffer: Buffer[CoreT]) -> CoreT:

@@ -42,8 +42,8 @@ class Seeds:
         self._loaded = list(loaded)
         self._used = dict.fromkeys(self._loaded)  # a set that keeps its order
 
-    def claim(self, seed: int, count: int) -> int:
-        """Record and return the first of `count` envs' seeds.
+    def unseen(self, seed: int, count: int) -> int:
+        """The first of `count` envs' seeds.
 
         That is `seed`, unless any of them had filled the buffer when it was loaded. It is then the next with none used.
         """
@@ -51,10 +51,12 @@ class Seeds:
             for start, stop in sorted(self._used):
                 if start < seed + count and seed < stop:
                     seed = stop
+        return seed
+
+    def note(self, seed: int, count: int) -> None:
         self._used[seed, seed + count] = None
         if len(self._used) > _MOST_RANGES:
             del self._used[next(iter(self._used))]
-        return seed
 
     def state(self) -> dict[str, Any]:
         """Keys for a checkpoint's `state`."""
