@@ -89,12 +89,6 @@ def test_check_says_whether_an_env_can_be_resumed(env, resumable):
     assert resumable or found[0].endswith("it did not come back the same")
 
 
-@pytest.mark.slow
-def test_the_benchmark_reports_both_floors(capsys):
-    assert cli.main(["bench", "--resume", "--seconds", "0.02", "--rounds", "1"]) == 0
-    assert any(line.startswith("| cartpole64") and " ms |" in line for line in capsys.readouterr().out.splitlines())
-
-
 @posix
 @pytest.mark.slow
 def test_dqn_stopped_five_times_ends_with_the_same_weights(tmp_path):

@@ -9,7 +9,6 @@ import sys
 from collections.abc import Sequence
 
 from vecenv import __version__
-from vecenv.bench.hosts import Failed
 from vecenv.cli.targets import UsageError
 
 # Each is a module with `configure(parser)` and `run(args) -> exit status`.
@@ -33,9 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     sys.path.insert(0, os.getcwd())  # so that module:factory finds the user's own files, as `python -m` would
     try:
         return int(args.run(args))
-    except Failed as error:
-        print(f"vecenv {args.command}: error: {error}", file=sys.stderr)
-        return 1
     except UsageError as error:
         print(f"vecenv {args.command}: error: {' '.join(str(error).split())}", file=sys.stderr)
         return 2
