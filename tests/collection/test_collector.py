@@ -254,13 +254,6 @@ def test_every_reset_of_the_collectors_has_the_options_that_were_set(build, mode
     assert [options for _, options in runner.get_attr("resets")[0][-2:]] == [{"level": 9}, None]
 
 
-@pytest.mark.parametrize("each_env", [False, True])
-def test_normalised_returns_are_warned_of(each_env):
-    envs = vecenv.make("CartPole-v1", 2, backend="dummy", wrappers=[gym.wrappers.NormalizeReward] * each_env)
-    with pytest.warns(UserWarning, match="episode_returns.*RecordEpisodeStatistics"):
-        vecenv.Collector(envs if each_env else wrappers.NormalizeReward(envs))
-
-
 class Legal(spaces.Discrete):
     def __init__(self, env):
         super().__init__(100)

@@ -1,4 +1,4 @@
-"""Other libraries' vector envs: tensors, vector rewards, and autoreset modes that are not declared."""
+"""Other libraries' vector envs: tensors, vector rewards, autoreset modes that are not declared, and ALE."""
 
 import gymnasium as gym
 import numpy as np
@@ -20,7 +20,7 @@ from tests.collection.support import (
 from tests.envs import Counter
 from tests.support import MODES, assert_same
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered", "ignore:.*no metadata")
+pytestmark = pytest.mark.filterwarnings("ignore:.*precision lowered")
 
 
 def sync(mode, lengths=(3, 5)):
@@ -102,43 +102,64 @@ def test_vector_returns_on_mo_gymnasium(runner):
 
 
 class Undeclared(gym.vector.VectorEnv):
-    def __init__(self, envs, hidden=()):
-        self.envs, self.hidden, self.num_envs, self.reset = envs, hidden, envs.num_envs, envs.reset
+    def __init__(self, envs):
+        self.num_envs, self.reset, self.step = envs.num_envs, envs.reset, envs.step
         self.single_observation_space = envs.single_observation_space
         self.single_action_space = envs.single_action_space
-        self.metadata = {}
-
-    def step(self, actions):
-        *outcome, info = self.envs.step(actions)
-        return *outcome, {key: value for key, value in info.items() if key.lstrip("_") not in self.hidden}
 
 
-@pytest.mark.parametrize("lengths", [(3, 5), (1, 1), (1, 2)])
-def test_an_undeclared_next_step_env_works(lengths):
-    envs = Undeclared(sync(NEXT, lengths))
-    with pytest.warns(UserWarning, match="no metadata"):
-        collector = vecenv.Collector(envs, Vandal(), buffer_for(envs, info_keys=["t"]), pass_context=True)
-    steps = 0
-    for goal in [{"episodes": 2}] + [{"steps": 3}] * 8:
-        steps += collector.collect(**goal).steps
-        assert len(assert_true_rows(collector.buffer, lengths).obs) == steps
+@pytest.mark.parametrize("mode", MODES)
+def test_an_undeclared_mode_is_refused_until_it_is_stated(mode, monkeypatch):
+    monkeypatch.setitem(gym.vector.VectorEnv.metadata, "autoreset_mode", NEXT)  # as ALE does
+    envs = Undeclared(sync(mode))
+    for one in (envs, wrappers.ClipReward(envs, 0, 99)):
+        with pytest.raises(ValueError, match="declares no.*Pass autoreset_mode='NextStep'"):
+            vecenv.Collector(one)
+    buffer = buffer_for(envs, info_keys=["t"])
+    vecenv.Collector(envs, Vandal(), buffer, pass_context=True, autoreset_mode=mode.value).collect(episodes=4)
+    assert len(assert_true_rows(buffer, [3, 5]).obs) == 16
 
 
-def test_an_undeclared_env_may_have_its_rewards_shifted():
-    envs = wrappers.TransformReward(Undeclared(sync(NEXT)), lambda reward: reward - 1)
-    assert vecenv.Collector(envs).collect(episodes=4).steps == 16
+def test_a_stated_mode_must_be_one_and_fit_the_declared_one():
+    for stated, message in [("next", "must be 'NextStep'.*'next'"), ("SameStep", "declares.*NEXT_STEP")]:
+        with pytest.raises(ValueError, match=message):
+            vecenv.Collector(sync(NEXT), autoreset_mode=stated)
+    assert vecenv.Collector(sync(NEXT), autoreset_mode=NEXT).collect(episodes=2).steps == 8
 
 
-@pytest.mark.parametrize("goal", [{"steps": 6}, {"steps": 99}, {"episodes": 1}])
-@pytest.mark.parametrize("hidden", [(), ("final_obs", "final_info")])
-def test_an_undeclared_same_step_env_is_refused_with_nothing_false_stored(hidden, goal):
-    envs = Undeclared(sync(SAME), hidden)
-    collector = vecenv.Collector(envs, buffer=buffer_for(envs))
-    for _ in range(2):
-        with pytest.raises(ValueError, match="does not behave as NEXT_STEP.*env 0.*'autoreset_mode': 'SameStep'"):
-            collector.collect(**goal)
-    rows = collector.buffer.get(collector.buffer.ids())
-    assert (rows.next_obs - rows.obs == [0, 0, 1]).all()
+@pytest.mark.parametrize("mode", [NEXT, SAME])
+@pytest.mark.parametrize(
+    "options", [{"life_loss_info": True}, {"episodic_life": True}, {"life_loss_info": True, "limit": 81}]
+)
+def test_ales_lost_lives_give_the_true_rows(mode, options):
+    from ale_py.vector_env import AtariVectorEnv
+
+    def breakout(mode, count, limit=9999, **options):
+        small = {"img_height": 24, "img_width": 24, "num_threads": 1, "noop_max": 0}
+        return AtariVectorEnv(
+            "breakout", count, autoreset_mode=mode, max_num_frames_per_episode=limit, **small, **options
+        )
+
+    envs = breakout(mode, 2, **options)
+    buffer = buffer_for(envs, info_keys=["lives"])
+    stats = vecenv.Collector(envs, lambda obs: np.ones(len(obs), np.int64), buffer, seed=0).collect(steps=280)
+    rows = buffer.get(buffer.ids())
+    assert stats.steps == len(rows) and len(stats.final_infos) == (rows.terminated | rows.truncated).sum() > 5
+    # The oracle steps alone, and knows a reset by the empty frames of a new stack.
+    alone = breakout(NEXT, 1, **options)
+    obs = alone.reset(seed=0)[0]
+    for at in np.flatnonzero(rows.env_id == 0):
+        next_obs, _, terminated, _, info = alone.step(np.array([1]))
+        if not next_obs[0, :3].any():
+            obs = next_obs
+            next_obs, _, terminated, _, info = alone.step(np.array([1]))
+        assert_same((rows.obs[at], rows.next_obs[at], rows.terminated[at]), (obs[0], next_obs[0], terminated[0]))
+        if rows.next_info["_lives"][at]:
+            assert rows.next_info["lives"][at] == info["lives"][0]
+        else:
+            assert mode is SAME and (rows.terminated[at] or rows.truncated[at])
+        obs = next_obs
+    assert "episodic_life" in options or "limit" in options or stats.final_infos[0]["lives"] == 4
 
 
 @pytest.mark.parametrize("by_key", [False, True])
@@ -153,10 +174,9 @@ def test_supersuit_is_told_what_to_declare_and_then_works(by_key):
         vecenv.Collector(envs)
     envs.single_observation_space, envs.single_action_space = envs.observation_space, envs.action_space
     buffer = buffer_for(envs)
-    with pytest.raises(ValueError, match="terminal_observation.*SameStep"):
-        vecenv.Collector(envs, buffer=buffer).collect(steps=40)
-    envs.metadata = {**envs.metadata, "autoreset_mode": "SameStep"}
-    stats = vecenv.Collector(envs, buffer=buffer).collect(episodes=8)
+    with pytest.raises(ValueError, match="autoreset_mode=.*SameStep"):
+        vecenv.Collector(envs, buffer=buffer)
+    stats = vecenv.Collector(envs, buffer=buffer, autoreset_mode="SameStep").collect(episodes=8)
     rows = buffer.get(buffer.ids())
     obs, next_obs = (part["observation"] if by_key else part for part in (rows.obs, rows.next_obs))
     assert (next_obs - obs == [0, 0, 1]).all() and (rows.terminated | rows.truncated).sum() == 8

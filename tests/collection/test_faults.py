@@ -63,7 +63,6 @@ def test_ctrl_c_anywhere_in_collect(mode, way, goal):
     assert_sound(collector.buffer)
 
 
-@pytest.mark.filterwarnings("ignore:the buffer being replaced")
 @pytest.mark.parametrize("operation", ["reset", "replace"])
 @pytest.mark.slow
 def test_ctrl_c_anywhere_with_refused_steps_in_hand(operation):
@@ -99,16 +98,18 @@ def test_refused_steps_do_not_hold_up_the_next_buffer(way, closed):
         old.close()
         with pytest.raises(vecenv.RateLimited, match="closed"):
             collector.collect(steps=1)
-    with pytest.warns(UserWarning, match=r"did not take the last \d steps"):
+        with pytest.warns(UserWarning, match=r"did not take the last \d steps"):
+            collector.buffer = new
+    else:
         collector.buffer = new
+        assert len(old) == sum(collector.envs.get_attr("t")) == collector.poll().steps
     assert collector.collect(steps=30).steps == len(new)
     assert_sound(new, *[old] * (not closed))
 
 
-def test_a_buffer_that_is_replaced_gets_the_refused_steps_that_it_admits(recwarn):
+def test_a_buffer_that_is_replaced_gets_the_refused_steps(recwarn):
     collector = refused({})
     old = collector.buffer
-    old.sample(2)
     collector.buffer = None
     assert len(old) == sum(collector.envs.get_attr("t")) and not recwarn
 

@@ -331,20 +331,6 @@ def test_a_policys_global_stream_goes_on_or_is_named():
     assert len(np.unique(rows(third.buffer)["action"])) == 80
 
 
-def test_actors_store_the_steps_in_hand_before_they_give_a_state():
-    limiter = vecenv.RateLimiter(samples_per_insert=1, min_size=8, tolerance=16, timeout=0)
-    first, unbroken = actors(replay(limiter=limiter), backend="dummy"), actors(replay(), backend="dummy")
-    with pytest.raises(vecenv.RateLimited):
-        first.collect(steps=400)
-    state = carried(first.state_dict())
-    (second := actors(copy_of(first.buffer), backend="dummy")).load_state_dict(state)
-    assert second.poll().steps == len(second.buffer)
-    while second.buffer.can_sample(4):
-        second.buffer.sample(4)
-    second.collect(steps=8), unbroken.collect(steps=len(second.buffer))
-    assert_same(rows(second.buffer, 1), rows(unbroken.buffer, 1))
-
-
 @pytest.mark.parametrize("amount", [{"steps": 160}, slow({"episodes": 12})])
 def test_a_crashed_actor_brings_its_other_envs_back(tmp_path, amount):
     unbroken = actors(replay(2000), env=partial(Fragile, 0.05), backend="dummy")

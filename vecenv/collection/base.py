@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import multiprocessing.util
+import sys
 import threading
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from vecenv import arguments, states
@@ -15,6 +16,7 @@ from vecenv.buffers.feeders import Feeder
 from vecenv.collection import resuming
 from vecenv.collection.stats import CollectStats, Goal, Totals
 from vecenv.errors import RateLimited
+from vecenv.interrupts import new_lock
 
 _Self = TypeVar("_Self", bound="Collecting")
 # At exit, the background gets this many seconds to end before its envs are closed.
@@ -41,7 +43,9 @@ class Collecting:
         self._unpolled = Totals(bounded=True)
         self._carried: Totals | None = None  # of a call that a limiter cut short; the next reports its episodes
         self._background: _Background | None = None
+        self._turn = new_lock()  # held by a `collect`, and by every change that must not meet one
         self._collecting = False  # a signal handler, the policy or another thread may find it so
+        self._torch_mode = _TorchMode()  # of the last `start`
 
     def collect(self, steps: int | None = None, episodes: int | None = None, progress: bool = False) -> CollectStats:
         """Collect at least `steps` transitions, going on from the last call; or exactly `episodes` fresh episodes."""
@@ -49,29 +53,35 @@ class Collecting:
             raise ValueError(f"give either steps or episodes, got steps={steps!r} and episodes={episodes!r}")
         steps = None if steps is None else arguments.integer("steps", steps)
         episodes = None if episodes is None else arguments.integer("episodes", episodes)
-        self._require_stopped("collect")
-        totals = Totals()
-        self._hand_on(totals if steps else self._unpolled)
-        try:
-            self._collecting = True
-            with totals.timing(), totals.progress(progress, steps, episodes):
-                self._source.run(Goal(steps, episodes), totals)
-        except BaseException as error:
-            if isinstance(error, RateLimited) and self._source.goes_on():
-                self._carried = totals
-            else:
-                self._unpolled.adopt(totals)
-            raise
-        finally:
-            self._collecting = False
+        with self._alone("collect"):
+            self._require_stopped("collect")
+            totals = Totals()
+            self._hand_on(totals if steps else self._unpolled)
+            try:
+                self._collecting = True
+                with totals.timing(), totals.progress(progress, steps, episodes):
+                    self._source.run(Goal(steps, episodes), totals)
+            except BaseException as error:
+                if isinstance(error, RateLimited) and self._source.goes_on():
+                    self._carried = totals
+                else:
+                    self._unpolled.adopt(totals)
+                raise
+            finally:
+                self._collecting = False
         return totals.take()
 
     def start(self) -> None:
-        """Collect in a background thread, going on from the last call, until `stop`."""
-        self._require_stopped("start")
+        """Collect in a background thread, going on from the last call, until `stop`. It keeps torch's grad mode."""
+        with self._alone("start"):
+            self._require_stopped("start")
+            self._torch_mode = _TorchMode()
+            self._start()
+
+    def _start(self, stopping: bool = False) -> None:
         self._hand_on(self._unpolled)
-        self._background = _Background(self, self._source, self._unpolled)
-        self._background.start()
+        self._background = _Background(self, self._source, self._unpolled, self._torch_mode)
+        self._background.start(stopping)
 
     def stop(self) -> None:
         """End the background's work, store the steps in hand, and raise its failure if it had one."""
@@ -100,6 +110,7 @@ class Collecting:
         """What the background, and any `collect` that raised, collected since the last poll. Raises its failure."""
         if self._background is not None:
             self._background.raise_failure()
+            self._require_alive()
         return self._unpolled.take()
 
     def state_dict(self) -> dict[str, Any]:
@@ -117,13 +128,27 @@ class Collecting:
 
     def load_state_dict(self, state: dict[str, Any], *, allow_pickle: bool = False) -> None:
         """Go on from a state of the same envs, on any backend and number of workers. Load the buffer first."""
-        self._require_stopped("load a state")
-        content = states.opened(self._KIND, state, allow_pickle, "envs")
-        notes = self._loader(content, allow_pickle)()
-        self._unpolled = Totals(bounded=True).load(content["unpolled"])
-        self._carried = content["carried"] and Totals().load(content["carried"])
-        for note in notes:
-            warnings.warn(note, stacklevel=2)
+        self.loader(state, allow_pickle)()
+
+    def loader(self, state: dict[str, Any], allow_pickle: bool) -> Callable[[], None]:
+        """Check a state, changing nothing, and return a function that loads it."""
+        with self._alone("load a state"):
+            self._require_stopped("load a state")
+            content = states.opened(self._KIND, state, allow_pickle, "envs")
+            load_source = self._loader(content, allow_pickle)
+
+        def load() -> None:
+            with self._alone("load a state"):
+                notes = load_source()
+                self._unpolled = Totals(bounded=True).load(content["unpolled"])
+                self._carried = content["carried"] and Totals().load(content["carried"])
+            for note in notes:
+                warnings.warn(note, stacklevel=3)
+
+        return load
+
+    def _require_alive(self) -> None:
+        """Raise a failure of the workers that the background cannot notice while a limiter holds it."""
 
     def _save(self) -> tuple[dict[str, Any], states.State | None]:
         raise NotImplementedError
@@ -133,9 +158,7 @@ class Collecting:
 
     def _store_steps_in_hand(self) -> None:
         """Past the limiter, as `stop` does. The next `poll` counts them."""
-        self._hand_on(self._unpolled)
-        self._background = _Background(self, self._source, self._unpolled)
-        self._background.start(stopping=True)
+        self._start(stopping=True)
         self.stop()
 
     def _hand_on(self, totals: Totals) -> None:
@@ -145,15 +168,28 @@ class Collecting:
             totals.adopt(carried, steps=totals is self._unpolled)
 
     @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         """For a change that needs nothing to be in flight."""
+        self._require_idle("make this change")
         was_running = self._background is not None
         self.stop()
         try:
             yield
         finally:
-            if was_running:
-                self.start()
+            if was_running and self._background is None:
+                self._start()
+
+    def _alone(self, verb: str) -> contextlib.AbstractContextManager[Any]:
+        """For `with`. Of two threads that pass the check at once, the second waits."""
+        self._require_idle(verb)
+        return self._turn
+
+    def _require_idle(self, verb: str) -> None:
+        if self._collecting:
+            raise RuntimeError(
+                f"cannot {verb}: this {type(self).__name__} is already in collect(). Wait for that call to end. To "
+                "collect in several threads, give each a collector and envs of its own"
+            )
 
     def _abandon_background(self, seconds: float) -> None:
         """`stop` for `close`: it waits only so long, and a failure that nobody has seen is a warning."""
@@ -167,9 +203,25 @@ class Collecting:
             raise RuntimeError(f"cannot {verb}: this {type(self).__name__} runs in the background. Call stop() first")
 
 
+class _TorchMode:
+    """Whether torch records gradients in this thread. A new thread starts with them on."""
+
+    def __init__(self) -> None:
+        self._torch = torch = sys.modules.get("torch")
+        self._modes = torch and (torch.is_inference_mode_enabled(), torch.is_grad_enabled())
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self._torch and self._modes:
+                stack.enter_context(self._torch.inference_mode(self._modes[0]))
+                stack.enter_context(self._torch.set_grad_enabled(self._modes[1]))
+            yield
+
+
 class _Background:
-    def __init__(self, owner: Collecting, source: Source, totals: Totals) -> None:
-        self._feeder = Feeder(source.buffer)
+    def __init__(self, owner: Collecting, source: Source, totals: Totals, torch_mode: _TorchMode) -> None:
+        self._feeder, self._torch_mode = Feeder(source.buffer), torch_mode
         self._ended = threading.Event()  # not `join`, after which an interrupt leaves a live thread marked as ended
         self._thread = threading.Thread(target=self._run, args=(source, totals), name="vecenv-collector", daemon=True)
         # When the owner is dropped, and at exit ahead of the finalizers that close the envs.
@@ -182,7 +234,7 @@ class _Background:
     def _run(self, source: Source, totals: Totals) -> None:
         self._feeder.take_over_thread()
         try:
-            with totals.timing():
+            with totals.timing(), self._torch_mode.applied():
                 source.run(Goal(halted=lambda: self._feeder.stopping), totals)
         except BaseException as error:
             self._feeder.fail(error)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-import warnings
+import contextlib
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
-from vecenv.collection import probing, resuming
+from vecenv.buffers.feeders import gate_of
+from vecenv.collection import memory, probing, resuming
 from vecenv.collection.base import Collecting
 from vecenv.collection.driver import Driver
+from vecenv.errors import RateLimited
+from vecenv.runner import VectorEnv
+
+_CHECK_SECONDS = 0.05  # between two of `poll`'s checks that the workers live
 
 
 class Collector(Collecting):
@@ -20,6 +27,9 @@ class Collector(Collecting):
     `policy(obs)` returns a batch of actions or a `Decision`; None acts at random, from `seed`. With `pass_context` the
     call is `policy(obs, context)`. With `wait_num`, each batch is the first `wait_num` envs to finish. With `groups`,
     the policy decides for one of that many fixed sets of envs while the others step.
+
+    `initial_state` is one env's recurrent state, which is then kept for the policy in `context.state`.
+    `autoreset_mode` is for a vector env that does not declare its own.
     """
 
     _KIND = "Collector"
@@ -34,12 +44,13 @@ class Collector(Collecting):
         wait_num: int | None = None,
         groups: int = 1,
         pass_context: bool = False,
+        initial_state: Any = None,
+        autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
         if not isinstance(envs, gym.vector.VectorEnv):
             raise TypeError(f"envs must be a gymnasium.vector.VectorEnv, such as vecenv.make gives, got {envs!r}")
-        if policy is not None and not callable(policy):
-            raise TypeError(f"policy must be a function from observations to actions, or None, got {policy!r}")
-        traits = probing.traits_of(envs)
+        memory.require_state(initial_state)
+        traits = probing.traits_of(envs, autoreset_mode)
         groups = 1 if groups is None else arguments.integer("groups", groups, 1, envs.num_envs)
         if groups > 1 and wait_num is not None:
             raise ValueError(f"give either groups={groups} or wait_num={wait_num}, not both: each picks the batches")
@@ -52,13 +63,19 @@ class Collector(Collecting):
         wait_num = None if wait_num is None else arguments.integer("wait_num", wait_num, 1, envs.num_envs)
         seed = None if seed is None else arguments.integer("seed", seed, 0)
         self._driver = Driver(
-            envs, traits, policy, seed=seed, wait_num=wait_num, groups=groups, pass_context=pass_context
+            envs,
+            traits,
+            policy,
+            seed=seed,
+            wait_num=wait_num,
+            groups=groups,
+            pass_context=pass_context,
+            initial_state=initial_state,
         )
         super().__init__(self._driver)
         self._warned = False
+        self._next_check = 0.0
         self.buffer = buffer
-        if probing.normalises_rewards(envs):
-            warnings.warn(probing.NORMALISED_RETURNS, stacklevel=2)
 
     @property
     def envs(self) -> Any:
@@ -67,7 +84,7 @@ class Collector(Collecting):
 
     @envs.setter
     def envs(self, envs: Any) -> None:
-        self._driver.envs = envs
+        raise AttributeError("a Collector keeps its envs. Make another for these, with the same policy and buffer")
 
     @property
     def policy(self) -> Callable[..., Any] | None:
@@ -87,7 +104,10 @@ class Collector(Collecting):
     def buffer(self, buffer: Any) -> None:
         if buffer is not None and not hasattr(buffer, "writer"):
             raise TypeError(f"buffer must be a vecenv.ReplayBuffer, a vecenv.RolloutBuffer or None, got {buffer!r}")
-        with self._paused():
+        with self.paused():
+            if self._driver.recorder.holds_steps:
+                with contextlib.suppress(RateLimited):  # from a closed buffer
+                    self._store_steps_in_hand()
             self._driver.buffer = buffer
             self._warned = self._warned or probing.warn_of_old_scales(self.envs, buffer)
 
@@ -96,8 +116,14 @@ class Collector(Collecting):
         if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
         seed = None if seed is None else arguments.integer("seed", seed, 0)
-        with self._paused():
+        with self.paused():
             self._driver.reset(seed, options)
+
+    def _require_alive(self) -> None:
+        runner, held = self.envs.unwrapped, self._driver.recorder.storing and gate_of(self.buffer) is not None
+        if held and isinstance(runner, VectorEnv) and time.monotonic() > self._next_check:
+            runner.has_attr("step")  # any question finds a dead worker, on every backend
+            self._next_check = time.monotonic() + _CHECK_SECONDS
 
     def _save(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         return resuming.save(self._driver, self._collecting)

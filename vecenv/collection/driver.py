@@ -4,6 +4,7 @@ Driver      when to start afresh, and asking the policy
 schedules   which envs step when, and what is in flight
 transitions results into rows, with the episodes under way (stats.Tally) and the buffer's segments (recorder)
 envs        other libraries' vector envs as ours
+memory      the policy's state, and each env's last action and reward
 """
 
 from __future__ import annotations
@@ -16,10 +17,11 @@ import numpy as np
 from vecenv import infos
 from vecenv.buffers.base import note_seed
 from vecenv.collection import schedules
-from vecenv.collection.envs import OtherEnvs, OwnEnvs
+from vecenv.collection.envs import adapted
+from vecenv.collection.memory import Memory, saved_state
 from vecenv.collection.policies import Context, Decision, checked
 from vecenv.collection.probing import Traits
-from vecenv.collection.random_actions import random_actions
+from vecenv.collection.random_actions import RandomActions
 from vecenv.collection.recorder import Recorder
 from vecenv.collection.stats import Goal, Totals
 from vecenv.collection.transitions import Decided, Ready, Transitions
@@ -39,10 +41,14 @@ class Driver:
         wait_num: int | None = None,
         groups: int = 1,
         pass_context: bool = False,
+        initial_state: Any = None,
     ) -> None:
-        self.policy, self._pass_context = policy, pass_context
-        self._envs = (OwnEnvs if traits.bare else OtherEnvs)(envs, traits)
-        self._transitions = Transitions(self._envs)
+        self.policy, self.initial_state = policy, initial_state
+        self._envs = adapted(envs, traits)
+        self._memory: Memory | None = None  # for the policy's context, if it takes one
+        if pass_context or initial_state is not None:
+            self._memory = Memory(envs.num_envs, self._envs.actions, traits.reward_shape, initial_state)
+        self._transitions = Transitions(self._envs, self._memory)
         self._tally, parts = self._transitions.tally, (self._envs, self._transitions)
         self._schedule: schedules.Schedule
         if wait_num is not None:
@@ -50,7 +56,7 @@ class Driver:
         elif groups > 1:
             self._schedule = schedules.Groups(*parts, groups)
         else:
-            self._schedule = (schedules.Lockstep if traits.declared else schedules.WaryLockstep)(*parts)
+            self._schedule = schedules.Lockstep(*parts)
         self._seed = seed  # until the first reset
         self._last_seed: int | None = None
         self._unplayed_seed: int | None = None  # of a reset from which no step has been taken
@@ -59,14 +65,21 @@ class Driver:
         # False from the start of every change until its end, so that wherever an error lands, a reset follows.
         self._whole = False
         self._fresh = False  # no step has been taken since the reset
+        self._unasked = False  # the episodes under way have had random actions, so the policy has no state for them
 
     @property
     def envs(self) -> Any:
         return self._envs.envs
 
-    @envs.setter
-    def envs(self, envs: Any) -> None:
-        self._envs.envs = envs
+    @property
+    def policy(self) -> Callable[..., Any] | None:
+        return self._policy
+
+    @policy.setter
+    def policy(self, policy: Callable[..., Any] | None) -> None:
+        if policy is not None and not callable(policy):
+            raise TypeError(f"policy must be a function from observations to actions, or None, got {policy!r}")
+        self._policy = policy
 
     @property
     def buffer(self) -> Any:
@@ -86,7 +99,7 @@ class Driver:
         return self._tally.owed
 
     def goes_on(self) -> bool:
-        return self._whole
+        return self._whole and not self._envs.watch.moved()
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
         self._resume()
@@ -94,6 +107,8 @@ class Driver:
         self._whole = self._fresh = True
 
     def run(self, goal: Goal, totals: Totals) -> None:
+        if goal.episodes is not None:
+            self._whole = self._resume()  # steps that a limiter held back are of older episodes
         self.aim(goal, totals)
         self.advance()
 
@@ -106,7 +121,11 @@ class Driver:
     def advance(self) -> None:
         """Collect until the goal is reached or halted. After a halt, another call goes on."""
         recorder = self._transitions.recorder
-        if not self._resume():
+        stateless = self._unasked and self._policy is not None
+        if not self._resume() or stateless:
+            if self._tally.reached():
+                recorder.finish()
+                return
             self._reset(None, None)
         self._note_seed()
         self._fresh, self._unplayed_seed = False, None
@@ -125,7 +144,7 @@ class Driver:
 
     def _resume(self) -> bool:
         """Begin a change by storing the steps that a limiter held back. Says whether the episodes can go on."""
-        whole, self._whole, recorder = self._whole, False, self._transitions.recorder
+        whole, self._whole, recorder = self.goes_on(), False, self._transitions.recorder
         try:
             recorder.resume()
         except RateLimited:
@@ -146,7 +165,7 @@ class Driver:
             self._seed_actions(seed)
         self._unplayed_seed = seed
         self._schedule.restart(self._transitions.after_reset(obs, info))
-        self._seed = None
+        self._seed, self._unasked = None, False
 
     def _note_seed(self) -> None:
         """Once more, since the buffer may have been given or loaded after the reset."""
@@ -155,16 +174,22 @@ class Driver:
 
     def _seed_actions(self, seed: int | None) -> None:
         envs = self._envs
-        self._random = random_actions(envs.actions, envs.num_envs, seed, envs.traits.first_env, envs.traits.draw)
+        self._random = RandomActions(envs.actions, envs.num_envs, seed, envs.traits.first_env, envs.traits.draw)
 
     # Saving and loading, between two runs
 
     def progress(self) -> list[dict[str, Any]]:
         """Each env's, so that it does not matter how envs are shared among drivers. The observations are left out."""
-        common = {"whole": self._whole, "fresh": self._fresh, "seed": self._seed, "ended": False, "info": None}
+        whole = self.goes_on()
+        common = {"whole": whole, "fresh": self._fresh, "seed": self._seed, "ended": False, "info": None}
         saved = [common | self._tally.saved(i) | {"random": self._random.saved(i)} for i in range(self._envs.num_envs)]
-        keys = "all" if self._pass_context else self.buffer.info_keys if self.recorder.stores_info else ()
-        for ready in self._schedule.waiting() if self._whole else ():
+        if self._memory is not None:
+            for one, memory in zip(saved, self._memory.saved(with_state=not self._unasked), strict=True):
+                one["memory"] = memory
+        keys = "all" if self._memory is not None else self.buffer.info_keys if self.recorder.stores_info else ()
+        if self._policy is None and keys != "all":
+            keys = {*keys, *self._random.info_keys}
+        for ready in self._schedule.waiting() if whole else ():
             for row, i in enumerate(ready.ids.tolist()):
                 saved[i]["ended"] = ready.ended is not None and bool(ready.ended[row])
                 if keys:
@@ -174,7 +199,7 @@ class Driver:
 
     def turn(self, with_obs: bool) -> dict[str, Any]:
         """What a `Collector` needs beside the progress. Only lockstep can give its observations."""
-        ready = self._schedule.waiting()[0] if self._whole else None
+        ready = self._schedule.waiting()[0] if self.goes_on() else None
         return {
             "first": 0 if ready is None else int(ready.ids[0]),
             "obs": ready.obs if ready is not None and with_obs else None,
@@ -208,6 +233,11 @@ class Driver:
         self._filler = turn and turn["filler"]
         if not all(one["whole"] for one in progress):
             return
+        if self._memory is not None:
+            self._memory.load([one.get("memory") for one in progress])
+        midway = [one for one, same in zip(progress, exact, strict=True) if same and one["length"]]
+        self._unasked = self.initial_state is not None and not all(map(saved_state, midway))
+        self._envs.watch.claim()
         rows = zip(progress, exact, last_infos, strict=True)
         own = [one["info"] if same and one["info"] is not None else last for one, same, last in rows]
         info, ended = infos.from_rows(enumerate(own), len(own)), exact & [one["ended"] for one in progress]
@@ -222,7 +252,7 @@ class Driver:
         live = None
         if (ended := ready.ended) is not None:
             if resets:
-                ready = self._transitions.reset_ended(ready, self._pass_context)
+                ready = self._transitions.reset_ended(ready, self._memory is not None or self._reads_masks(ready))
             elif not len(live := (~ended).nonzero()[0]):
                 return [], self._envs.actions.take(self._filler, np.zeros(len(ready.ids), np.intp))
         if self._transitions.recorder.unstarted:
@@ -237,16 +267,35 @@ class Driver:
         source[live] = np.arange(len(live))
         return [(live, decision)], self._envs.actions.take(decision.action, source)
 
+    def _reads_masks(self, ready: Ready) -> bool:
+        return self._policy is None and not self._random.info_keys.isdisjoint(ready.info)
+
     def _ask(self, ready: Ready, live: np.ndarray | None) -> Decision:
         envs, (ids, obs, info, _) = self._envs, ready
         if live is not None:
             ids = ids[live]
-        if self.policy is None:
-            return Decision(self._random(ids))
-        obs = envs.shown_obs(obs if live is None else envs.observations.take(obs, live))
-        if self._pass_context:
-            info = envs.shown_info(info if live is None else infos.take(info, live))
-            answer = self.policy(obs, Context(ids + envs.traits.first_env, self._tally.first(ids), info))
+        policy, memory = self._policy, self._memory
+        if policy is None:
+            decision = Decision(self._random(ids, obs, info, live))
+            self._unasked = self.initial_state is not None
         else:
-            answer = self.policy(obs)
-        return checked(answer, envs.actions, ids, envs.traits.first_env)
+            obs = envs.shown_obs(obs if live is None else envs.observations.take(obs, live))
+            if memory is None:
+                answer = policy(obs)
+            else:
+                answer = policy(obs, self._context(memory, ids, info if live is None else infos.take(info, live)))
+            decision = checked(answer, envs.actions, ids, envs.traits.first_env)
+            state = answer.state if isinstance(answer, Decision) else None
+            if memory is not None and memory.stateful:
+                memory.keep_state(ids, state)
+            elif state is not None:
+                raise ValueError("the policy returned a state, which is kept only if you pass initial_state")
+        if memory is not None:
+            memory.keep_actions(ids, decision.action)
+        return decision
+
+    def _context(self, memory: Memory, ids: np.ndarray, info: dict[str, Any]) -> Context:
+        envs, first = self._envs, self._tally.first(ids)
+        state, reward, action = memory.recall(ids, first)
+        info, reward, action = envs.shown((info, reward, action))
+        return Context(ids + envs.traits.first_env, first, info, state, reward, action)

@@ -7,7 +7,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from vecenv import infos
 from vecenv.collection.probing import Traits
@@ -15,6 +17,7 @@ from vecenv.layout import Layout
 from vecenv.packing import snapshot
 from vecenv.runner.driving import as_autoreset
 from vecenv.tensors import is_tensor, to_numpy
+from vecenv.workers.rewards import Tap
 
 Info = dict[str, Any]
 
@@ -22,26 +25,41 @@ Info = dict[str, Any]
 class OwnEnvs:
     """A runner of ours with no vector wrapper, or an actor's envs. Nothing needs converting or guarding."""
 
+    # Masks over the last step's rows, for envs that may end an episode without a reset. See `AtariEnvs`.
+    may_go_on: np.ndarray | None = None
+    were_reset: np.ndarray | None = None
+
     def __init__(self, envs: Any, traits: Traits) -> None:
-        self.envs, self.traits, self.num_envs = envs, traits, envs.num_envs
+        self.envs, self.traits, self.num_envs, self.watch = envs, traits, envs.num_envs, traits.watch
         self.observations, self.actions = Layout(envs.single_observation_space), Layout(envs.single_action_space)
+        self.normalised = traits.unscaled is not None
 
     def reset(self, seed: int | None, options: Any) -> tuple[Any, Info]:
-        return as_autoreset(self.envs.reset, seed=seed, options=options)  # type: ignore[no-any-return]
+        self.watch.claim()
+        return self._reset(seed=seed, options=options)
 
     def reset_some(self, ids: np.ndarray) -> tuple[Any, Info]:
         """Under DISABLED. The results have one row for each id."""
-        return as_autoreset(self.envs.reset, env_ids=ids)  # type: ignore[no-any-return]
+        return self._reset(env_ids=ids)
+
+    def _reset(self, **arguments: Any) -> tuple[Any, Info]:
+        return self.watch.run(lambda: as_autoreset(self.envs.reset, **arguments))  # type: ignore[no-any-return]
 
     def step(self, actions: Any) -> tuple[Any, ...]:
-        return self.envs.step(actions)  # type: ignore[no-any-return]
+        return self.watch.run(self.envs.step, actions)  # type: ignore[no-any-return]
+
+    def unscaled(self, ids: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        """The `rewards` of these envs' last step, as they were before any NormalizeReward."""
+        beneath = None if self.traits.unscaled is None else self.traits.unscaled(ids)
+        return rewards if beneath is None else beneath
 
     def shown_obs(self, obs: Any) -> Any:
         """As the policy gets it, which may modify it."""
         return obs
 
-    def shown_info(self, info: Info) -> Info:
-        return info
+    def shown(self, value: Any) -> Any:
+        """An info, or a batch of rewards or actions, as the policy gets it."""
+        return value
 
 
 class OtherEnvs(OwnEnvs):
@@ -49,6 +67,14 @@ class OtherEnvs(OwnEnvs):
 
     _convert: Callable[[np.ndarray], Any] | None = None  # to the type of its observations, if that is not NumPy's
     _dtypes: list[Any]  # of its observations' leaves
+
+    def __init__(self, envs: Any, traits: Traits) -> None:
+        super().__init__(envs, traits)
+        within = envs.unwrapped.envs if isinstance(envs.unwrapped, gym.vector.SyncVectorEnv) else ()
+        self._taps: list[tuple[Any, Tap]] = []  # with the rows that each is for. The innermost come last
+        if not self.normalised:
+            self._taps = [(rows, tap) for rows, env in [(..., envs), *enumerate(within)] if (tap := Tap.of(env))]
+            self.normalised = bool(self._taps)
 
     def reset(self, seed: int | None, options: Any) -> tuple[Any, Info]:
         obs, info = super().reset(seed, options)
@@ -61,14 +87,22 @@ class OtherEnvs(OwnEnvs):
     def reset_some(self, ids: np.ndarray) -> tuple[Any, Info]:
         mask = np.zeros(self.num_envs, bool)
         mask[ids] = True
-        obs, info = as_autoreset(self.envs.reset, options={"reset_mask": mask})
+        obs, info = self._reset(options={"reset_mask": mask})
         return self.observations.take(self._plain_obs(obs), ids), infos.take(self._plain_info(info), ids)
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         actions = snapshot(actions) if self._convert is None else _mapped(self._converted, actions)
-        obs, reward, terminated, truncated, info = self.envs.step(actions)
+        for _, tap in self._taps:
+            tap.total = 0.0
+        obs, reward, terminated, truncated, info = self.watch.run(self.envs.step, actions)
         flags = (np.asarray(to_numpy(flag), bool) for flag in (terminated, truncated))
         return self._plain_obs(obs), np.asarray(to_numpy(reward)), *flags, self._plain_info(info)
+
+    def unscaled(self, ids: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        beneath = super().unscaled(ids, rewards).astype(np.float64)
+        for rows, tap in self._taps:
+            beneath[rows] = tap.read(beneath[rows].shape)
+        return beneath
 
     def shown_obs(self, obs: Any) -> Any:
         if self._convert is None:
@@ -79,8 +113,8 @@ class OtherEnvs(OwnEnvs):
             [snapshot(x) if kind is None else convert(x, dtype=kind) for x, kind in parts]
         )
 
-    def shown_info(self, info: Info) -> Info:
-        return info if self._convert is None else _mapped(self._converted, info)  # type: ignore[no-any-return]
+    def shown(self, value: Any) -> Any:
+        return value if self._convert is None else _mapped(self._converted, value)
 
     def _plain_obs(self, obs: Any) -> Any:
         return obs if self._convert is None else _mapped(to_numpy, obs)
@@ -93,6 +127,47 @@ class OtherEnvs(OwnEnvs):
     def _converted(self, value: Any) -> Any:
         numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
         return self._convert(value) if numbers and self._convert else value
+
+
+class AtariEnvs(OtherEnvs):
+    """ALE's vector env. Under `life_loss_info` it reports a lost life as `terminated`, and plays on without a reset.
+
+    It does not show that option, but its frame counters tell which envs a step has reset.
+    """
+
+    def reset(self, seed: int | None, options: Any) -> tuple[Any, Info]:
+        obs, info = super().reset(seed, options)
+        self._began, self._lives, self.may_go_on = _first_frames(info), info["lives"], None
+        return obs, info
+
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        obs, reward, terminated, truncated, info = super().step(actions)
+        began, lives = _first_frames(info), info["lives"]
+        reset = began != self._began
+        if self.traits.mode is AutoresetMode.NEXT_STEP:
+            # Only the next step shows whether a lost life ends the game, so it needs a real action.
+            self.were_reset = None if self.may_go_on is None else self.may_go_on & reset
+            lost_life = terminated & (lives > 0) & (lives < self._lives)
+            self.may_go_on = lost_life if lost_life.any() else None
+        elif (played_on := terminated & ~reset).any():
+            info["final_obs"][played_on] = obs[played_on]  # ALE leaves these rows unwritten
+            own = {key: column for key, column in info.items() if key != "final_obs"}
+            rows = ((row, infos.row(own, row)) for row in np.flatnonzero(played_on).tolist())
+            info["final_info"] = infos.from_rows(rows, self.num_envs)
+        self._began, self._lives = began, lives
+        return obs, reward, terminated, truncated, info
+
+
+def _first_frames(info: Info) -> np.ndarray:
+    """The number of the frame at which each env's game began."""
+    return info["frame_number"] - info["episode_frame_number"]  # type: ignore[no-any-return]
+
+
+def adapted(envs: Any, traits: Traits) -> OwnEnvs:
+    if traits.bare:
+        return OwnEnvs(envs, traits)
+    ale = sys.modules.get("ale_py.vector_env")
+    return (AtariEnvs if ale and isinstance(envs.unwrapped, ale.AtariVectorEnv) else OtherEnvs)(envs, traits)
 
 
 def _converter(example: Any) -> Callable[..., Any] | None:

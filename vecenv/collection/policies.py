@@ -15,19 +15,26 @@ from vecenv.tensors import to_numpy
 
 @dataclass
 class Decision:
-    """A batch of actions, and `extras` to store with the transitions: a dict of arrays with one row for each."""
+    """A batch of actions, and `extras` to store with the transitions: a dict of arrays with one row for each.
+
+    Under `initial_state`, `state` is what `context.state` will be at these envs' next step.
+    """
 
     action: Any
     extras: Mapping[str, Any] | None = None
+    state: Any = None
 
 
 @dataclass
 class Context:
-    """The second argument of a policy under `pass_context`. Its rows are those of `obs`."""
+    """The second argument of a policy under `pass_context` or `initial_state`. Its rows are those of `obs`."""
 
     env_ids: np.ndarray
     first: np.ndarray  # True where `obs` starts an episode
     info: dict[str, Any] = field(default_factory=dict)
+    state: Any = None  # what the policy returned at each env's last step; `initial_state` where `first`
+    reward: Any = None  # of each env's last step; zero where `first`
+    action: Any = None  # likewise
 
 
 def checked(answer: Any, actions: Layout, ids: np.ndarray, first_env: int = 0) -> Decision:

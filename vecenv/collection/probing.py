@@ -5,21 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv.buffers import RolloutBuffer
 from vecenv.collection.random_actions import Draw, sampled, sampled_by_env
+from vecenv.collection.watching import SharedWatch, Watch
 from vecenv.runner import VectorEnv
-from vecenv.runner.vector_env import calls_of
-
-NORMALISED_RETURNS = (
-    "NormalizeReward scales the rewards, so episode_returns are sums of normalised rewards, and not the env's returns. "
-    "For those, put RecordEpisodeStatistics beneath it, and read ['episode']['r'] in final_infos"
-)
+from vecenv.runner.vector_env import calls_of, sender_of
 
 
 class Traits(NamedTuple):
@@ -29,22 +26,35 @@ class Traits(NamedTuple):
     restarts: bool  # it marks rebuilt envs with info["restarted"]
     first_env: int = 0  # what policies and errors call its env 0, where it is one actor's slice of the envs
     draw: Draw | None = None  # samples the envs' own action spaces, where those can be reached
-    declared: bool = True  # else the mode is only assumed
+    reward_shape: tuple[int, ...] = ()  # as far as it is declared
+    unscaled: Callable[[np.ndarray], np.ndarray | None] | None = None  # ids -> rewards beneath each NormalizeReward
+    summary_keys: tuple[str, ...] = ()  # under which vector wrappers tell of an episode that has ended
+    watch: Watch = Watch()
 
 
-def traits_of(envs: gym.vector.VectorEnv) -> Traits:
+def traits_of(envs: gym.vector.VectorEnv, autoreset_mode: AutoresetMode | str | None) -> Traits:
     _require_single_spaces(envs)
-    base, mode = envs.unwrapped, _declared_mode(envs)
-    if mode is None:
+    base, mode = envs.unwrapped, _mode(envs, autoreset_mode)
+    runner = base if isinstance(base, VectorEnv) else None
+    normalised = runner is not None and sender_of(runner).unscaled_rewards(np.arange(1)) is not None
+    if isinstance(base, gym.vector.AsyncVectorEnv) and any(_envs_with(base, "return_rms")):
         warnings.warn(
-            f"{envs} has no metadata['autoreset_mode'], so it is taken to be Gymnasium's default, NEXT_STEP. "
-            "If it is not, set that key. The collector stops where it can tell, which with zero rewards it may not",
+            "AsyncVectorEnv does not give the rewards from beneath its envs' NormalizeReward, so episode_returns are "
+            "sums of normalised rewards. For true returns, use vecenv.make or the vector NormalizeReward",
             stacklevel=3,
         )
-    ours = isinstance(base, VectorEnv)
-    restarts = isinstance(base, VectorEnv) and base.max_restarts > 0
-    assumed = mode or AutoresetMode.NEXT_STEP
-    return Traits(assumed, envs is base and ours, ours, restarts, draw=_draw(envs), declared=mode is not None)
+    reward_space = getattr(base, "single_reward_space", None)
+    return Traits(
+        mode,
+        bare=envs is runner,
+        ours=runner is not None,
+        restarts=runner is not None and runner.max_restarts > 0,
+        draw=_draw(envs),
+        reward_shape=getattr(reward_space, "shape", None) or (),
+        unscaled=sender_of(runner).unscaled_rewards if runner is not None and normalised else None,
+        summary_keys=tuple(vars(layer)["_stats_key"] for layer in wrappers(envs) if "_stats_key" in vars(layer)),
+        watch=SharedWatch(envs),
+    )
 
 
 def wrappers(envs: gym.vector.VectorEnv) -> Iterator[Any]:
@@ -61,16 +71,35 @@ def _require_single_spaces(envs: gym.vector.VectorEnv) -> None:
                 f"{envs} has no single_{name}, which Gymnasium's vector API calls for. Set "
                 "`envs.single_observation_space` and `envs.single_action_space` to the spaces of one env. SuperSuit "
                 "keeps those in `envs.observation_space` and `envs.action_space`, and also needs "
-                "`envs.metadata = {**envs.metadata, 'autoreset_mode': 'SameStep'}`"
+                "Collector(..., autoreset_mode='SameStep')"
             )
+
+
+def _mode(envs: gym.vector.VectorEnv, stated: AutoresetMode | str | None) -> AutoresetMode:
+    declared = _declared_mode(envs)
+    if stated is None:
+        if declared is None:
+            raise ValueError(
+                f"{envs} declares no metadata['autoreset_mode'] of its own, and a wrong guess would store false rows. "
+                "Pass autoreset_mode='NextStep' if the step after an episode's last resets the env, 'SameStep' if the "
+                "last step itself does, or 'Disabled' if nothing does"
+            )
+        return declared
+    if stated not in (*AutoresetMode, *(mode.value for mode in AutoresetMode)):
+        raise ValueError(f"autoreset_mode must be 'NextStep', 'SameStep', 'Disabled' or None, got {stated!r}")
+    if declared not in (None, AutoresetMode(stated)):
+        raise ValueError(f"autoreset_mode={stated!r}, but {envs} declares {declared}. Leave the argument out")
+    return AutoresetMode(stated)
 
 
 def _declared_mode(envs: gym.vector.VectorEnv) -> AutoresetMode | None:
     base = envs.unwrapped
-    mode = envs.metadata.get("autoreset_mode")
     # Before Gymnasium 1.4, runners of one env class shared one metadata dict, so the newest overwrote the others'.
     if envs.metadata is base.metadata and isinstance(getattr(base, "autoreset_mode", None), AutoresetMode):
-        mode = base.autoreset_mode  # type: ignore[attr-defined]
+        return base.autoreset_mode  # type: ignore[attr-defined,no-any-return]
+    if envs.metadata is gym.vector.VectorEnv.metadata:  # ALE writes its own mode there, for all to inherit
+        return None
+    mode = envs.metadata.get("autoreset_mode")
     return None if mode is None else AutoresetMode(mode)
 
 
@@ -114,13 +143,6 @@ def _has_running_normalisation(envs: Any) -> bool:
     base = getattr(envs, "unwrapped", envs)
     present = _envs_with(base, "update_running_mean")
     return any(present) and (not all(present) or any(base.call("update_running_mean")))
-
-
-def normalises_rewards(envs: Any) -> bool:
-    """Whether Gymnasium's NormalizeReward, or a wrapper made after it, is on the vector or on its envs."""
-    return any(hasattr(layer, "return_rms") for layer in wrappers(envs)) or any(
-        _envs_with(getattr(envs, "unwrapped", envs), "return_rms")
-    )
 
 
 def _envs_with(base: Any, name: str) -> Sequence[bool]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,10 @@ from vecenv.packing import snapshot
 
 
 class Recorder:
-    def __init__(self, buffer: Any, observations: Layout, num_envs: int) -> None:
-        self.buffer = buffer
+    def __init__(self, buffer: Any, observations: Layout, num_envs: int, count: Callable[[int], None]) -> None:
+        """`count` is told of the steps that are stored."""
+        self.buffer, self._count = buffer, count
+        self.storing = False  # for other threads: it may be waiting for a limiter
         self._writer: Any = None if buffer is None else buffer.writer()
         self.stores, self.stores_info = buffer is not None, buffer is not None and bool(buffer.info_keys)
         self._observations = observations
@@ -56,11 +59,16 @@ class Recorder:
             self.unstarted.update(self._all if ids is None else ids.tolist())
             self._writer.cut(ids)
 
+    @property
+    def holds_steps(self) -> bool:
+        return bool(self._unstored)
+
     def flush(self) -> None:
         """Store what is queued. After `RateLimited` the rest stays queued; after any other error, `drop` it."""
         while self._unstored:
             ids, info, extras, *step = entry = self._unstored.popleft()  # first: an interrupt must not double it
             try:
+                self.storing = True
                 self._writer.append(*step, env_ids=ids, next_info=info, extras=extras)
             except RateLimited:
                 self._unstored.appendleft(entry)
@@ -69,6 +77,9 @@ class Recorder:
                 if self._started().issuperset(ids.tolist()):  # it is another writer's, behind `on_evict`
                     raise
                 self.cut(ids)  # the step goes the way of the contents that it went on from
+            finally:
+                self.storing = False
+            self._count(len(ids))
 
     def keep(self) -> None:
         """Copy what is queued: the policy and the envs may reuse their arrays before it is stored."""
@@ -79,6 +90,8 @@ class Recorder:
 
     def resume(self) -> None:
         """Store what is left from the last call, and notice a `load_state_dict` since, which cuts every segment."""
+        if self._unstored and not self._started().issuperset(self._unstored[0][0].tolist()):
+            self.drop()
         self.flush()
         if self._lost:
             self.cut(np.array(self._lost))
@@ -90,12 +103,9 @@ class Recorder:
             self._writer.flush()
 
     def leave(self) -> None:
-        """Before another buffer takes over, offer this one the steps that it refused."""
-        try:
-            self.flush()
-        except RateLimited as error:
-            count = sum(len(entry[0]) for entry in self._unstored)
-            warnings.warn(f"the buffer being replaced did not take the last {count} steps: {error}", stacklevel=6)
+        """Another buffer takes over. Only a closed one can have left steps in hand."""
+        if count := sum(len(entry[0]) for entry in self._unstored):
+            warnings.warn(f"the closed buffer being replaced did not take the last {count} steps", stacklevel=6)
 
     # Saving and loading
 

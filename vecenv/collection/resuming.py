@@ -10,6 +10,7 @@ import numpy as np
 from vecenv import states
 from vecenv.buffers import provenance
 from vecenv.buffers.base import Buffer, core_of
+from vecenv.collection import memory
 from vecenv.collection.driver import Driver
 from vecenv.runner import VectorEnv
 from vecenv.runner.vector_env import loader_of, state_within_run
@@ -66,6 +67,7 @@ def loader(driver: Driver, content: Mapping[str, Any], allow_pickle: bool) -> Lo
     """Refuses a state of other envs before anything has changed."""
     envs = driver.envs
     states.require_same(content["identity"], _identity(envs), "this Collector")
+    memory.require_fit(driver.initial_state, content["progress"])
     load_runner = None if content["envs"] is None else loader_of(envs.unwrapped, content["envs"], allow_pickle)
 
     def load() -> list[str]:

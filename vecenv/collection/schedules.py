@@ -15,7 +15,6 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv import infos
-from vecenv.collection import autoreset
 from vecenv.collection.envs import OwnEnvs
 from vecenv.collection.policies import Decision, take_rows
 from vecenv.collection.transitions import Decided, Ready, Transitions
@@ -88,41 +87,10 @@ class Lockstep(Schedule):
             self._store()
 
 
-class WaryLockstep(Lockstep):
-    """For envs that declare no autoreset mode. A batch that ends an episode is stored once the next fits NEXT_STEP."""
-
-    _borne_out = False
-
-    def run(self, decide: Decide) -> None:
-        envs, transitions = self._envs, self._transitions
-        # Some env is nearly always at a border if there are many, so a run goes past its goal only for the first.
-        while not self._tally.reached() or (self._ready.ended is not None and not self._borne_out):
-            ended = self._ready.ended
-            decided, actions = decide(self._ready, False)
-            result = envs.step(actions)
-            refusal = None
-            if ended is not None:
-                autoreset.require_fillers(envs.envs, result, ended)
-                self._borne_out = True
-                try:
-                    self._store()
-                except Refused as error:
-                    refusal = error
-            autoreset.require_final_obs(envs.envs, envs.observations, result)
-            self._ready = transitions.absorb(self._ready.ids, result, decided)
-            if refusal:
-                raise refusal
-            if self._ready.ended is None:
-                self._store()
-            else:
-                transitions.recorder.keep()
-        self._store()
-
-
 class FirstReady(Schedule):
     def __init__(self, envs: OwnEnvs, transitions: Transitions, wait_num: int) -> None:
         super().__init__(envs, transitions)
-        self._wait_num = wait_num
+        self._wait_num, self._sender = wait_num, sender_of(envs.envs)
 
     def restart(self, ready: Ready) -> None:
         self._ready = deque([ready])
@@ -132,34 +100,31 @@ class FirstReady(Schedule):
         return list(self._ready)
 
     def run(self, decide: Decide) -> None:
-        flying, tally, runner = self._flying, self._tally, self._envs.envs
-        # A reset that the caller waits for would stall every other env, so under DISABLED it is a filler step too.
-        send = sender_of(runner).send if self._envs.traits.mode is AutoresetMode.DISABLED else runner.send
+        flying, tally = self._flying, self._tally
         while flying or not tally.reached():
             while self._ready and not tally.reached(sum(entry is not None for entry in flying.values())):
-                self._send(self._ready.popleft(), decide, send)
+                self._send(self._ready.popleft(), decide)
             if flying:
                 self._land(None if self._ready else self._wait_num)  # at the end, one batch takes all that is left
                 self._store()
 
-    def _send(self, ready: Ready, decide: Decide, send: Callable[[Any, list[int]], None]) -> None:
+    def _send(self, ready: Ready, decide: Decide) -> None:
         if (wanted := self._tally.wanted(ready.ids)) is not None:
             if not len(wanted):
                 return
             ready = self._some(ready, wanted)
+        # A reset that the caller waits for would stall every other env, so under DISABLED it is a filler step too.
         decided, actions = decide(ready, False)
-        send(actions, ready.ids.tolist())
+        self._envs.watch.run(self._sender.send, actions, ready.ids.tolist())
         self._flying.update(dict.fromkeys(ready.ids.tolist()))
         for rows, decision in self._copied(decided, len(ready.ids)):
             ids = ready.ids if rows is None else ready.ids[rows]
             self._flying.update((i, (decision, row)) for row, i in enumerate(ids.tolist()))
 
     def _land(self, count: int | None) -> None:
-        result = self._envs.envs.recv(count)
-        ids = result[4].pop("env_id")
-        del result[4]["_env_id"]
+        listed, result = self._envs.watch.run(self._sender.receive, count)
         by_decision: dict[int, tuple[Decision, list[int], list[int]]] = {}
-        for row, i in enumerate(ids.tolist()):
+        for row, i in enumerate(listed):
             if entry := self._flying.pop(i):
                 _, rows, decided_rows = by_decision.setdefault(id(entry[0]), (entry[0], [], []))
                 rows.append(row)
@@ -168,7 +133,7 @@ class FirstReady(Schedule):
             (np.array(rows), take_rows(decision, self._envs.actions, np.array(own)))
             for decision, rows, own in by_decision.values()
         ]
-        self._ready.append(self._transitions.absorb(ids, result, decided))
+        self._ready.append(self._transitions.absorb(np.array(listed), result, decided))
 
     def _land_all(self) -> None:
         if self._flying:
@@ -183,7 +148,7 @@ class Groups(Schedule):
 
     def __init__(self, envs: OwnEnvs, transitions: Transitions, count: int) -> None:
         super().__init__(envs, transitions)
-        self._count = count
+        self._count, self._sender = count, sender_of(envs.envs)
 
     def restart(self, ready: Ready) -> None:
         # A worker's envs are consecutive, so these are spread over all the workers.
@@ -197,7 +162,6 @@ class Groups(Schedule):
         self._ready.rotate(-(env_id % self._count))
 
     def run(self, decide: Decide) -> None:
-        self._sender = sender_of(self._envs.envs)
         while True:
             if not self._ready:
                 self._land()
@@ -209,7 +173,7 @@ class Groups(Schedule):
                     return
             ready = self._ready.popleft()
             decided, actions = decide(ready, False)
-            job = self._sender.send_together(actions, ready.ids.tolist())
+            job = self._envs.watch.run(self._sender.send_together, actions, ready.ids.tolist())
             self._flying.append((ready.ids, job, self._copied(decided, len(ready.ids))))
 
     def _may_be_reached(self) -> bool:
@@ -220,7 +184,8 @@ class Groups(Schedule):
 
     def _land(self) -> None:
         ids, job, decided = self._flying.popleft()
-        self._ready.append(self._transitions.absorb(ids, self._sender.receive_together(job), decided))
+        result = self._envs.watch.run(self._sender.receive_together, job)
+        self._ready.append(self._transitions.absorb(ids, result, decided))
 
     def _land_all(self) -> None:
         while self._flying:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import math
 import operator
+import sys
 import time
+import types
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +18,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-Episode = tuple[Any, Any, dict[str, Any]]  # its return, its length, and its last step's info
-_MOST_UNPOLLED = 1_000_000  # episodes: a background that is never polled must not fill the memory
+Episode = Sequence[Any]  # its return, its length, and its last step's info
+# A background that is never polled must not fill the memory.
+_MOST_UNPOLLED = 1_000_000  # episodes
+_MOST_INFO_BYTES = 32 << 20  # of their infos
 
 
 @dataclass
@@ -56,6 +61,8 @@ class Totals:
         self._clock: tuple[float, float | None] = (0.0, None)  # seconds timed so far, and since when it is running
         self._taken = (0, 0, 0.0)
         self._episodes: deque[Episode] = deque(maxlen=_MOST_UNPOLLED if bounded else None)
+        self._weighed: deque[tuple[list[Any], int]] = deque()  # episodes with their infos' bytes; the adder's alone
+        self._info_bytes = 0
         self._bar: Any = None
         self._bar_counts_steps = False
 
@@ -87,9 +94,22 @@ class Totals:
         self.steps += count
 
     def add_episodes(self, episodes: Sequence[Episode]) -> None:
-        self._episodes.extend(episodes)
+        self._episodes.extend(episodes if self._episodes.maxlen is None else map(self._within_budget, episodes))
         if self._bar is not None and not self._bar_counts_steps:
             self._bar.update(len(episodes))
+
+    def _within_budget(self, episode: Episode) -> Episode:
+        """Older episodes give up their infos for this one's."""
+        if not episode[2]:
+            return episode
+        size = _bytes_in(episode[2], set())
+        while self._weighed and self._info_bytes + size > _MOST_INFO_BYTES:
+            oldest, freed = self._weighed.popleft()
+            oldest[2] = None
+            self._info_bytes -= freed
+        self._weighed.append((kept := list(episode), size))
+        self._info_bytes += size
+        return kept
 
     def add(self, stats: CollectStats) -> None:
         self.reward_shape = stats.episode_returns.shape[1:] or self.reward_shape
@@ -108,6 +128,12 @@ class Totals:
             warnings.warn(f"poll() keeps only the newest {_MOST_UNPOLLED:,} episodes; call it more often", stacklevel=3)
         episodes = [self._episodes.popleft() for _ in range(len(self._episodes))]
         returns, lengths, final_infos = zip(*episodes, strict=True) if episodes else ((), (), ())
+        if lost := sum(info is None for info in final_infos):
+            warnings.warn(
+                f"poll() keeps only the newest {_MOST_INFO_BYTES >> 20} MB of final_infos, so {lost:,} are empty; "
+                "call it more often",
+                stacklevel=3,
+            )
         before, self._taken = self._taken, (self.steps, self.restarts, self._seconds())
         steps, restarts, seconds = map(operator.sub, self._taken, before)
         return CollectStats(
@@ -117,13 +143,13 @@ class Totals:
             restarts,
             np.array(returns, np.float64) if returns else np.zeros((0, *self.reward_shape)),
             np.array(lengths, np.int64),
-            list(final_infos),
+            [info or {} for info in final_infos],
         )
 
     def saved(self) -> dict[str, Any]:
         """What `take` would report, but for the time."""
         counts = {"steps": self.steps - self._taken[0], "restarts": self.restarts - self._taken[1]}
-        return counts | {"episodes": [(total, int(length), info) for total, length, info in self._episodes]}
+        return counts | {"episodes": [(total, int(length), info or {}) for total, length, info in self._episodes]}
 
     def load(self, saved: dict[str, Any]) -> Totals:
         self.steps, self.restarts = saved["steps"], saved["restarts"]
@@ -133,6 +159,22 @@ class Totals:
     def _seconds(self) -> float:
         seconds, since = self._clock
         return seconds if since is None else seconds + time.perf_counter() - since
+
+
+def _bytes_in(value: Any, seen: set[int], depth: int = 8) -> int:
+    """About how much memory a value keeps alive."""
+    if isinstance(value, (int, float, np.generic)):
+        return sys.getsizeof(value)
+    if id(value) in seen or not depth:
+        return 0
+    seen.add(id(value))
+    if isinstance(value, np.ndarray) and value.dtype.hasobject:
+        parts = value.ravel().tolist()
+    elif isinstance(getattr(value, "nbytes", None), int):
+        return 128 + value.nbytes  # type: ignore[no-any-return]
+    else:
+        parts = [] if callable(value) or isinstance(value, types.ModuleType) else gc.get_referents(value)
+    return sys.getsizeof(value) + sum(_bytes_in(part, seen, depth - 1) for part in parts)
 
 
 class Tally:
@@ -177,9 +219,11 @@ class Tally:
         else:
             self._returns[ids] += rewards
             self._lengths[ids] += 1
-        wanted = self.wanted(ids) if self._episodic else None
-        self._totals.add_steps(len(ids if wanted is None else wanted))
-        return wanted
+        return self.wanted(ids) if self._episodic else None
+
+    def count(self, steps: int) -> None:
+        """These steps are stored, or there is no buffer."""
+        self._totals.add_steps(steps)
 
     def finish(self, ids: np.ndarray, rows: np.ndarray, last_info: Callable[[int], dict[str, Any]]) -> None:
         """The episodes in these rows of `ids` have ended. One with no step was lost to a restart."""

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv import infos
 from vecenv.collection import autoreset
 from vecenv.collection.envs import Info, OwnEnvs
+from vecenv.collection.memory import Memory
 from vecenv.collection.policies import Decision, take_rows
 from vecenv.collection.recorder import Recorder
 from vecenv.collection.stats import Tally
@@ -31,14 +32,14 @@ class Ready(NamedTuple):
 class Transitions:
     """Counts steps in the tally and queues them in the recorder. It calls neither the policy nor an env's step."""
 
-    def __init__(self, envs: OwnEnvs) -> None:
-        self._envs, self._restarts = envs, envs.traits.restarts
+    def __init__(self, envs: OwnEnvs, memory: Memory | None) -> None:
+        self._envs, self._memory, self._restarts = envs, memory, envs.traits.restarts
         self._same_step = envs.traits.mode is AutoresetMode.SAME_STEP
         self.tally = Tally(envs.num_envs)
-        self.recorder = Recorder(None, envs.observations, envs.num_envs)
+        self.recorder = Recorder(None, envs.observations, envs.num_envs, self.tally.count)
 
     def use(self, buffer: Any) -> None:
-        recorder, old = Recorder(buffer, self._envs.observations, self._envs.num_envs), self.recorder
+        recorder, old = Recorder(buffer, self._envs.observations, self._envs.num_envs, self.tally.count), self.recorder
         self.recorder = recorder
         old.leave()
 
@@ -85,20 +86,32 @@ class Transitions:
                 next_obs, next_info, last_info, info = self._split_final(obs, info, finished, len(ids))
                 step = next_obs, reward, terminated, truncated, next_info
         lost = self._note_restarts(ids, info) if self._restarts else None
+        envs = self._envs
+        if envs.were_reset is not None:
+            lost = envs.were_reset
+            self.recorder.cut(ids[lost])
+        if self._memory is not None:
+            self._memory.keep_rewards(ids, reward)
+        earned = envs.unscaled(ids, reward) if envs.normalised else reward
         for rows, decision in decided:
-            if lost is not None:  # a restart made these steps up
+            if lost is not None:  # these steps were never taken
                 rows, decision = self._some(rows, decision, np.flatnonzero(~(lost if rows is None else lost[rows])))
             own = ids if rows is None else ids[rows]
-            wanted = self.tally.add_steps(own, reward if rows is None else reward[rows])
-            if self.recorder.stores:
-                if wanted is not None:
-                    (rows, decision), own = self._some(rows, decision, wanted), own[wanted]
-                if len(own):
-                    self.recorder.queue(own, rows, decision, step)
+            wanted = self.tally.add_steps(own, earned if rows is None else earned[rows])
+            if not self.recorder.stores:
+                self.tally.count(len(own if wanted is None else wanted))
+                continue
+            if wanted is not None:
+                (rows, decision), own = self._some(rows, decision, wanted), own[wanted]
+            if len(own):
+                self.recorder.queue(own, rows, decision, step)
         if not len(finished):
             return Ready(ids, obs, info)
         self.tally.finish(ids, finished, last_info)
         self.recorder.end(ids[finished])
+        if envs.may_go_on is not None:
+            done = done & ~envs.may_go_on
+            return Ready(ids, obs, info, done if done.any() else None)
         return Ready(ids, obs, info, None if self._same_step else done)
 
     def _some(self, rows: np.ndarray | None, decision: Decision, keep: np.ndarray) -> Decided:
@@ -108,7 +121,7 @@ class Transitions:
         """Under SAME_STEP: the batch and info that end the steps, a function for last infos, and the resets' info."""
         if (key := autoreset.final_obs_key(info)) is None:
             raise ValueError(f"{self._envs.envs} says that it resets in the same step, but its info has no 'final_obs'")
-        rest, last_info = autoreset.split_info(info, key)
+        rest, last_info = autoreset.split_info(info, key, self._envs.traits.summary_keys)
         next_info: Info = {}
         if self.recorder.stores:
             obs = autoreset.with_final_obs(self._envs.observations, obs, info[key], finished)

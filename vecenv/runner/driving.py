@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextvars
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,10 @@ class Sender:
     def moves(self) -> int:
         """How many calls have begun to reset, step or load envs: one for each, whoever made it."""
         return self._stepper.moves
+
+    def turn(self) -> AbstractContextManager[Any]:
+        """For `with`: no other thread reaches the envs meanwhile."""
+        return self._dispatcher.turns.take()
 
     def unscaled_rewards(self, ids: np.ndarray) -> np.ndarray | None:
         """These envs' last rewards, from beneath their NormalizeReward. None if no env has one."""

@@ -129,7 +129,7 @@ class Actors(Collecting):
     @buffer.setter
     def buffer(self, buffer: Any) -> None:
         self._require_fit(buffer)
-        with self._paused():
+        with self.paused():
             self._put_down_steps()
             self._scheduler.use(buffer, None if buffer is None else destination_of(buffer, self._shared))
             self._warned = self._warned or probing.warn_of_old_scales(self, buffer)
@@ -162,7 +162,7 @@ class Actors(Collecting):
             raise TypeError(f"options must be a dict or None, got {options!r}. For one each, use set_reset_options")
         seed = None if seed is None else arguments.integer("seed", seed, 0)
         packed = inputs.packed(self._dispatcher.backend.pack_argument, "options", options) if options else None
-        with self._paused():
+        with self.paused():
             self._put_down_steps()
             self._scheduler.reset(Reset(seed, packed))
 
