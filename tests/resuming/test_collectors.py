@@ -110,8 +110,9 @@ def test_random_actions_of_any_space_go_on():
     assert_same(*([own[-3:] for own in one.envs.get_attr("actions")] for one in (first, second)))
 
 
+@pytest.mark.parametrize("buffer_first", [False, True])
 @pytest.mark.parametrize(("mode", "groups"), [(NEXT, 1), (SAME, 2), (DISABLED, 2)])
-def test_steps_that_a_limiter_held_back_are_in_the_state(mode, groups):
+def test_steps_that_a_limiter_held_back_are_in_the_state(mode, groups, buffer_first):
     def make(buffer):
         return vecenv.Collector(walkers(mode), steer, buffer, seed=2, pass_context=True, groups=groups)
 
@@ -122,8 +123,8 @@ def test_steps_that_a_limiter_held_back_are_in_the_state(mode, groups):
             with pytest.raises(vecenv.RateLimited):
                 one.collect(steps=99)
             one.buffer.sample(6)
-        buffer = copy_of(stopped.buffer)
-        state, stopped = carried(stopped.state_dict()), make(buffer)
+        before, state, after = copy_of(stopped.buffer), carried(stopped.state_dict()), copy_of(stopped.buffer)
+        stopped = make(before if buffer_first else after)
         stopped.load_state_dict(state)
     for one in (unbroken, stopped):
         while one.buffer.can_sample(6):
@@ -252,19 +253,28 @@ def test_what_cannot_be_saved_is_named(make, message):
         vecenv.Collector(make()).load_state_dict(first.state_dict())
 
 
-def test_seeding_a_loaded_buffer_as_before_warns(tmp_path):
-    vecenv.Collector(walkers(resumable=False), None, buffer := replay(20), seed=3).collect(steps=50)
-    buffer.save(tmp_path / "file")
-    load = partial(vecenv.ReplayBuffer.load, tmp_path / "file")
-    for collector in vecenv.Collector(walkers(), None, load(), seed=3), actors(load(), seed=3, backend="dummy"):
-        with pytest.warns(UserWarning, match="was filled with seed=3 already.*same episodes again"):
-            collector.collect(steps=1)
-    for seed in (4, None):
-        vecenv.Collector(walkers(), None, load(), seed=seed).collect(steps=1)
-    del (released := buffer.state_dict())["header"]["state"]["seeds"]
-    buffer.load_state_dict(released)
-    with pytest.warns(UserWarning, match="may have been filled with seed=3"):
-        vecenv.Collector(walkers(), None, buffer).reset(seed=3)
+@pytest.mark.parametrize("seed", [3, 4, 1])
+@pytest.mark.parametrize("late", [False, True])
+def test_a_loaded_buffer_moves_on_to_seeds_that_it_has_not_seen(seed, late):
+    def refilled(buffer):
+        collector = vecenv.Collector(walkers(resumable=False), None, None if late else copy_of(buffer), seed=seed)
+        if late:
+            collector.reset()
+            collector.buffer = copy_of(buffer)
+        collector.collect(episodes=4)
+        return collector.buffer
+
+    vecenv.Collector(walkers(resumable=False), None, first := replay(), seed=3).collect(episodes=4)
+    stored, again = (rows(refilled(refilled(first))) for _ in range(2))
+    assert len(np.unique(stored["obs"][stored["links"][1]], axis=0)) == 12
+    assert_same(stored, again)
+
+
+def test_a_seed_repeats_a_run_in_a_buffer_that_was_not_loaded():
+    collector = vecenv.Collector(walkers(resumable=False), None, replay(), seed=3)
+    first = collector.collect(episodes=4)
+    collector.reset(seed=3)
+    assert_same(outcome(collector.collect(episodes=4)), outcome(first))
 
 
 @pytest.mark.slow
@@ -370,12 +380,23 @@ def test_states_of_version_1_load():
     assert_same(rows(resumed["rollout"]), rows(unbroken["rollout"]))
 
 
-def test_a_buffer_loaded_after_the_seeded_reset_warns_too():
-    vecenv.Collector(walkers(), None, filled := replay(), seed=3).collect(steps=9)
-    (collector := vecenv.Collector(walkers(), None, replay())).reset(seed=3)
-    collector.buffer.load_state_dict(filled.state_dict())
-    with pytest.warns(UserWarning, match="same episodes again"):
-        collector.collect(steps=1)
+def version_1_in_hand():
+    """Makes what `tests/data/collector-v1.json` and `.ckpt` were saved from, after its limiter had refused a step."""
+    limiter = vecenv.RateLimiter(samples_per_insert=1, min_size=5, tolerance=30, timeout=0)
+    envs = vector.NormalizeReward(vector.NormalizeObservation(walkers(count=2)))
+    return vecenv.Collector(envs, steer, replay(99, limiter=limiter), seed=0, pass_context=True)
+
+
+def test_a_state_of_version_1_with_vector_wrappers_and_steps_in_hand_loads():
+    resumed, unbroken = version_1_in_hand(), version_1_in_hand()
+    resumed.buffer = vecenv.ReplayBuffer.load(ROOT / "tests/data/collector-v1.ckpt")
+    resumed.load_state_dict(json.loads((ROOT / "tests/data/collector-v1.json").read_text()))
+    with pytest.raises(vecenv.RateLimited):
+        unbroken.collect(steps=99)
+    for one in (resumed, unbroken):
+        one.buffer.sample(30)
+        one.collect(steps=26)
+    assert_same(rows(resumed.buffer), rows(unbroken.buffer))
 
 
 @pytest.mark.parametrize("steps", [0, 20])

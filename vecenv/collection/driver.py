@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import infos
-from vecenv.buffers.base import note_seed
+from vecenv.buffers.base import claim_seed
 from vecenv.collection import schedules
 from vecenv.collection.envs import adapted
 from vecenv.collection.memory import Memory, saved_state
@@ -59,7 +59,7 @@ class Driver:
             self._schedule = schedules.Lockstep(*parts)
         self._seed = seed  # until the first reset
         self._last_seed: int | None = None
-        self._unplayed_seed: int | None = None  # of a reset from which no step has been taken
+        self._unplayed: tuple[int, Any] | None = None  # the seed and options of a reset that no step has followed
         self._seed_actions(seed)
         self._filler: Any = None
         # False from the start of every change until its end, so that wherever an error lands, a reset follows.
@@ -127,8 +127,8 @@ class Driver:
                 recorder.finish()
                 return
             self._reset(None, None)
-        self._note_seed()
-        self._fresh, self._unplayed_seed = False, None
+        self._claim_seed_again()
+        self._fresh, self._unplayed = False, None
         try:
             self._schedule.run(self._decide)
         except schedules.Refused as refused:
@@ -158,19 +158,21 @@ class Driver:
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         seed = self._seed if seed is None else seed
         if seed is not None:
-            note_seed(self.buffer, seed)
+            seed = claim_seed(self.buffer, seed, self._envs.num_envs)
         obs, info = self._envs.reset(seed, options)
         if seed is not None:
             self._last_seed = seed
             self._seed_actions(seed)
-        self._unplayed_seed = seed
+        self._unplayed = None if seed is None else (seed, options)
         self._schedule.restart(self._transitions.after_reset(obs, info))
         self._seed, self._unasked = None, False
 
-    def _note_seed(self) -> None:
-        """Once more, since the buffer may have been given or loaded after the reset."""
-        if self._unplayed_seed is not None:
-            note_seed(self.buffer, self._unplayed_seed)
+    def _claim_seed_again(self) -> None:
+        """The buffer may have been given or loaded after the reset."""
+        if self._unplayed is not None:
+            seed, options = self._unplayed
+            if (unseen := claim_seed(self.buffer, seed, self._envs.num_envs)) != seed:
+                self._reset(unseen, options)
 
     def _seed_actions(self, seed: int | None) -> None:
         envs = self._envs
@@ -209,7 +211,7 @@ class Driver:
 
     def forget(self) -> None:
         """A load begins. Should it fail, a reset follows."""
-        self._whole, self._unplayed_seed = False, None
+        self._whole, self._unplayed = False, None
 
     def reset_unseen(self, last_seed: int | None) -> None:
         """Reset the envs with a seed that follows from the last, and leave the random actions as they are."""

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import states
-from vecenv.buffers import provenance
-from vecenv.buffers.base import Buffer, core_of
+from vecenv.buffers.base import Buffer
 from vecenv.collection import memory
 from vecenv.collection.driver import Driver
 from vecenv.runner import VectorEnv
@@ -23,8 +22,7 @@ def fingerprint(buffer: Any) -> dict[str, int] | None:
     """Empty for a buffer in other processes."""
     if not isinstance(buffer, Buffer):
         return None if buffer is None else {}
-    with core_of(buffer).lock:
-        return provenance.fingerprint(core_of(buffer).store)
+    return buffer.core.fingerprint()  # type: ignore[no-any-return]
 
 
 def other_buffer(buffer: Any, saved: dict[str, int] | None) -> list[str]:
@@ -35,10 +33,10 @@ def other_buffer(buffer: Any, saved: dict[str, int] | None) -> list[str]:
         return ["the state was saved beside a sharded buffer, whose open segments are cut. The episodes go on"]
     found = "there is no such buffer here"
     if isinstance(buffer, Buffer):
-        with core_of(buffer).lock:
-            if provenance.matches(store := core_of(buffer).store, saved):
-                return []
-            found = f"this one has had {'other rows' if store.rows.end == saved['end'] else store.rows.end}"
+        if buffer.core.matches(saved):
+            return []
+        end = buffer.core.fingerprint()["end"]
+        found = f"this one has had {'other rows' if end == saved['end'] else end}"
     return [
         f"the buffer is not the one saved beside the state: that had had {saved['end']} rows, and {found}. Its open "
         "segments are cut. Save both with no collecting in between, and load the buffer before the state"
