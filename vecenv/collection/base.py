@@ -43,7 +43,7 @@ class Collecting:
         self._unpolled = Totals(bounded=True)
         self._carried: Totals | None = None  # of a call that a limiter cut short; the next reports its episodes
         self._background: _Background | None = None
-        self._turn = new_lock()  # held by a `collect`, and by every change that must not meet one
+        self._changing = new_lock()  # held by a `collect`, and by every change that must not meet one
         self._collecting = False  # a signal handler, the policy or another thread may find it so
         self._torch_mode = _TorchMode()  # of the last `start`
 
@@ -182,7 +182,7 @@ class Collecting:
     def _alone(self, verb: str) -> contextlib.AbstractContextManager[Any]:
         """For `with`. Of two threads that pass the check at once, the second waits."""
         self._require_idle(verb)
-        return self._turn
+        return self._changing
 
     def _require_idle(self, verb: str) -> None:
         if self._collecting:
