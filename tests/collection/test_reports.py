@@ -101,6 +101,23 @@ def test_poll_counts_no_step_that_a_limiter_holds_and_hears_of_a_dead_worker(bui
         eventually(lambda: collector.poll() is None)
 
 
+@pytest.mark.parametrize("way", [*WAYS, "actors"])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_ragged_lists_in_extras_are_stored_at_any_batch_size(way, count):
+    def policy(obs):
+        return vecenv.Decision(obs[:, 2], {"moves": [list(range(t)) for t in obs[:, 2]]})
+
+    envs = vecenv.DummyVectorEnv(counters([3, 4, 3][:count]))
+    if way == "actors":
+        source = vecenv.Actors(plain, count, lambda _: policy, buffer_for(envs), backend="dummy")
+    else:
+        source = vecenv.Collector(envs, policy, buffer_for(envs), **dict.fromkeys(way, min(count, 2)))
+    for steps in (1, 1, 20):
+        source.collect(steps=steps)
+    rows = source.buffer.get(source.buffer.ids())
+    assert [list(moves) for moves in rows.extras["moves"]] == [list(range(t)) for t in rows.obs[:, 2]]
+
+
 class Heavy(gym.Wrapper):
     def step(self, action):
         obs, *outcome, _ = self.env.step(action)

@@ -11,7 +11,6 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
-from vecenv.buffers.feeders import gate_of
 from vecenv.collection import memory, probing, resuming
 from vecenv.collection.base import Collecting
 from vecenv.collection.driver import Driver
@@ -120,7 +119,7 @@ class Collector(Collecting):
             self._driver.reset(seed, options)
 
     def _require_alive(self) -> None:
-        runner, held = self.envs.unwrapped, self._driver.recorder.storing and gate_of(self.buffer) is not None
+        runner, held = self.envs.unwrapped, self._driver.recorder.storing
         if held and isinstance(runner, VectorEnv) and time.monotonic() > self._next_check:
             runner.has_attr("step")  # any question finds a dead worker, on every backend
             self._next_check = time.monotonic() + _CHECK_SECONDS

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from vecenv import infos
-from vecenv.buffers.base import claim_seed
 from vecenv.collection import schedules
 from vecenv.collection.envs import adapted
 from vecenv.collection.memory import Memory, saved_state
@@ -158,7 +157,7 @@ class Driver:
     def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
         seed = self._seed if seed is None else seed
         if seed is not None:
-            seed = claim_seed(self.buffer, seed, self._envs.num_envs)
+            seed = self._claim(seed)
         obs, info = self._envs.reset(seed, options)
         if seed is not None:
             self._last_seed = seed
@@ -167,11 +166,18 @@ class Driver:
         self._schedule.restart(self._transitions.after_reset(obs, info))
         self._seed, self._unasked = None, False
 
+    def _claim(self, seed: int) -> int:
+        """`seed`, or the next whose episodes a loaded buffer has not had."""
+        if (seeds := getattr(self.buffer, "seeds", None)) is not None:
+            seed = seeds.unseen(seed, self._envs.num_envs)
+            seeds.note(seed, self._envs.num_envs)
+        return seed
+
     def _claim_seed_again(self) -> None:
         """The buffer may have been given or loaded after the reset."""
         if self._unplayed is not None:
             seed, options = self._unplayed
-            if (unseen := claim_seed(self.buffer, seed, self._envs.num_envs)) != seed:
+            if (unseen := self._claim(seed)) != seed:
                 self._reset(unseen, options)
 
     def _seed_actions(self, seed: int | None) -> None:
