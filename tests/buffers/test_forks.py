@@ -1,11 +1,14 @@
-"""Buffers in forked children, such as a DataLoader's workers."""
+"""Buffers in other processes, such as a DataLoader's workers."""
 
 import multiprocessing
+import pickle
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
 from tests.buffers.support import CHOICE, POINT, filled, step, steps
+from tests.support import run_script
 from vecenv import Prioritized, ReplayBuffer, RolloutBuffer
 
 pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")]
@@ -70,3 +73,36 @@ def test_a_fork_waits_for_another_threads_add():
     forking.set()
     assert forked(lambda: buffer.get(buffer.ids()).action.tolist()) == [1]
     thread.join()
+
+
+def test_a_copy_that_multiprocessing_sends_draws_its_own_and_a_plain_pickle_goes_on():
+    def run():
+        buffer = filled(999)
+        copies = [pickle.loads(dumps(buffer)) for dumps in (ForkingPickler.dumps, ForkingPickler.dumps, pickle.dumps)]
+        return [tuple(each.sample(9).id.tolist()) for each in (*copies, buffer)]
+
+    first = run()
+    assert len(set(first)) == 3 and first[2] == first[3] and run() == first
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_data_loaders_workers_draw_apart_in_every_epoch_and_leave_no_file(tmp_path, method):
+    pytest.importorskip("torch")
+    source = f"""
+        import os, torch
+        from tests.buffers.support import filled
+
+        class Draws(torch.utils.data.IterableDataset):
+            def __init__(self, buffer):
+                self.buffer = buffer
+
+            def __iter__(self):
+                yield str(self.buffer.sample(9).id)
+
+        if __name__ == "__main__":
+            draws = Draws(filled(999, directory={str(tmp_path / "frames")!r}))
+            loader = torch.utils.data.DataLoader(draws, None, num_workers=2, multiprocessing_context={method!r})
+            print(len({{*loader, *loader}}), os.listdir({str(tmp_path / "frames")!r}))
+    """
+    assert run_script(tmp_path, source) == "4 []\n"

@@ -1,5 +1,6 @@
 """The oracle is NumPy's mean and variance of everything that was seen."""
 
+import copy
 import pickle
 
 import numpy as np
@@ -91,3 +92,46 @@ def test_refusals_change_nothing(call, error, message):
     with pytest.raises(error, match=message):
         call(normalizer)
     assert_same(normalizer.state_dict(), Normalizer(POINT).state_dict())
+
+
+def reloaded(normalizer):
+    fresh = Normalizer(POINT)
+    fresh.load_state_dict(normalizer.state_dict())
+    return fresh
+
+
+@settings(max_examples=60, deadline=None)
+@given(st.lists(st.tuples(st.sampled_from("uuumlcr"), st.integers(0, 2), st.integers(0, 2)), max_size=25))
+def test_each_observation_counts_once_however_normalizers_load_copy_and_merge(calls):
+    every, seen = [Normalizer(POINT) for _ in range(3)], [set(), set(), set()]
+    data = np.random.default_rng(0).normal(100, 2, (len(calls), 3, 2))
+    for number, (call, one, other) in enumerate(calls):
+        if call == "u":
+            every[one].update(data[number])
+            seen[one] = seen[one] | {number}
+        elif call == "m":
+            every[one].merge(every[other])
+            seen[one] = seen[one] | seen[other]
+        elif call == "l":
+            every[one].load_state_dict(every[other].state_dict())
+            seen[one] = seen[other]
+        else:
+            every[one], seen[one] = (copy.deepcopy if call == "c" else reloaded)(every[other]), seen[other]
+        state, rows = every[one].state_dict(), data[sorted(seen[one])].reshape(-1, 2)
+        assert state["count"] == len(rows)
+        if len(rows):
+            np.testing.assert_allclose([state["mean"][""], state["var"][""]], [rows.mean(0), rows.var(0)], atol=1e-9)
+
+
+def test_workers_that_load_update_and_merge_back_keep_the_state_small():
+    central, workers = Normalizer(POINT), [Normalizer(POINT) for _ in range(4)]
+    old = {"count": 50, "mean": {"": [1, 1]}, "var": {"": [0, 0]}}  # as saved with no shares
+    for each in (central, *workers):
+        each.load_state_dict(old)
+    for _ in range(10):
+        for worker in workers:
+            worker.update(np.ones((10, 2)))
+            central.merge(pickle.loads(pickle.dumps(worker)))
+        for worker in workers:
+            worker.load_state_dict(central.state_dict())
+    assert central.state_dict()["count"] == 450 and len(central.state_dict()["shares"]) == 5

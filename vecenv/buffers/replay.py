@@ -204,8 +204,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
         window, steps = asked_window(length, padding, burn_in, bool(cross_episodes)), batch_size * (length or 1)
         if sample_range is not None:
             _require_slice(sample_range)
-        if length is not None:
-            self.core.require_readable(steps + batch_size * burn_in, window)
+        self.core.require_readable(steps + batch_size * burn_in, window)
         with self.core.lock:
             return self.core.can_draw(batch_size, steps, sample_range, window)
 

@@ -1,15 +1,19 @@
 """What a save does to the file that it replaces, and what a small file can make a load spend."""
 
 import os
+import pickle
 import stat
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from tests.buffers.support import CHOICE, assert_same, filled, traced_memory
-from vecenv import ReplayBuffer
+from tests.buffers.support import CHOICE, POINT, assert_same, filled, step, traced_memory
+from tests.support import start_script
+from vecenv import Prioritized, ReplayBuffer
 from vecenv.buffers.checkpoint.containers import Array, write_file
+from vecenv.system.features import LINUX
 
 
 @pytest.mark.parametrize("make", ["mkfifo", "mkdir"])
@@ -80,3 +84,57 @@ def test_a_loaded_box_is_like_any_other(tmp_path, shape, low, high, dtype):
     assert loaded == space and loaded.low.flags.writeable and loaded.sample() in space
     for name in ("low", "high", "bounded_below", "bounded_above", "shape"):
         assert_same(np.asarray(getattr(loaded, name)), np.asarray(getattr(space, name)))
+
+
+@pytest.mark.parametrize("nameless", [True, False] if LINUX else [False])
+def test_a_kill_leaves_no_frames_and_no_partial_file_for_good(tmp_path, nameless):
+    (folder := tmp_path / "run").mkdir()
+    filled(2).save(path := folder / "replay")
+    source = f"""
+        import os, time
+        from tests.buffers.support import filled
+        buffer = filled(3, directory={str(folder)!r})
+        if not {nameless}:
+            vars(os).pop("O_TMPFILE", None)
+        os.fsync = lambda fd: (print("saving", flush=True), time.sleep(99))
+        buffer.save({str(path)!r})
+    """
+    with start_script(tmp_path, source) as process:
+        assert process.stdout.readline() == "saving\n"
+        process.kill()
+        process.wait()
+    assert len(ReplayBuffer.load(path)) == 2 and len(os.listdir(folder)) == (1 if nameless else 2)
+    filled(4).save(path)
+    assert os.listdir(folder) == ["replay"]
+
+
+@pytest.mark.parametrize("capacity", [10, 13, 500])
+def test_a_file_opens_in_any_capacity_that_holds_its_rows(tmp_path, capacity):
+    buffer = filled(25, 10, episode=4, sampler=Prioritized(alpha=1, eps=0))
+    buffer.update_priorities(buffer.ids(), np.where(buffer.ids() == 21, 1, 0))
+    buffer.save(tmp_path / "replay")
+    loaded = ReplayBuffer.load(tmp_path / "replay", capacity=capacity)
+    assert loaded.capacity == capacity and set(loaded.sample(9).id) == {21}
+    assert_same(loaded.get(loaded.ids(), n_step=3), buffer.get(buffer.ids(), n_step=3))
+    assert loaded.add(*step(0)).tolist() == [25] and len(loaded) == min(capacity, 11)
+    with pytest.raises(ValueError, match=r"replay' holds 10 rows.* at least 10, got capacity=9"):
+        ReplayBuffer.load(tmp_path / "replay", capacity=9)
+
+
+def test_the_memory_error_names_the_capacity_that_the_rows_need(tmp_path, monkeypatch):
+    filled(7, 10**6).save(tmp_path / "replay")
+    monkeypatch.setenv("VECENV_AVAILABLE_MEMORY", "1e7")
+    with pytest.raises(MemoryError, match=r"load\(path, capacity=7\)"):
+        ReplayBuffer.load(tmp_path / "replay")
+    assert len(ReplayBuffer.load(tmp_path / "replay", capacity=7)) == 7
+
+
+def test_a_state_is_unpickled_only_when_that_is_allowed():
+    source, target = ReplayBuffer(3, POINT, CHOICE), filled(2, 3)
+    source.add(*step(0), extras={"share": [Fraction(1, 3)]})
+    with pytest.raises(ValueError, match=r"pickled .*Fraction.* allow_pickle=True"):
+        target.load_state_dict(source.state_dict())
+    assert len(target) == 2
+    target.load_state_dict(source.state_dict(), allow_pickle=True)
+    for each in (target, pickle.loads(pickle.dumps(source))):
+        assert each.get([0]).extras["share"].tolist() == [Fraction(1, 3)]

@@ -10,7 +10,7 @@ import numpy as np
 from vecenv import codec, states
 from vecenv.buffers.checkpoint import containers
 from vecenv.buffers.checkpoint.contents import Export, Import
-from vecenv.buffers.checkpoint.state import explaining, pickle_notice
+from vecenv.buffers.checkpoint.state import Refused, explaining, pickle_notice
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Estimates, RolloutCore
 from vecenv.buffers.provenance import Seeds
@@ -47,7 +47,10 @@ def export(core: RolloutCore) -> tuple[dict[str, Any], Export]:
 def staged(core: RolloutCore, source: containers.Source, allow_pickle: bool) -> Callable[[], None]:
     """Read and check what `export` gave. The buffer changes only when the result is called."""
     content = codec.decode(source.header["state"], allow_pickle)
-    states.require_same(content, _identity(core.config), "this buffer")
+    try:
+        states.require_same(content, _identity(core.config), "this buffer")
+    except ValueError as error:
+        raise Refused(f"does not fit: {error}") from None
     return _read(core, content, source, allow_pickle)
 
 
