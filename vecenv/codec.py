@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import math
 import pickle
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -19,6 +20,7 @@ from gymnasium import spaces
 
 from vecenv.layout import object_array
 from vecenv.machine import available_memory
+from vecenv.tensors import to_numpy
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
@@ -105,6 +107,10 @@ def encode(value: Any) -> Any:
         return {
             "array" if kind is np.ndarray else "scalar": [array.dtype.str, list(array.shape), _text(array.tobytes())]
         }
+    if kind is np.ndarray and value.dtype.names and not value.dtype.hasobject:
+        return {"records": encode([value.dtype.descr, value.shape, value.tobytes()])}
+    if kind is getattr(sys.modules.get("torch"), "Tensor", None) and str(value.layout) == "torch.strided":
+        return {"tensor": [str(value.dtype).removeprefix("torch."), encode(to_numpy(value))]}
     if name in _SPACES and kind is getattr(spaces, name):
         return {name: encode(_SPACES[name][0](value))}
     try:
@@ -142,6 +148,12 @@ def decode(data: Any, allow_pickle: bool) -> Any:
     if tag in ("array", "scalar"):
         array = np.frombuffer(base64.b64decode(content[2]), plain_dtype(content[0])).reshape(content[1]).copy()
         return array if tag == "array" else array[()]
+    if tag == "records":
+        return np.frombuffer(content[2], np.lib.format.descr_to_dtype(content[0])).reshape(content[1]).copy()
+    if tag == "tensor":
+        import torch
+
+        return torch.from_numpy(content[1]).to(vars(torch)[content[0]])
     if tag != "pickle":
         raise ValueError(f"it holds a value of unknown kind {tag!r}")
     if not allow_pickle:

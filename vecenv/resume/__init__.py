@@ -1,0 +1,1 @@
+"""Saving envs and policies without pickling them, and bringing them back exactly."""
