@@ -48,3 +48,16 @@ def test_an_absurd_number_of_envs_is_refused_before_any_list_is_built(count):
 def test_endless_factories_are_refused():
     with pytest.raises(ValueError, match="num_envs must be at most"):
         vecenv.DummyVectorEnv(itertools.repeat(Counter))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_mo_gymnasiums_vector_wrappers_find_the_reward_space():
+    import mo_gymnasium
+    from mo_gymnasium.wrappers.vector import MORecordEpisodeStatistics
+
+    with vecenv.make(partial(mo_gymnasium.make, "deep-sea-treasure-v0"), 2, backend="dummy") as envs:
+        recorded = MORecordEpisodeStatistics(envs)
+        recorded.reset(seed=0)
+        _, reward, terminated, _, info = recorded.step([1, 1])
+    assert terminated.all() and reward.shape == (2, 2) and info["episode"]["r"] == pytest.approx(reward)

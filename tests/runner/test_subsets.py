@@ -134,3 +134,21 @@ def test_large_messages_both_ways_do_not_deadlock(build, process_backend):
     envs.reset(seed=0)
     envs.send([np.zeros(600_000, np.float32)] * 4)
     assert envs.recv()[0].shape == (4, 600_000)
+
+
+@pytest.mark.parametrize("name", ["dummy", "subproc", "shmem"])
+def test_reset_takes_options_for_each_env(build, name):
+    envs = build(name, counters([9] * 4, width=30_000), max_restarts=1)
+    obs, info = envs.reset(seed=10, options=[{"task": 0}, None, {"task": 2}, {}])
+    assert obs[:, 0].tolist() == info["who"].tolist() == [0, 1, 2, 3]
+    obs, info = envs.reset(env_ids=[1, 0], options=({"task": 1}, {"task": 5}))
+    assert obs[:, :2].tolist() == [[1, 1], [0, 1]] and info["who"].tolist() == [1, 0]
+    for wrong, words in [([{}] * 3, "each of 4 envs.*has 3"), ([], "has 0"), ([{"reset_mask": 1}] * 4, "env_ids")]:
+        with pytest.raises(ValueError, match=words):
+            envs.reset(options=wrong)
+    assert envs.get_attr("resets") == (
+        [(10, {"task": 0}), (None, {"task": 5})],
+        [(11, None), (None, {"task": 1})],
+        [(12, {"task": 2})],
+        [(13, {})],
+    )

@@ -13,6 +13,7 @@ import pytest
 import vecenv
 from tests.envs import Parent, counters, one_faulty
 from tests.ray_cluster import add_node, private_home
+from tests.runner.test_closing import Closer, closed
 from tests.runner.test_faults import FAULTS
 from tests.support import alive, eventually, printed, run_script
 
@@ -41,6 +42,14 @@ def test_close_frees_stuck_actors_and_leaves_ray():
         envs.close(timeout=0.5)
     assert not any(map(alive, pids))
     assert ray.is_initialized() and eventually(lambda: ray.available_resources().get("CPU") == 4)
+
+
+def test_close_waits_for_working_envs_and_passes_over_a_hung_one(tmp_path):
+    factories = [partial(Closer, 0, tmp_path, "hang"), partial(Closer, 1, tmp_path, "child", 6)]
+    envs = vecenv.RayVectorEnv(factories, num_workers=1)
+    with pytest.warns(RuntimeWarning, match="env 0 was still in close"):
+        envs.close()
+    assert closed(tmp_path) == [1]
 
 
 def test_what_cannot_be_placed_is_an_error():
@@ -107,7 +116,9 @@ def test_with_no_ray_the_runner_starts_one(tmp_path):
         import psutil, ray, vecenv
         with vecenv.make("CartPole-v1", 64, backend="ray") as envs:
             print(envs.reset()[0].shape, envs.num_workers == ray.cluster_resources()["CPU"])
-        print(ray.is_initialized(), ray.nodes()[0]["NodeManagerAddress"])
+        sockets = [one for child in psutil.Process().children(recursive=True) for one in child.net_connections()]
+        hosts = {one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == "LISTEN"}
+        print(ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.TOKEN, *hosts)
     """
     with private_home():
         assert run_script(tmp_path, source).splitlines()[-2:] == ["(64, 4) True", "True 127.0.0.1"]

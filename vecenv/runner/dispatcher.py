@@ -26,15 +26,13 @@ from vecenv.runner.recovery import Recovery
 from vecenv.runner.replies import Replies
 from vecenv.runner.restarts import RestartLog, announce_restart
 from vecenv.runner.turns import Turns
-from vecenv.workers.base import Backend, Worker
+from vecenv.workers.base import PATIENCE, Backend, Worker
 from vecenv.workers.failures import Failure
 from vecenv.workers.protocol import Reply, Request, Verb
 from vecenv.workers.results import ResultBlock
 
 # Seconds between checks for a worker that is dead or stuck with its channel still open.
 _TICK = 0.05
-# Seconds that envs get to close, unless `close` is given a timeout.
-CLOSE_GRACE = 3.0
 # Seconds that `close` waits at least for another thread to notice it and leave.
 _LEAVE_GRACE = 1.0
 _EMPTY = Reply()
@@ -60,6 +58,7 @@ class Dispatcher:
         self._setting: tuple[Posts, Callable[[Job], None]] | None = None  # what `change` has begun and not finished
         # True while requests and replies are being moved. Found true afterwards, it tells of an interrupt.
         self._busy = False
+        system.at_fork(after_in_child=_after_fork)
         _dispatchers.add(self)
 
     # Starting
@@ -353,7 +352,7 @@ class Dispatcher:
 
     # Stopping
 
-    def close(self, grace: float) -> None:
+    def close(self, grace: float | None) -> None:
         """`stop` at the caller's wish. What an env's `close` raised is raised, unless something had failed before."""
         if self._stopped:
             return
@@ -364,7 +363,7 @@ class Dispatcher:
             name = self._deferred[0]
             warnings.warn(f"Calling `close` while waiting for a pending call to `{name}` to complete.", stacklevel=4)
 
-    def stop(self, grace: float = CLOSE_GRACE, raising: bool = False) -> None:
+    def stop(self, grace: float | None = None, raising: bool = False) -> None:
         """End the workers, or finish an interrupted `stop`.
 
         What an env's `close` raised is raised here if `raising`, and else is a warning.
@@ -382,11 +381,11 @@ class Dispatcher:
         if first:
             raise first.exception()
 
-    def _shut(self, grace: float) -> None:
+    def _shut(self, grace: float | None) -> None:
         """Refuse new calls, and let another thread's end. One that waits for workers gives up within a tick."""
         if not self.closed:
             self.closed = True
-            self.turns.wait_out(max(grace, _LEAVE_GRACE))
+            self.turns.wait_out(PATIENCE if grace is None else max(grace, _LEAVE_GRACE))
 
     def after_fork(self) -> None:
         """In the child. Workers stay the parent's. Envs in the process itself were copied with it, and go on."""
@@ -401,6 +400,3 @@ _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 def _after_fork() -> None:
     for dispatcher in list(_dispatchers):
         dispatcher.after_fork()
-
-
-system.at_fork(after_in_child=_after_fork)

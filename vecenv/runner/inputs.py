@@ -111,6 +111,15 @@ def check_options(options: Any) -> str | None:
     return problem
 
 
+def options_by_env(options: Any, ids: Sequence[int]) -> dict[int, Any] | None:
+    """Each env's own options, where they come as a list of dicts and Nones."""
+    if not isinstance(options, (list, tuple)) or not all(isinstance(one, Mapping | None) for one in options):
+        return None
+    if any(one and "reset_mask" in one for one in options):
+        raise ValueError("'reset_mask' cannot be among one env's own options. Name the envs with env_ids")
+    return spread("options", options, list(ids), broadcast=False)
+
+
 def split_reset_mask(options: Any, num_envs: int) -> tuple[np.ndarray | None, Any]:
     """`options["reset_mask"]`, checked, and the other options. The caller's dict is left as it is."""
     if not isinstance(options, dict) or "reset_mask" not in options:

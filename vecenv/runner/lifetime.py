@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vecenv import arguments
-from vecenv.runner.dispatcher import CLOSE_GRACE, Dispatcher
+from vecenv.runner.dispatcher import Dispatcher
 
 # Seconds that envs get to close after a failed start.
 _FAILED_GRACE = 1.0
@@ -28,7 +28,7 @@ def start(owner: object, dispatcher: Dispatcher, connect: Callable[[], None]) ->
     return finalizer
 
 
-def grace_of(timeout: float | None, terminate: bool) -> float:
-    """The seconds that these arguments of `close` give the envs."""
-    grace = CLOSE_GRACE if timeout is None else arguments.number("timeout", timeout)
+def grace_of(timeout: float | None, terminate: bool) -> float | None:
+    """The seconds that these arguments of `close` give the envs, or None for as long as they work."""
+    grace = None if timeout is None else arguments.number("timeout", timeout)
     return 0.0 if terminate else grace

@@ -59,12 +59,16 @@ class Stepper:
 
     def start_reset(self, seed: Any, options: Any, ids: list[int] | None, deferred: bool = False) -> Job:
         """`deferred` is for `reset_async`, which like Gymnasium's does not take the place of a pending call."""
-        dispatcher, doubt = self._dispatcher, inputs.check_options(options)
+        dispatcher, pack = self._dispatcher, self._backend.pack_argument
+        each = inputs.options_by_env(options, self._all if ids is None else ids)
+        packed_each = {i: inputs.packed(pack, "options", one) for i, one in (each or {}).items()}
+        options = options if each is None else None
+        doubt = inputs.check_options(options)
         mask, options = inputs.split_reset_mask(options, len(self._all))
         if mask is not None and ids is not None:
             raise ValueError(f"give either env_ids={ids} or options['reset_mask'], not both")
         seeds = inputs.seeds_by_env(seed, self._all if ids is None else ids)
-        packed = inputs.packed(self._backend.pack_argument, "options", options)
+        packed = inputs.packed(pack, "options", options)
         if mask is not None:
             seeds = {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
         if len(seeds) == len(self._all) and not (deferred and dispatcher.awaited()):
@@ -73,8 +77,14 @@ class Stepper:
             dispatcher.require_idle("reset", ids)
         self.moves += 1
         dispatcher.log.note_seeds(seeds)
-        args = ResetArgs(seeds, packed, doubt, AS_AUTORESET.get() and not doubt and not options)
         slot = self._block.free_slot() if ids is None else SPARE
+        if packed_each:  # a request has one set of options, so each env gets its own request
+            job = Job(ids, slot)
+            for i, options in packed_each.items():
+                request = Request(Verb.RESET, ResetArgs({i: seeds[i]}, options), [i], slot)
+                dispatcher.submit(job, [(dispatcher.worker_of[i], request)])
+            return job
+        args = ResetArgs(seeds, packed, doubt, AS_AUTORESET.get() and not doubt and not options)
         posts = [(worker, Request(Verb.RESET, args, own, slot)) for worker, own, _ in dispatcher.divide(ids)]
         return dispatcher.submit(Job(ids, slot), posts)
 

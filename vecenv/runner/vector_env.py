@@ -81,6 +81,11 @@ class VectorEnv(gym.vector.VectorEnv):
         # Made on first use: the bounds of a batched Box take several times the memory of a batch.
         return batch_space(self.single_observation_space, self.num_envs)
 
+    @property
+    def reward_space(self) -> gym.spaces.Box:
+        """`single_reward_space`, under the name that MO-Gymnasium's vector wrappers read."""
+        return self.single_reward_space
+
     def _ids(self, env_ids: EnvIds) -> list[int] | None:
         return None if env_ids is None else arguments.env_id_list(env_ids, self.num_envs)
 
@@ -89,8 +94,9 @@ class VectorEnv(gym.vector.VectorEnv):
     def reset(self, *, seed: Any = None, options: Any = None, env_ids: EnvIds = None) -> tuple[Any, dict[str, Any]]:
         """Start new episodes in all envs, in `env_ids`, or in those of `options["reset_mask"]`.
 
-        An int seeds env i with `seed + i`, a list gives each its own, and a `SeedSequence` spawns them. A full reset
-        first waits out a pending call and envs in flight, and makes the runner usable after Ctrl-C.
+        An int seeds env i with `seed + i`, a list gives each its own, and a `SeedSequence` spawns them. `options` is
+        one dict for all, or a list with one for each. A full reset first waits out a pending call and envs in flight,
+        and makes the runner usable after Ctrl-C.
         """
         with self._dispatcher.turns.take():
             job = self._stepper.start_reset(seed, options, self._ids(env_ids))
@@ -234,7 +240,10 @@ class VectorEnv(gym.vector.VectorEnv):
         self._dispatcher.closed |= value
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
-        """Give the envs `timeout` seconds (3 by default) to close, none if `terminate`, then end their processes."""
+        """Close the envs, and end their processes.
+
+        It waits for as long as an env is working, or else for `timeout` seconds in all, or not at all if `terminate`.
+        """
         self.close_extras(timeout=timeout, terminate=terminate)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]

@@ -2,131 +2,54 @@
 
 import sys
 
-from vecenv.system.clock import Countdown
-from vecenv.system.features import LONGEST_LOCK_WAIT, ORDERED_STORES, TIMER_TICK
-from vecenv.system.quotas import core_quotas, memory_quotas, process_memory
+from vecenv.system import activity, clock, features, forks, quotas
 
 if sys.platform == "win32":
-    from vecenv.system.windows.files import (
-        anonymous_file,
-        copy_access,
-        extend_file,
-        grow_pages,
-        map_shared,
-        open_shared,
-        open_to_read,
-        populate,
-        private_pages,
-        read_at,
-        replace_file,
-        reserve,
-        share_file,
-        write_at,
-    )
-    from vecenv.system.windows.guard import Guard
-    from vecenv.system.windows.processes import (
-        ask_for_stack,
-        asked_stack,
-        at_fork,
-        become_worker,
-        close_on_fork,
-        describe_exit,
-        drop_sentinels,
-        inheritable,
-        launch,
-        leave_parent,
-    )
-    from vecenv.system.windows.waiting import (
-        Poller,
-        allowed_cores,
-        any_computing,
-        core_finder,
-        move_to_core,
-        on_core,
-        socket_pair,
-        wait_for_socket,
-        yield_core,
-    )
+    from vecenv.system.windows import files, guard, processes, waiting
 else:
-    from vecenv.system.guard import Guard
-    from vecenv.system.posix import (
-        Poller,
-        allowed_cores,
-        anonymous_file,
-        any_computing,
-        at_fork,
-        close_on_fork,
-        copy_access,
-        core_finder,
-        extend_file,
-        grow_pages,
-        map_shared,
-        move_to_core,
-        on_core,
-        open_shared,
-        open_to_read,
-        populate,
-        private_pages,
-        read_at,
-        replace_file,
-        reserve,
-        share_file,
-        socket_pair,
-        wait_for_socket,
-        write_at,
-        yield_core,
-    )
-    from vecenv.system.processes import (
-        ask_for_stack,
-        asked_stack,
-        become_worker,
-        describe_exit,
-        drop_sentinels,
-        inheritable,
-        launch,
-        leave_parent,
-    )
+    from vecenv.system.posix import files, guard, processes, waiting
 
-__all__ = [
-    "LONGEST_LOCK_WAIT",
-    "ORDERED_STORES",
-    "TIMER_TICK",
-    "Countdown",
-    "Guard",
-    "Poller",
-    "allowed_cores",
-    "anonymous_file",
-    "any_computing",
-    "ask_for_stack",
-    "asked_stack",
-    "at_fork",
-    "become_worker",
-    "close_on_fork",
-    "copy_access",
-    "core_finder",
-    "core_quotas",
-    "describe_exit",
-    "drop_sentinels",
-    "extend_file",
-    "grow_pages",
-    "inheritable",
-    "launch",
-    "leave_parent",
-    "map_shared",
-    "memory_quotas",
-    "move_to_core",
-    "on_core",
-    "open_shared",
-    "open_to_read",
-    "populate",
-    "private_pages",
-    "process_memory",
-    "read_at",
-    "replace_file",
-    "reserve",
-    "share_file",
-    "socket_pair",
-    "wait_for_socket",
-    "write_at",
-    "yield_core",
-]
+any_computing = activity.any_computing
+work_of = activity.work_of
+Countdown = clock.Countdown
+LONGEST_LOCK_WAIT = features.LONGEST_LOCK_WAIT
+ORDERED_STORES = features.ORDERED_STORES
+TIMER_TICK = features.TIMER_TICK
+at_fork = forks.at_fork
+close_on_fork = forks.close_on_fork
+core_quotas = quotas.core_quotas
+memory_quotas = quotas.memory_quotas
+process_memory = quotas.process_memory
+
+anonymous_file = files.anonymous_file
+copy_access = files.copy_access
+extend_file = files.extend_file
+grow_pages = files.grow_pages
+map_shared = files.map_shared
+open_shared = files.open_shared
+open_to_read = files.open_to_read
+populate = files.populate
+private_pages = files.private_pages
+read_at = files.read_at
+replace_file = files.replace_file
+reserve = files.reserve
+share_file = files.share_file
+write_at = files.write_at
+Guard = guard.Guard
+ask_for_stack = processes.ask_for_stack
+asked_stack = processes.asked_stack
+become_worker = processes.become_worker
+describe_exit = processes.describe_exit
+drop_sentinels = processes.drop_sentinels
+inheritable = processes.inheritable
+interrupt = processes.interrupt
+launch = processes.launch
+leave_parent = processes.leave_parent
+Poller = waiting.Poller
+allowed_cores = waiting.allowed_cores
+core_finder = waiting.core_finder
+move_to_core = waiting.move_to_core
+on_core = waiting.on_core
+socket_pair = waiting.socket_pair
+wait_for_socket = waiting.wait_for_socket
+yield_core = waiting.yield_core

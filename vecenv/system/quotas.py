@@ -36,10 +36,11 @@ def memory_quotas() -> Iterator[int]:
             reclaimable = sum(int(stat.get(f"total_{name}", stat.get(name, 0))) for name in _RECLAIMABLE)
             yield min(limits) - int(used[0]) + reclaimable
     if LINUX:
-        process = psutil.Process()
-        address_space = process.rlimit(psutil.RLIMIT_AS)[0]
-        if address_space != psutil.RLIM_INFINITY:
-            yield address_space - process.memory_info().vms
+        import resource  # which Windows lacks
+
+        address_space = resource.getrlimit(resource.RLIMIT_AS)[0]
+        if address_space != resource.RLIM_INFINITY:
+            yield address_space - psutil.Process().memory_info().vms
 
 
 def process_memory(process: psutil.Process) -> int:

@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import functools
 import operator
-import os
 import sys
 import threading
 import time
@@ -41,6 +40,7 @@ class OpenMP:
     inherited = False
 
     def __init__(self) -> None:
+        self.end_before_forks()
         self._semaphore = (ctypes.c_int64 * _SEMAPHORE_WORDS)()
         self._thread, self._next_look = 0, 0.0  # the thread that was found to have a pool
 
@@ -83,6 +83,13 @@ class OpenMP:
             for _ in range(library.omp_get_num_threads() - 1):
                 libc.sem_post(self._semaphore)
             library.GOMP_parallel_end()
+
+    @classmethod
+    @functools.cache
+    def end_before_forks(cls) -> None:
+        """From now on, no child inherits a pool. If this process was forked before, it may have."""
+        cls.inherited = "torch" in sys.modules and _forked()
+        system.at_fork(before=cls.end)
 
     @classmethod
     def end(cls) -> None:
@@ -184,9 +191,3 @@ def _forked() -> bool:
         return bool(int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITH_NO_EXEC)
     except OSError:
         return True
-
-
-# From here on, no child inherits a pool. One that was forked before this import may have.
-OpenMP.inherited = "torch" in sys.modules and _forked()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=OpenMP.end)

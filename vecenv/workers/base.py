@@ -18,6 +18,8 @@ from vecenv.workers.results import BlockPlan, ResultBlock
 _REBUILD_FACTOR, _REBUILD_SECONDS = 10, 10.0
 # After an interrupt, a worker has this long to finish what it was doing before it is replaced.
 RESYNC_GRACE = 2.0
+# Seconds that an env may show no sign of work while it closes, unless `close` is given a timeout.
+PATIENCE = 3.0
 
 Answer = tuple[Reply | None, Any]  # with the rows that a worker which shares no memory exported, or None
 Report = tuple[list[Failure], list[str]]  # of closing: the envs' failures, and warnings
@@ -114,5 +116,5 @@ class Backend(ABC):
         """After an interrupt, drop every reply that is still to come. Returns the workers that must be replaced."""
 
     @abstractmethod
-    def stop(self, grace: float) -> Report:
-        """Give the envs `grace` seconds to close, then end everything."""
+    def stop(self, grace: float | None) -> Report:
+        """Give the envs `grace` seconds to close, or with None as long as they work, then end everything."""

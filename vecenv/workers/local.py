@@ -90,5 +90,5 @@ class LocalBackend(Backend):
         self.workers[0].forget()
         return []
 
-    def stop(self, grace: float) -> Report:
+    def stop(self, grace: float | None) -> Report:
         return [failure for worker in self.workers for failure in worker.close()], []

@@ -1,4 +1,4 @@
-"""Memory and files on Windows. `posix.py` says what each function is for."""
+"""Memory and files on Windows. `posix/files.py` says what each function is for."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ import psutil
 from vecenv.system.windows import kernel
 
 _SET_QUOTA_AND_TERMINATE = 0x0101  # the rights over a process that assigning it takes
-_ACCOUNTING, _EXTENDED_LIMITS = 1, 9
+_ACCOUNTING, _MEMBERS, _EXTENDED_LIMITS = 1, 3, 9
 _KILL_ON_CLOSE = 0x2000
 _EXIT_GRACE = 1.0  # seconds
 
@@ -39,6 +39,12 @@ class _Accounting(ctypes.Structure):
     _fields_ = (("times", c_int64 * 4), *((name, c_uint32) for name in ("faults", "total", "active", "terminated")))
 
 
+class _Members(ctypes.Structure):
+    """JOBOBJECT_BASIC_PROCESS_ID_LIST"""
+
+    _fields_ = (("assigned", c_uint32), ("listed", c_uint32), ("pids", c_size_t * 1024))
+
+
 class Guard:
     """Only this process has the jobs' handles. However it ends, Windows closes them, and that kills what they hold."""
 
@@ -57,6 +63,18 @@ class Guard:
             except OSError:
                 if psutil.pid_exists(pid):  # or else it has died, which its channel tells
                     raise
+
+    def family(self, pids: Iterable[int]) -> list[psutil.Process]:
+        """These workers and all that they started, as far as they run."""
+        family = []
+        for job in [self._jobs[pid] for pid in pids if pid in self._jobs]:
+            members = _Members()
+            with contextlib.suppress(OSError):  # there are more than it has room for
+                kernel.query_job_information(job, _MEMBERS, ctypes.byref(members), ctypes.sizeof(members), None)
+            for pid in members.pids[: members.listed]:
+                with contextlib.suppress(psutil.Error):
+                    family.append(psutil.Process(pid))
+        return family
 
     def end(self, pids: Iterable[int]) -> None:
         jobs = {pid: self._jobs[pid] for pid in pids if pid in self._jobs}

@@ -13,20 +13,25 @@ _INVALID_HANDLE = HANDLE(-1).value
 
 
 def _check(result: Any, *_: Any) -> Any:
-    if not result or result == _INVALID_HANDLE:
+    if not result:
         raise ctypes.WinError(ctypes.get_last_error())
     return result
 
 
-def _function(name: str, result: Any, *arguments: Any) -> Any:
+def _check_file(result: Any, *_: Any) -> Any:
+    """Only this kind of handle fails as all ones. As an affinity mask, that is all of 64 cores."""
+    return _check(result != _INVALID_HANDLE and result)
+
+
+def _function(name: str, result: Any, *arguments: Any, check: Any = _check) -> Any:
     function = _KERNEL[name]
-    function.restype, function.argtypes, function.errcheck = result, arguments, _check
+    function.restype, function.argtypes, function.errcheck = result, arguments, check
     return function
 
 
 close_handle = _function("CloseHandle", BOOL, HANDLE)
 
-create_file = _function("CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
+create_file = _function("CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE, check=_check_file)
 
 create_event = _function("CreateEventW", HANDLE, LPVOID, BOOL, BOOL, LPCWSTR)
 open_event = _function("OpenEventW", HANDLE, DWORD, BOOL, LPCWSTR)

@@ -1,4 +1,4 @@
-"""Worker processes on Windows. `system/processes.py` says what each function is for.
+"""Worker processes on Windows. `posix/processes.py` says what each function is for.
 
 A worker inherits nothing. It opens its files by name, and its socket is shared with it once it has a process id.
 """
@@ -135,9 +135,5 @@ def describe_exit(code: int) -> str:
     return f"exited with exit status 0x{code:08X}" if code >= _FIRST_ERROR_STATUS else f"exited with exit code {code}"
 
 
-def at_fork(**hooks: Callable[[], Any]) -> None:
-    """Windows has no forks."""
-
-
-def close_on_fork(end: Any) -> None:
-    """Windows has no forks."""
+def interrupt(pid: int) -> None:
+    """Windows has no signals between processes."""

@@ -1,18 +1,17 @@
-"""Sockets and cores on Windows. `posix.py` says what each function is for."""
+"""Sockets and cores on Windows. `posix/waiting.py` says what each function is for."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import select
-import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 
-from vecenv.system.features import TIMER_TICK
+from vecenv.system import sockets
 from vecenv.system.windows import kernel
 
 _GROUP = 64  # cores that one affinity mask can name
@@ -33,12 +32,7 @@ class Poller:
         return [(fd, 0) for fd in select.select(self._sockets, (), (), seconds)[0]]
 
 
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    """A TCP connection on loopback, so small frames must be told not to wait for each other."""
-    ends = socket.socketpair()
-    for end in ends:
-        end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-    return ends
+socket_pair = sockets.pair
 
 
 def wait_for_socket(fd: int, seconds: float | None, *, read: bool = False, write: bool = False) -> None:
@@ -71,18 +65,3 @@ def on_core(core: int, function: Callable[[Any], Any], argument: Any) -> Any:
     finally:
         with contextlib.suppress(OSError):  # someone has set the process's cores meanwhile, and so this thread's
             kernel.set_thread_affinity(thread, allowed)
-
-
-def any_computing(processes: Sequence[psutil.Process]) -> bool:
-    """Windows calls a sleeping process running, so this sees whether they take any processor time."""
-    before = _seconds_used(processes)
-    time.sleep(2 * TIMER_TICK)
-    return _seconds_used(processes) > before
-
-
-def _seconds_used(processes: Sequence[psutil.Process]) -> float:
-    total = 0.0
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            total += sum(process.cpu_times()[:2])
-    return total

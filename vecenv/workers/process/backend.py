@@ -138,7 +138,7 @@ class ProcessBackend(Backend):
             self._local.forget()
         return self._processes.resync()
 
-    def stop(self, grace: float) -> Report:
+    def stop(self, grace: float | None) -> Report:
         # The processes first: their end is bounded, and an env here may hang.
         try:
             failures, complaints = self._processes.stop(grace)

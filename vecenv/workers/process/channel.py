@@ -53,7 +53,6 @@ def frame(body: bytes, tail_size: int = 0) -> bytes:
 class Channel:
     def __init__(self, sock: socket.socket, outbox: memoryview, inbox: memoryview) -> None:
         sock.setblocking(False)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         self.socket, self.fd = sock, sock.fileno()
         self.outbox, self._out_bytes = outbox.cast("q"), outbox[_BYTES_AT:]
         self.inbox, self._in_bytes = inbox.cast("q"), inbox[_BYTES_AT:]

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 import os
+import signal
 import socket
 import sys
 import traceback
@@ -23,7 +24,7 @@ from vecenv.workers.failures import Failure
 from vecenv.workers.process.channel import EMPTY, Channel, frame
 from vecenv.workers.process.origin import Origin
 from vecenv.workers.process.placement import Seat
-from vecenv.workers.process.status import BEGUN, StatusFile
+from vecenv.workers.process.status import BEGUN, DOING, StatusFile
 from vecenv.workers.process.waiting import Waiter
 from vecenv.workers.protocol import CONTROL, WRITES_ROWS, Reply, Request, Setup, Verb
 from vecenv.workers.results import SPARE, BlockPlan, ResultBlock
@@ -38,6 +39,7 @@ THREAD_VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "NUMBA_NUM_THREADS",
     "OPENCV_FOR_THREADS_NUM",
+    "PJRT_NPROC",  # JAX
 )
 
 
@@ -52,14 +54,23 @@ def main_in_context(fds: list[Any], origin: Origin, threads: int | None, factori
     system.leave_parent()
     origin.adopt()
     if threads is not None:
-        threadpoolctl.threadpool_limits(threads)
-        if "torch" in sys.modules:
-            sys.modules["torch"].set_num_threads(threads)
+        _limit_loaded_libraries(threads)
     np.random.seed()
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
     channel_fd, status_fd, block_fd = map(int, fds)
     _run(channel_fd, status_fd, block_fd, factories)
+
+
+def _limit_loaded_libraries(threads: int) -> None:
+    """Those that were imported before `THREAD_VARIABLES` were set."""
+    threadpoolctl.threadpool_limits(threads)
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(threads)
+    if numba := sys.modules.get("numba"):
+        # It reads its variable again whenever it compiles, and raises if that has changed since its threads started.
+        os.environ["NUMBA_NUM_THREADS"] = str(most := numba.config.NUMBA_NUM_THREADS)
+        numba.set_num_threads(min(threads, most))
 
 
 def _run(channel_fd: int, status_fd: int, block_fd: int, inherited: Any) -> None:
@@ -130,6 +141,11 @@ class _Server:
             self._channel.send(head, self._blocked, parts)
 
     def close(self) -> None:
+        def give_up(number: int, stack: Any) -> None:  # the parent's wish: see `closing.py`
+            if self._status.words[DOING]:
+                raise TimeoutError("the env's close() was interrupted")
+
+        signal.signal(signal.SIGINT, give_up)
         self._status.write_report(self._group.close() if self._group else [])
 
     def _control(self, request: Request) -> None:

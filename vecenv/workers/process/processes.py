@@ -10,11 +10,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from vecenv import interrupts, system
-from vecenv.errors import name_envs
+from vecenv.system.thread_pools import OpenMP
 from vecenv.workers.base import RESYNC_GRACE, Answer, Report, Worker
-from vecenv.workers.failures import Failure
 from vecenv.workers.options import Options
 from vecenv.workers.process.channel import ONE_EMPTY, Frame, frame, send_again, take_if_all_empty
+from vecenv.workers.process.closing import close_envs
 from vecenv.workers.process.launch import Child
 from vecenv.workers.process.origin import Origin
 from vecenv.workers.process.placement import give_orders, home_cores
@@ -119,6 +119,7 @@ class ProcessSet:
     def start(self, slices: list[range], sources: list[Any], block_fd: int = -1) -> None:
         """Start a worker for each slice of ids, with its source of factories."""
         self._block_fd = block_fd
+        OpenMP.end_before_forks()
         pairs = zip(slices, sources, strict=True)
         self._order = self.workers = [ProcessWorker(*pair, self._backlog, self._encoder) for pair in pairs]
         self.homes = home_cores(len(slices))
@@ -221,10 +222,10 @@ class ProcessSet:
                     waiting.remove(worker)
         return [worker for worker in self.workers if worker not in synced]
 
-    def stop(self, grace: float) -> Report:
+    def stop(self, grace: float | None) -> Report:
         children = [worker.child for worker in self.workers if worker.child]
         try:
-            return _close_envs([child for child in children if child.exit_code() is None], grace)
+            return close_envs([child for child in children if child.exit_code() is None], self._guard, grace)
         finally:
             with interrupts.deferred():  # Ctrl-C cuts the envs' time short, but not this, which is bounded
                 if self._guard:
@@ -234,22 +235,3 @@ class ProcessSet:
                     self._guard.stop()
                 for worker in self.workers:
                     worker.adopt(None)
-
-
-def _close_envs(children: list[Child], grace: float) -> Report:
-    failures: list[Failure] = []
-    complaints = []
-    for child in children:
-        child.hang_up()
-    countdown = system.Countdown(grace)
-    for child in children if grace else ():
-        exited, report = child.wait(countdown), child.status.report()
-        if report is not None:
-            failures += report
-        elif exited:
-            complaints.append(str(child.death()))
-        else:
-            ids, phase = child.doing()
-            late = f"was still in {phase} {grace:g} s after close()"
-            complaints.append(f"the worker of {name_envs(ids)} {late}, and was killed")
-    return failures, complaints

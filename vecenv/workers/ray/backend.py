@@ -21,7 +21,7 @@ from vecenv.workers.ray.relay import Relay
 from vecenv.workers.shipping import Shipment, import_path, ship
 
 _PLACEMENT_TIMEOUT = 30.0
-# Added to an actor's own deadline, for Ray's transport and the sweep of its processes.
+# Added to an actor's own deadline, for Ray's transport.
 _SLACK = 2.0
 # An actor answers each call within a second, whatever its envs do. Silent for `env_timeout` and this, it is frozen.
 _FROZEN = 5.0
@@ -110,6 +110,7 @@ class RayBackend(Backend):
         runtime["env_vars"] = _SPARE_CHILDREN | (runtime.get("env_vars") or {})
         self._actor_options = actor_options | placement.FIXED_OPTIONS | {"runtime_env": runtime}
         self._needs, self._placement_timeout = placement.needs_of(actor_options), placement_timeout
+        self._reports: dict[RayWorker, Report] = {}  # kept, since at exit `stop` runs before anyone can be told
         if self._needs and actor_options.get("num_cpus") is None:
             self._actor_options["num_cpus"] = 0  # Ray would add a CPU to any other need
 
@@ -119,7 +120,7 @@ class RayBackend(Backend):
         slices = self.split(max(1, len(placement.places(self._needs))))
         shipments = ship(self.factories, slices)
         self.workers = [RayWorker(*pair, self.options.env_timeout) for pair in zip(slices, shipments, strict=True)]
-        atexit.register(self.stop, 1.0)  # after Ray's own hook, so that it runs while Ray is still up
+        atexit.register(self.stop, None)  # after Ray's own hook, so that it runs while Ray is still up
         self._place(self.workers)
 
     def _place(self, workers: list[RayWorker]) -> None:
@@ -185,25 +186,29 @@ class RayBackend(Backend):
         self.workers[0].require_ray()
         for worker in self.workers:
             worker.forget()
-        answers = self._ask_all("resync", (), RESYNC_GRACE)
+        answers = _ask(self.workers, "resync", (), RESYNC_GRACE + _SLACK)
         return [worker for worker in self.workers if not answers.get(worker)]
 
-    def stop(self, grace: float) -> Report:
+    def stop(self, grace: float | None) -> Report:
         atexit.unregister(self.stop)
-        if not self.workers or not self.workers[0].connected():
-            return [], []
+        closing = [worker for worker in self.workers if worker.connected()]
         try:
-            reports = self._ask_all("stop", (grace,), grace).values()
+            while answers := _ask(closing, "stop", (grace,), _FROZEN):
+                self._reports |= {worker: report for worker, report in answers.items() if report is not None}
+                closing = [worker for worker, report in answers.items() if report is None]
         finally:
             for worker in self.workers:
-                worker.kill()
+                if worker.connected():
+                    worker.kill()
+        reports = self._reports.values()
         return [one for report in reports for one in report[0]], [one for report in reports for one in report[1]]
 
-    def _ask_all(self, method: str, args: tuple[Any, ...], seconds: float) -> dict[RayWorker, Any]:
-        """The answers of the actors that give one in time."""
-        calls = {getattr(w.actor, method).remote(*args): w for w in self.workers if w.actor is not None}
-        answers = {}
-        for call in ray.wait(list(calls), num_returns=len(calls), timeout=seconds + _SLACK)[0] if calls else ():
-            with contextlib.suppress(ray.exceptions.RayError):
-                answers[calls[call]] = ray.get(call)
-        return answers
+
+def _ask(workers: list[RayWorker], method: str, args: tuple[Any, ...], seconds: float) -> dict[RayWorker, Any]:
+    """The answers of the actors that give one in time."""
+    calls = {getattr(w.actor, method).remote(*args): w for w in workers if w.actor is not None}
+    answers = {}
+    for call in ray.wait(list(calls), num_returns=len(calls), timeout=seconds)[0] if calls else ():
+        with contextlib.suppress(ray.exceptions.RayError):
+            answers[calls[call]] = ray.get(call)
+    return answers

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
+from ray._private import ray_constants, services
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 # Each actor is new, and runs each call once and in order. Else a call could be repeated or swapped unnoticed.
@@ -20,9 +22,36 @@ _PLACING_OPTIONS = {"scheduling_strategy", "label_selector", "placement_group", 
 
 
 def connect() -> None:
-    """Start or join a Ray, unless the user has."""
-    if not ray.is_initialized():
-        ray.init(include_dashboard=False)
+    """Unless the user has connected: join the cluster that `ray.init()` would, or else start a private one."""
+    if ray.is_initialized():
+        return
+    if services.get_ray_address_from_environment(None, None) in (None, "local"):
+        _start_private()
+    else:
+        ray.init(address="auto")  # which never starts one
+
+
+def _start_private() -> None:
+    """Whoever can talk to a Ray can run code as its user. So this one asks for a token, and listens on loopback."""
+    version = tuple(int(part) for part in ray.__version__.split(".")[:2])
+    mode = os.environ.get("RAY_AUTH_MODE", "token")
+    if version < (2, 59) or mode.lower() != "token":
+        cause = f"Ray {ray.__version__}" if version < (2, 59) else f"RAY_AUTH_MODE={mode}"
+        raise RuntimeError(
+            f"no Ray is running, and with {cause} a new one would let anyone who can reach it run code. Use Ray 2.59 "
+            "or later with RAY_AUTH_MODE unset, set RAY_ADDRESS to your cluster, or call ray.init() yourself first"
+        )
+    # Ray swaps 127.0.0.1 for the machine's outward address unless this switch, which it reads on import, is off.
+    switch, was_on = ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR, ray_constants.ENABLE_RAY_CLUSTER
+    before = os.environ.get(switch)
+    try:
+        os.environ[switch], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+        ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1")
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = was_on
+        del os.environ[switch]
+        if before is not None:
+            os.environ[switch] = before
 
 
 def connection() -> tuple[str, str] | None:

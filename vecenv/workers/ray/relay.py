@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import time
+from concurrent import futures
 from typing import Any
 
 from vecenv.errors import EnvTimeout, WorkerDied
@@ -22,6 +23,8 @@ _PATIENCE = 0.1
 
 
 class Relay:
+    _stopping: futures.Future[Report] | None = None
+
     def open(self, ids: range, shipment: Shipment, options: Options, import_path: list[str]) -> None:
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._processes = ProcessSet(options)
@@ -64,5 +67,10 @@ class Relay:
         self._owed = 0
         return not self._processes.resync()
 
-    def stop(self, grace: float) -> Report:
-        return self._processes.stop(grace) if hasattr(self, "_processes") else ([], [])
+    def stop(self, grace: float | None) -> Report | None:
+        """None while the envs are still closing. Asking again and again tells a slow close from a frozen node."""
+        if not hasattr(self, "_processes"):
+            return [], []
+        if self._stopping is None:
+            self._stopping = futures.ThreadPoolExecutor(1).submit(self._processes.stop, grace)
+        return self._stopping.result() if futures.wait([self._stopping], _PATIENCE).done else None

@@ -11,9 +11,9 @@ from typing import Any
 
 import psutil
 
-from vecenv.system import reaper, signals
 from vecenv.system.features import LINUX
-from vecenv.system.posix import close_on_fork
+from vecenv.system.forks import close_on_fork
+from vecenv.system.posix import reaper, signals
 
 # Imported and not run as a file, which it is not inside a zip; and by itself, since the package would load NumPy.
 _BOOT = "import sys; sys.path += sys.argv[2:]; import reaper; reaper.guard(int(sys.argv[1]))"
@@ -41,15 +41,22 @@ class Guard:
         self._watched[pid] = (psutil.Process(pid), tag)
         self._tell(f"+{pid} {tag}")
 
+    def family(self, pids: Iterable[int]) -> list[psutil.Process]:
+        """These workers and all that they started, as far as they run."""
+        return reaper.family_of(self._tags(pids))
+
     def end(self, pids: Iterable[int]) -> None:
         """End these workers now. One that was ended before is passed over."""
+        watched = [pid for pid in pids if pid in self._watched]
+        reaper.sweep(self._tags(watched))
+        for pid in watched:
+            self._tell(f"-{pid} {self._watched.pop(pid)[1]}")
+
+    def _tags(self, pids: Iterable[int]) -> dict[int, str]:
         workers = {pid: self._watched[pid] for pid in pids if pid in self._watched}
         # The pid of a worker that has been reaped may be another process's by now. Its tag is then all that is matched.
         reused = {pid for pid, (process, _) in workers.items() if not process.is_running() and psutil.pid_exists(pid)}
-        reaper.sweep({-pid if pid in reused else pid: tag for pid, (_, tag) in workers.items()})
-        for pid, (_, tag) in workers.items():
-            del self._watched[pid]
-            self._tell(f"-{pid} {tag}")
+        return {-pid if pid in reused else pid: tag for pid, (_, tag) in workers.items()}
 
     def stop(self) -> None:
         self._process.kill()

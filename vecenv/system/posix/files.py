@@ -1,4 +1,4 @@
-"""Memory, sockets, cores and forks on Linux and macOS."""
+"""Memory and files on Linux and macOS."""
 
 from __future__ import annotations
 
@@ -7,22 +7,15 @@ import ctypes
 import errno
 import mmap
 import os
-import select
-import socket
 import tempfile
-import weakref
-from collections.abc import Callable, Sequence
 from multiprocessing import heap
 from typing import IO, Any
 
-import psutil
-
 from vecenv.system.features import LINUX
 
-# Memory and files
-
 _LIBC = ctypes.CDLL(None, use_errno=True)
-_MFD_CLOEXEC, _MADV_POPULATE_WRITE = 1, 23
+# Linux's numbers. A Python that was built against old headers, as conda-forge's is, lacks their names.
+_MFD_CLOEXEC, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 1, 14, 23
 
 
 def private_pages(size: int) -> mmap.mmap:
@@ -31,7 +24,7 @@ def private_pages(size: int) -> mmap.mmap:
     if LINUX:
         # Writing a frame to fresh 4 kB pages costs several times the copy itself. A kernel may decline.
         with contextlib.suppress(OSError):
-            pages.madvise(mmap.MADV_HUGEPAGE)
+            pages.madvise(_MADV_HUGEPAGE)
     return pages
 
 
@@ -91,9 +84,9 @@ def anonymous_file() -> int:
     if LINUX and (create := getattr(_LIBC, "memfd_create", None)):
         if (fd := create(b"vecenv", _MFD_CLOEXEC)) < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        return _past_stdio(fd)
+        return past_stdio(fd)
     with tempfile.TemporaryFile() as file:
-        return _past_stdio(os.dup(file.fileno()))
+        return past_stdio(os.dup(file.fileno()))
 
 
 def share_file(fd: int) -> Any:
@@ -105,7 +98,7 @@ def open_shared(handle: Any) -> int:
     """Raises `OSError` where the system has no such handles, or keeps them from this process."""
     if not LINUX:
         raise OSError(errno.ENOTSUP, "this system cannot open another process's file")
-    return _past_stdio(os.open(handle, os.O_RDWR))
+    return past_stdio(os.open(handle, os.O_RDWR))
 
 
 def extend_file(fd: int, size: int) -> None:
@@ -133,99 +126,11 @@ def map_shared(fd: int, size: int) -> Any:
     return (ctypes.c_ubyte * size).from_buffer(arena.buffer)
 
 
-def _past_stdio(fd: int) -> int:
+def past_stdio(fd: int) -> int:
     """Renumber a descriptor that took the place of a closed stdin, stdout or stderr, which a child would replace."""
     if fd > 2:
         return fd
     try:
-        return _past_stdio(os.dup(fd))
+        return past_stdio(os.dup(fd))
     finally:
         os.close(fd)
-
-
-# Waiting
-
-
-class Poller:
-    """Sockets that are waited on together, until one can be read."""
-
-    def __init__(self) -> None:
-        self._poller = select.poll()
-        self.remove, self.poll = self._poller.unregister, self._poller.poll  # poll(milliseconds) -> [(fd, events)]
-
-    def add(self, fd: int) -> None:
-        self._poller.register(fd, select.POLLIN)
-
-
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    one, other = (socket.socket(fileno=_past_stdio(end.detach())) for end in socket.socketpair())
-    return one, other
-
-
-def wait_for_socket(fd: int, seconds: float | None, *, read: bool = False, write: bool = False) -> None:
-    """Until the socket can be read or written, or the time is up."""
-    poller = select.poll()
-    poller.register(fd, read * select.POLLIN | write * select.POLLOUT)
-    poller.poll(None if seconds is None else seconds * 1000)
-
-
-# Cores
-
-yield_core = os.sched_yield
-
-
-def allowed_cores() -> list[int]:
-    """The cores that this thread may run on, or none where the system does not say."""
-    return sorted(os.sched_getaffinity(0)) if LINUX else []
-
-
-def core_finder() -> Callable[[], int]:
-    """A quick function that gives the calling thread's core. It gives 0 where there are no `allowed_cores`."""
-    return ctypes.PyDLL(None).sched_getcpu if allowed_cores() else int
-
-
-def move_to_core(core: int) -> None:
-    """Move this thread to the core, and leave it free to be moved again."""
-    on_core(core, bool, None)
-
-
-def on_core(core: int, function: Callable[[Any], Any], argument: Any) -> Any:
-    """`function(argument)`, with this thread confined to the core. None, with no call, if it may not run there."""
-    if core not in (allowed := os.sched_getaffinity(0)):
-        return None
-    try:
-        os.sched_setaffinity(0, {core})
-    except OSError:  # the core has just been taken away
-        return None
-    try:
-        return function(argument)
-    finally:
-        if os.sched_getaffinity(0) == {core}:  # or else someone has set it meanwhile
-            os.sched_setaffinity(0, allowed)
-
-
-def any_computing(processes: Sequence[psutil.Process]) -> bool:
-    for process in processes:
-        with contextlib.suppress(psutil.Error):
-            if process.status() == psutil.STATUS_RUNNING:
-                return True
-    return False
-
-
-# Forks
-
-at_fork = os.register_at_fork
-_closed_on_fork: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def close_on_fork(end: Any) -> None:
-    """Have forked children close the parent's end of a channel. One that kept it would hide the parent's death."""
-    _closed_on_fork.add(end)
-
-
-def _close_ends() -> None:
-    for end in list(_closed_on_fork):
-        end.close()
-
-
-at_fork(after_in_child=_close_ends)

@@ -1,5 +1,6 @@
 """Worker processes on Linux and macOS: how they are started, and what they do first."""
 
+# ruff: noqa: SLF001
 from __future__ import annotations
 
 import contextlib
@@ -16,8 +17,8 @@ from collections.abc import Mapping, Sequence
 from multiprocessing import reduction
 from typing import Any
 
-from vecenv.system import signals
 from vecenv.system.features import LINUX
+from vecenv.system.posix import signals
 
 # Simulators and X servers use SIGUSR1 and SIGUSR2 themselves.
 _DUMP_SIGNAL = signal.SIGRTMAX if LINUX else signal.SIGUSR2
@@ -110,6 +111,12 @@ def ask_for_stack(pid: int) -> None:
     """Have a worker write its stack. Its signal handler does that without the GIL."""
     with contextlib.suppress(ProcessLookupError):
         os.kill(pid, _DUMP_SIGNAL)
+
+
+def interrupt(pid: int) -> None:
+    """Have a worker run its handler of SIGINT."""
+    with contextlib.suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGINT)
 
 
 def asked_stack(dump: str) -> str:

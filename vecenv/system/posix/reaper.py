@@ -6,9 +6,10 @@ writes "+pid tag" and "-pid tag" lines to its standard input. It imports next to
 
 from __future__ import annotations
 
+import functools
 import os
-import resource
 import select
+import sys
 import time
 
 # After its parent's death, a worker has this long to close its envs.
@@ -22,7 +23,7 @@ _RLIMIT_LOCKS = 10
 def brand(pid: int, tag: str) -> None:
     """On Linux, mark a worker in a way that all its offspring keep, whatever their session and environment."""
     if limits := _limits(pid):
-        _attempt(resource.prlimit, pid, _RLIMIT_LOCKS, (_brand_of(tag), limits[1]))
+        _limits(pid, (_brand_of(tag), limits[1]))
 
 
 def _brand_of(tag: str) -> int:
@@ -30,14 +31,28 @@ def _brand_of(tag: str) -> int:
     return 1 << 60 | int(tag[-15:], 16)
 
 
-def _limits(pid: int) -> tuple[int, int] | None:
-    return _attempt(resource.prlimit, pid, _RLIMIT_LOCKS) if hasattr(resource, "prlimit") else None
+def _limits(pid: int, new: tuple[int, int] | None = None) -> tuple[int, int] | None:
+    """A process's soft and hard limit, before `new` ones are set. None where it has gone, or the system has none."""
+    if sys.platform != "linux":
+        return None
+    prlimit, pair = _prlimit()
+    old = pair()
+    return None if prlimit(pid, _RLIMIT_LOCKS, new and pair(*new), old) else (old[0], old[1])
+
+
+@functools.cache
+def _prlimit():  # type: ignore[no-untyped-def]
+    """libc's, since a Python that was built for an older one, as conda-forge's is, lacks `resource.prlimit`."""
+    import ctypes
+
+    libc = ctypes.CDLL(None)
+    return getattr(libc, "prlimit64", None) or libc.prlimit, ctypes.c_uint64 * 2  # musl has only the second
 
 
 def sweep(workers: dict[int, str]) -> None:
     """End the workers (pid -> tag) and their offspring: SIGTERM, then SIGKILL."""
     for method in ("terminate", "kill"):
-        found = _family(workers) if workers else []
+        found = family_of(workers) if workers else []
         if not found:
             return
         for process in found:
@@ -45,7 +60,7 @@ def sweep(workers: dict[int, str]) -> None:
         _wait(found, SIGNAL_GRACE)
 
 
-def _family(workers: dict[int, str]) -> list:  # type: ignore[type-arg]
+def family_of(workers: dict[int, str]) -> list:  # type: ignore[type-arg]
     """A worker leads a process group. What leaves the group keeps the brand or the tag, or is a descendant."""
     import psutil
 

@@ -1,0 +1,48 @@
+"""Whether processes are working or only waiting. Their status does not tell: macOS and Windows call all running."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import psutil
+
+from vecenv.system.features import LINUX
+
+# Seconds: two ticks of the coarsest count of processor time.
+_GLANCE = 0.032
+
+
+class Work(NamedTuple):
+    """What some processes have done in all, with the children that they have waited for."""
+
+    seconds: float  # on a processor
+    written: int  # bytes. macOS does not tell.
+
+
+def work_of(processes: Iterable[psutil.Process]) -> Work:
+    seconds, written = 0.0, 0
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            seconds += sum(process.cpu_times()[:4])
+            if hasattr(process, "io_counters"):
+                counters = process.io_counters()
+                written += getattr(counters, "write_chars", counters.write_bytes)  # Linux's second leaves out tmpfs
+    return Work(seconds, written)
+
+
+def any_computing(processes: Sequence[psutil.Process]) -> bool:
+    if LINUX:
+        return any(map(_runnable, processes))
+    before = work_of(processes).seconds
+    time.sleep(_GLANCE)
+    return work_of(processes).seconds > before
+
+
+def _runnable(process: psutil.Process) -> bool:
+    try:
+        return bool(process.status() == psutil.STATUS_RUNNING)
+    except psutil.Error:
+        return False

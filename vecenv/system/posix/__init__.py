@@ -1,0 +1,1 @@
+"""The Linux and macOS side of `vecenv.system`."""
