@@ -101,6 +101,7 @@ class ResultBlock:
         self._whole = self.columns[SPARE][0] if plain else None  # the one array that holds every batch, if one does
         if shared:
             _shared.add(self)
+            system.at_fork(before=_before_fork)
 
     def _root(self, slot: int) -> np.ndarray:
         # Its base is not an array, so NumPy makes it the base of every view, and of views of those.
@@ -190,6 +191,3 @@ def _no_lease() -> None:
 def _before_fork() -> None:
     for block in list(_shared):
         block.retire_lent_slots()
-
-
-system.at_fork(before=_before_fork)
