@@ -80,8 +80,8 @@ class Collecting:
 
     def _start(self, stopping: bool = False) -> None:
         self._hand_on(self._unpolled)
-        self._background = _Background(self, self._source, self._unpolled, self._torch_mode)
-        self._background.start(stopping)
+        self._background = _Background(self, self._source, self._unpolled, self._torch_mode, stopping)
+        self._background.start()
 
     def stop(self) -> None:
         """End the background's work, store the steps in hand, and raise its failure if it had one."""
@@ -171,7 +171,7 @@ class Collecting:
     def paused(self) -> Iterator[None]:
         """For a change that needs nothing to be in flight."""
         self._require_idle("make this change")
-        was_running = self._background is not None
+        was_running = self._background is not None and not self._background.stopping
         self.stop()
         try:
             yield
@@ -199,6 +199,8 @@ class Collecting:
             background.warn_of_failure()
 
     def _require_stopped(self, verb: str) -> None:
+        if self._background is not None and self._background.stopping:  # an interrupt cut its `stop` short
+            self.stop()
         if self._background is not None:
             raise RuntimeError(f"cannot {verb}: this {type(self).__name__} runs in the background. Call stop() first")
 
@@ -220,15 +222,21 @@ class _TorchMode:
 
 
 class _Background:
-    def __init__(self, owner: Collecting, source: Source, totals: Totals, torch_mode: _TorchMode) -> None:
+    def __init__(
+        self, owner: Collecting, source: Source, totals: Totals, torch_mode: _TorchMode, stopping: bool
+    ) -> None:
         self._feeder, self._torch_mode = Feeder(source.buffer), torch_mode
+        self._feeder.stopping = stopping
         self._ended = threading.Event()  # not `join`, after which an interrupt leaves a live thread marked as ended
         self._thread = threading.Thread(target=self._run, args=(source, totals), name="vecenv-collector", daemon=True)
         # When the owner is dropped, and at exit ahead of the finalizers that close the envs.
         self._at_exit = multiprocessing.util.Finalize(owner, self.stop, (_EXIT_GRACE,), exitpriority=11)
 
-    def start(self, stopping: bool = False) -> None:
-        self._feeder.stopping = stopping
+    @property
+    def stopping(self) -> bool:
+        return self._feeder.stopping
+
+    def start(self) -> None:
         self._thread.start()
 
     def _run(self, source: Source, totals: Totals) -> None:
