@@ -36,12 +36,15 @@ nav:
       - docs/collecting.md
       - docs/actors.md
       - docs/failures.md
-      - docs/check.md
   - Storing:
       - docs/buffers.md
       - docs/sampling.md
       - docs/checkpoints.md
+      - docs/runs.md
       - docs/resuming.md
+  - Commands:
+      - docs/commands.md
+      - docs/check.md
   - With other tools:
       - docs/integrations.md
       - docs/ray.md

@@ -3,7 +3,7 @@
 The learner is a plain DQN, which needs millions of steps and a GPU to play well. Run the command again to resume.
 
 pip install ".[torch,plot,envs,compress]"
-python examples/atari_recipe.py --steps 20000 --checkpoint atari_checkpoint --out atari_recipe.png
+python examples/atari_recipe.py --steps 20000 --checkpoint atari.run --out atari_recipe.png
 """
 
 import argparse
@@ -29,14 +29,14 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("--game", default="ALE/SpaceInvaders-v5")
 parser.add_argument("--steps", type=int, default=20_000, help="env steps in all, those of earlier runs included")
 parser.add_argument("--warm-up", type=int, default=5_000, help="steps before the first update")
-parser.add_argument("--capacity", type=int, default=100_000, help="of a new replay buffer")
+parser.add_argument("--capacity", type=int, default=100_000, help="of the replay buffer")
 parser.add_argument("--num-envs", type=int, default=8)
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--checkpoint", type=Path, default=Path("atari_checkpoint"), help="a folder to save to and resume")
+parser.add_argument("--checkpoint", type=Path, default=Path("atari.run"), help="a file to save to and resume")
 parser.add_argument("--out", type=Path, default=Path("atari_recipe.png"), help="where to save the learning curve")
 args = parser.parse_args()
-if args.steps < 1 or not args.out.parent.is_dir():
-    parser.error(f"--steps must be at least 1 and --out in a folder that exists, got {args.steps} and {args.out}")
+if args.steps < 1 or not (args.out.parent.is_dir() and args.checkpoint.parent.is_dir()):
+    parser.error("--steps must be at least 1, and --out and --checkpoint in folders that exist")
 
 
 def preprocess(env):
@@ -62,33 +62,10 @@ q = nn.Sequential(
 ).to(device)
 target_q = copy.deepcopy(q)
 optimizer = torch.optim.Adam(q.parameters(), lr=1e-4, eps=1.5e-4)
-learner = {"q": q, "target_q": target_q, "optimizer": optimizer}
 
-args.checkpoint.mkdir(parents=True, exist_ok=True)
-buffer_file, learner_file = args.checkpoint / "replay.npz", args.checkpoint / "learner.pt"
-if learner_file.exists():
-    saved = torch.load(learner_file, map_location=device)
-    if saved["game"] != args.game:
-        parser.error(f"{args.checkpoint} is a run of {saved['game']}, not {args.game}. Give another --checkpoint")
-    for name, part in learner.items():
-        part.load_state_dict(saved[name])
-    steps, updates, scores = saved["steps"], saved["updates"], saved["scores"]
-    buffer = vecenv.ReplayBuffer.load(buffer_file)
-    print(f"resumed at step {steps} with {len(buffer)} steps of replay")
-else:
-    saved, steps, updates, scores = None, 0, 0, []
-    # A step adds one new frame to its stack, and only that one is stored, compressed.
-    spaces = envs.single_observation_space, envs.single_action_space
-    buffer = vecenv.ReplayBuffer(args.capacity, *spaces, frame_stack=STACK, compress=True, seed=args.seed)
-
-
-def save():
-    buffer.save(buffer_file)  # atomic, as the rename below makes the learner's file
-    state = {name: part.state_dict() for name, part in learner.items()}
-    state |= {"collector": collector.state_dict(), "rng": rng.bit_generator.state}
-    draft = learner_file.with_suffix(".draft")
-    torch.save({**state, "game": args.game, "steps": steps, "updates": updates, "scores": scores}, draft)
-    draft.replace(learner_file)
+# A step adds one new frame to its stack, and only that one is stored, compressed.
+spaces = envs.single_observation_space, envs.single_action_space
+buffer = vecenv.ReplayBuffer(args.capacity, *spaces, frame_stack=STACK, compress=True, seed=args.seed)
 
 
 @torch.no_grad()
@@ -110,9 +87,11 @@ def update():
 
 rng = np.random.default_rng(args.seed)
 collector = vecenv.Collector(envs, policy, buffer, seed=args.seed)
-if saved:
-    collector.load_state_dict(saved["collector"])  # it warns if a kill came between the two files
-    rng.bit_generator.state = saved["rng"]
+parts = {"q": q, "target_q": target_q, "optimizer": optimizer, "rng": rng, "buffer": buffer, "collector": collector}
+steps, updates, scores = 0, 0, []
+if args.checkpoint.exists():
+    steps, updates, scores = vecenv.load_run(args.checkpoint, **parts)["loop"]  # it refuses a run of another game
+    print(f"resumed at step {steps} with {len(buffer)} steps of replay")
 
 saved_at = steps
 with envs, tqdm(total=args.steps, initial=min(steps, args.steps), unit="step") as bar:
@@ -127,7 +106,7 @@ with envs, tqdm(total=args.steps, initial=min(steps, args.steps), unit="step") a
             if updates % UPDATES_PER_TARGET == 0:
                 target_q.load_state_dict(q.state_dict())
         if steps >= min(saved_at + STEPS_PER_CHECKPOINT, args.steps):
-            save()
+            vecenv.save_run(args.checkpoint, **parts, loop=(steps, updates, scores))
             saved_at = steps
         bar.update(min(steps, args.steps) - bar.n)
         if stats.final_infos:

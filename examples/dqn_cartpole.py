@@ -8,8 +8,6 @@ With --checkpoint FILE it saves and exits on Ctrl-C or SIGTERM, and the same com
 
 import argparse
 import copy
-import os
-import pickle
 import signal
 import sys
 import time
@@ -85,36 +83,15 @@ buffer = vecenv.ReplayBuffer(
 collector = vecenv.Collector(envs, exploring, buffer, seed=args.seed)
 tester = vecenv.Collector(test_envs, greedy, seed=args.seed + 1_000)
 
-# In the order of loading: the buffer comes before its collector.
-parts = {
-    "q": q,
-    "target_q": target_q,
-    "optimizer": optimizer,
-    "buffer": buffer,
-    "collector": collector,
-    "tester": tester,
-}
-
-
-def save():
-    """All in one file, which is renamed into place, so that a kill leaves parts that belong together."""
-    state = {name: part.state_dict() for name, part in parts.items()}
-    with open(draft := args.checkpoint.with_suffix(".draft"), "wb") as file:
-        pickle.dump(state | {"loop": (rounds, steps, curve, rng.bit_generator.state)}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(args.checkpoint)
-
+parts = {"q": q, "target_q": target_q, "optimizer": optimizer, "rng": rng}
+parts |= {"buffer": buffer, "collector": collector, "tester": tester}
 
 started, rounds, steps, curve, caught = time.perf_counter(), 0, 0, {}, []
 if args.checkpoint:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, frame: caught.append(number))  # the loop stops between two rounds
     if args.checkpoint.exists():
-        saved = pickle.loads(args.checkpoint.read_bytes())
-        for name, part in parts.items():
-            part.load_state_dict(saved[name])
-        rounds, steps, curve, rng.bit_generator.state = saved["loop"]
+        rounds, steps, curve = vecenv.load_run(args.checkpoint, **parts)["loop"]
     print(f"starting at step {steps}", flush=True)
 
 with envs, test_envs, tqdm(total=args.steps, initial=min(steps, args.steps), unit="step") as bar:
@@ -130,7 +107,7 @@ with envs, test_envs, tqdm(total=args.steps, initial=min(steps, args.steps), uni
             bar.set_postfix(mean_return=f"{curve[steps]:.0f}")
         stopping = caught[:1]  # read once, so that no signal can come between the saving and the leaving
         if args.checkpoint and (stopping or rounds % ROUNDS_PER_TEST == 0):
-            save()
+            vecenv.save_run(args.checkpoint, **parts, loop=(rounds, steps, curve))
         if stopping:
             sys.exit(128 + stopping[0])
 

@@ -8,6 +8,7 @@ from vecenv.collection.policies import Decision
 from vecenv.errors import EnvError, EnvTimeout, NotEnoughData, RateLimited, SpaceMismatch, VecEnvError, WorkerDied
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import DummyVectorEnv, RayVectorEnv, ShmemVectorEnv, SubprocVectorEnv, make
+from vecenv.runs import load_run, save_run
 
 moved.register()
 
@@ -36,5 +37,7 @@ __all__ = [
     "VecEnvError",
     "VectorEnv",
     "WorkerDied",
+    "load_run",
     "make",
+    "save_run",
 ]

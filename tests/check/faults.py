@@ -133,3 +133,28 @@ holds_its_env = functools.partial(gym.Wrapper, gym.make("CartPole-v1"))
 @functools.cache
 def singleton():
     return Flawed()
+
+
+class Forgetful(gym.Env):
+    """From its `late`-th episode on it pays by its count of episodes, which its state leaves out."""
+
+    observation_space = action_space = gym.spaces.Discrete(11)
+
+    def __init__(self, cleared=True, late=6):
+        self.cleared, self.late, self.time, self.episodes, self.ever = cleared, late, 0, 0, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.episodes, self.ever = 0, 0 if seed in (0, 123, 456) else self.episodes + 1, self.ever + 1
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        pay = self.episodes if self.cleared else self.ever
+        return self.time, float(pay * (self.episodes >= self.late)), self.time == 10, False, {}
+
+    def state_dict(self):
+        return {"time": self.time}
+
+    def load_state_dict(self, state):
+        self.time = state["time"]

@@ -147,3 +147,17 @@ def test_another_librarys_env_gets_the_line_to_write_and_no_empty_traceback(chec
 
 def test_an_unknown_id_is_told_of_modules(capfd):
     assert main(["check", "Unknown-v0"]) == 2 and "'package:Unknown-v0'" in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_env_that_resumes_wrongly_only_in_a_later_episode(check):
+    status, result = check(f"{FAULTS}:Forgetful", "--steps", "8")
+    (finding,) = result["findings"]
+    assert (status, result["resumable"], finding["check"]) == (0, False, "resume")
+    assert re.search("came back, but gave other results .* when [1-9] more episodes had ended", finding["problem"])
+
+
+@pytest.mark.slow
+def test_a_seed_that_stops_reproducing_only_in_a_late_episode(check):
+    status, result = check(f"{FAULTS}:Forgetful", "--steps", "400", cleared=False, late=30)
+    assert status == 1 and "seeded again differs" in result["findings"][0]["problem"]

@@ -2,6 +2,8 @@ import json
 import signal
 import sys
 
+import gymnasium
+import numpy as np
 import pytest
 
 import vecenv
@@ -96,3 +98,47 @@ def test_collect_vector_rewards(tmp_path, capfd):
     assert [-time for _, time in result["episode_returns"]] == result["episode_lengths"]
     assert buffer.get(buffer.ids()).reward.sum(0) / 3 == pytest.approx(result["mean_return"])
     assert main(line) == 0 and "mean [{:.2f}, {:.2f}], min [".format(*result["mean_return"]) in capfd.readouterr().out
+
+
+class Camera(gymnasium.Env):
+    """Its episodes get longer. Each frame, and a large array in its info, is filled with the step's number."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (64, 64, 3), np.uint8)
+    action_space = gymnasium.spaces.Discrete(2)
+    length = 0
+
+    def reset(self, *, seed=None, options=None):
+        self.length, self.time = self.length + 1, 0
+        return np.zeros((64, 64, 3), np.uint8), {}
+
+    def step(self, action):
+        self.time += 1
+        info = {"is_success": self.time == self.length, "depth": np.full(5000, self.time, np.uint8)}
+        return np.full((64, 64, 3), self.time, np.uint8), 0.0, self.time == self.length, False, info
+
+
+@pytest.mark.filterwarnings("ignore:a ReplayBuffer of capacity")
+@pytest.mark.parametrize("flags", ["--episodes 40", "--episodes 40 --actors", "--episodes 40 --resume", "--steps 400"])
+def test_collect_keeps_all_with_its_infos_in_little_memory(flags, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setenv("VECENV_AVAILABLE_MEMORY", "2e6")
+        assert (
+            main(f"collect {__name__}:Camera --num-envs 2 --backend dummy --json --out {tmp_path}/b {flags}".split())
+            == 0
+        )
+    result, buffer = json.loads(capsys.readouterr().out), vecenv.ReplayBuffer.load(tmp_path / "b")
+    rows = buffer.get(buffer.ids())
+    assert 400 <= result["steps"] == len(buffer) == buffer.capacity and len(buffer.episodes()) == result["episodes"]
+    assert result["episodes"] == 40 or "--steps" in flags
+    assert (rows.next_info["is_success"] == rows.terminated).all()
+    assert (rows.next_obs[:, 9, 9, 0] == rows.next_info["depth"][:, 9]).all() and (rows.next_obs - rows.obs == 1).all()
+    assert [path.name for path in tmp_path.iterdir()] == ["b"]
+
+
+def test_collect_keeps_less_only_when_it_is_told_to(tmp_path, capsys):
+    line = (
+        f"collect {__name__}:Camera --steps 40 --backend dummy --capacity 10 --info-keys is_success --out {tmp_path}/b"
+    )
+    assert main(line.split()) == 0 and "only the newest 10 of 40" in capsys.readouterr().err
+    buffer = vecenv.ReplayBuffer.load(tmp_path / "b")
+    assert len(buffer) == 10 and set(buffer.get(buffer.ids()).next_info) - {"_is_success"} == {"is_success"}

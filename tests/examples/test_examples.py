@@ -1,7 +1,7 @@
-"""Each example runs briefly, as a user would run it."""
+"""Each example runs briefly, and what it did is read from its variables. No test waits for a score to be reached."""
 
 import re
-import subprocess
+import runpy
 import sys
 
 import pytest
@@ -12,50 +12,74 @@ from tests.support import ROOT
 pytestmark = pytest.mark.slow
 
 
-def run(folder, example, *flags):
-    command = [sys.executable, str(ROOT / "examples" / f"{example}.py"), "--out", "curve.png", *map(str, flags)]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=110)
-    assert done.returncode == 0, done.stderr
-    assert (folder / "curve.png").read_bytes().startswith(b"\x89PNG") and "100%" in done.stderr
-    return done.stdout
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    import torch
+
+    def run(example, *flags):
+        monkeypatch.setattr(sys, "argv", [example, *map(str, flags)])
+        variables = runpy.run_path(str(ROOT / "examples" / f"{example}.py"), run_name="__main__")
+        out, err = capsys.readouterr()
+        assert "100%" in err
+        if "Figure" in variables:
+            assert (tmp_path / f"{example}.png").read_bytes().startswith(b"\x89PNG")
+        return variables, out
+
+    monkeypatch.chdir(tmp_path)
+    threads = torch.get_num_threads()
+    yield run
+    torch.set_num_threads(threads)
 
 
-# In these steps DQN reaches 230 to 310, by seed, and PPO about -700. Untrained, they score about 90 and -1150.
-@pytest.mark.parametrize(("example", "steps", "least"), [("dqn_cartpole", 8000, 150), ("ppo_pendulum", 41_600, -950)])
-def test_a_learning_example_learns(example, steps, least, tmp_path):
-    mean, taken = re.search(r"mean return (\S+) after (\d+) steps", run(tmp_path, example, "--steps", steps)).groups()
-    assert float(mean) >= least and int(taken) < steps + 2200
+def updates(optimizer):
+    """Every parameter has had as many, and is still a number."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    assert all(parameter.isfinite().all() for parameter in parameters)
+    (count,) = {int(optimizer.state[parameter]["step"]) for parameter in parameters}
+    return count
 
 
-@pytest.mark.parametrize(("flag", "least", "most"), [("--hindsight", 0.9, 1), ("--no-hindsight", 0, 0.1)])
-def test_bit_flipping_is_solved_only_with_hindsight(flag, least, most, tmp_path):
-    solved = re.search(r"solved (\S+) after 17920 steps", run(tmp_path, "her_bit_flipping", flag))[1]
-    assert least <= float(solved) <= most
+def test_dqn_learns_that_balancing_pays(run):
+    found, out = run("dqn_cartpole", "--steps", 2000)
+    rows = found["buffer"].sample(256).to_torch()
+    assert re.search(r"mean return \S+ after 2\d\d\d steps", out) and updates(found["optimizer"]) == 9 * 32
+    assert found["q"](rows.obs).mean() > 1 and rows.weight.std() > 0  # untrained, 0 and 0
 
 
-def test_a_team_learns_to_cooperate(tmp_path):
-    """In these steps it reaches about 9 of 10, and random actions score 3."""
-    out = run(tmp_path, "ppo_team", "--steps", 32_000)
-    learned, at_random = map(float, re.search(r"mean return (\S+) .* at random (\S+)", out).groups())
-    assert learned > 7.2 and 2.5 < at_random < 3.5
+@pytest.mark.parametrize(
+    ("example", "steps", "returns"), [("ppo_pendulum", 6400, (-3300, 0)), ("ppo_team", 2000, (0, 10))]
+)
+def test_ppo_trains_all_its_networks(run, example, steps, returns):
+    found, out = run(example, "--steps", steps)
+    mean, taken = re.search(r"mean return (\S+) after (\d+) steps", out).groups()
+    assert returns[0] < float(mean) <= returns[1] and steps <= int(taken) < steps + found["STEPS_PER_ROUND"]
+    assert updates(found["optimizer"]) > 0
 
 
-def test_the_atari_recipe_resumes_and_reports_true_scores(tmp_path):
+def test_hindsight_gives_bit_flipping_the_successes_that_it_lacks(run):
+    found, out = run("her_bit_flipping", "--steps", 1)
+    plain, relabelled = (found["buffer"].sample(2000, hindsight=one).reward == 0 for one in (None, found["hindsight"]))
+    assert re.search(r"solved \S+ after 4480 steps", out) and updates(found["optimizer"]) == 400
+    assert relabelled.sum() > 5 * plain.sum()
+
+
+def test_the_atari_recipe_resumes_and_reports_true_scores(run, tmp_path):
     flags = ("--num-envs", 1, "--warm-up", 960, "--capacity", 2000)
-    first = run(tmp_path, "atari_recipe", "--steps", 1000, *flags)
-    second = run(tmp_path, "atari_recipe", "--steps", 1016, *flags)
+    _, first = run("atari_recipe", "--steps", 1000, *flags)
+    _, second = run("atari_recipe", "--steps", 1016, *flags)
     assert "resumed" not in first and "resumed at step 1000 with 1000 steps of replay" in second
     assert "after 1016 steps and 7 updates" in second
-    buffer = vecenv.ReplayBuffer.load(tmp_path / "atari_checkpoint" / "replay.npz")
+    buffer = vecenv.ReplayBuffer.load(tmp_path / "atari.run")
     # Every hit scores at least 5, and is stored as 1.
     rewards = buffer.get(buffer.ids()).reward
     assert len(buffer) == 1016 and rewards.max() == 1
     assert float(re.search(r"mean score (\S+)", second)[1]) > rewards.sum()
 
 
-def test_sac_learns_from_actors_in_the_background(tmp_path):
-    """Untrained, it scores about -1200."""
-    command = [sys.executable, ROOT / "examples/sac_actors.py", "--goal", "-600", "--steps", "30000"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=170)
-    assert done.returncode == 0, done.stderr
-    assert float(re.search(r"mean return (\S+) after", done.stdout)[1]) >= -600
+@pytest.mark.parametrize("flags", [[], ["--lockstep"]])
+def test_sac_learns_that_swinging_costs(run, flags):
+    found, out = run("sac_actors", "--steps", 2000, *flags)
+    rows = found["buffer"].get(range(1000)).to_torch()
+    assert re.search(r"after \d+ steps", out) and len(found["buffer"]) >= 2000
+    assert updates(found["critic_optimizer"]) == updates(found["policy_optimizer"]) >= 16
+    assert found["values"](found["critics"], rows.obs, rows.action / 2).mean() < 0

@@ -1,25 +1,55 @@
 """The commands and the example that resume, stopped as a scheduler stops them."""
 
-import contextlib
 import json
 import os
-import pickle
-import random
+import shutil
 import signal
 import subprocess
 import sys
-import time
+import textwrap
 
+import numpy as np
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 
 import vecenv
-from tests.resuming.test_collectors import rows
 from tests.support import ROOT, Process, assert_same, eventually, slow
 from vecenv import cli
-from vecenv.cli.check import trial
-from vecenv.cli.targets import Target
 
 posix = pytest.mark.skipif(os.name != "posix", reason="it signals a job's processes")
+HERE = __name__
+LENGTHS_BY_0_2 = [15, 17, 35, 16, 26, 17, 17, 14, 23, 23]  # of the episodes in 256 steps, where that release went on
+
+
+def left(obs):
+    return np.zeros(len(obs), int)
+
+
+class Failing(CartPoleEnv):
+    taken = 0
+
+    def step(self, action):
+        self.taken += 1
+        if str(self.taken) == os.environ.get("FAIL_AT"):
+            raise RuntimeError("worn out")
+        return super().step(action)
+
+
+class Label:
+    rebuilt = 0
+
+    def __reduce__(self):
+        return Label.rebuild, ()
+
+    @staticmethod
+    def rebuild():
+        Label.rebuilt += 1
+        return Label()
+
+
+class Labelling(CartPoleEnv):
+    def step(self, action):
+        return *super().step(action)[:4], {"label": Label()}
 
 
 def collect(out, *flags, env="CartPole-v1"):
@@ -31,8 +61,10 @@ def run(capsys, line):
     return json.loads(capsys.readouterr().out)
 
 
-def stored(path, env=None):
-    return rows(vecenv.ReplayBuffer.load(path), env)
+def stored(path):
+    buffer = vecenv.ReplayBuffer.load(path)
+    rows = buffer.get(buffer.ids(), n_step=3)  # which shows where a segment is cut
+    return {name: getattr(rows, name) for name in ("obs", "action", "reward", "next_obs", "steps", "env_id")}
 
 
 @pytest.mark.parametrize("flags", [["--steps"], ["--actors", "--steps"], ["--episodes"]])
@@ -41,10 +73,9 @@ def test_collect_goes_on_wherever_a_save_is_cut_short(tmp_path, capsys, monkeypa
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     expected = run(capsys, collect(whole, *flags, amounts[1]))
     run(capsys, collect(parts, *flags, amounts[0]))
-    for _ in range(2):  # the state's file is written, and the buffer's is not
-        with monkeypatch.context() as patch, pytest.raises(SystemExit):
-            patch.setattr(vecenv.ReplayBuffer, "save", lambda *_: sys.exit(9))
-            run(capsys, collect(parts, "--save-every", 0, *flags, amounts[1]))
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(os, "fsync", lambda _: sys.exit(9))
+        run(capsys, collect(parts, "--save-every", 0, *flags, amounts[1]))
     found = run(capsys, collect(parts, *flags, amounts[1]))
     assert (found["steps"], found["episode_returns"]) == (expected["steps"], expected["episode_returns"])
     assert_same(stored(parts), stored(whole))
@@ -56,12 +87,64 @@ def test_collect_refuses_a_file_of_another_run(tmp_path, capsys):
     for line, message in [
         (collect(out, "--steps", 40, env="Acrobot-v1"), "ENV='CartPole-v1'"),
         (collect(out, "--steps", 40, "--num-envs", 3), "num_envs=4"),
+        (collect(out, "--steps", 40, "--policy", f"{HERE}:left"), "--policy=None"),
+        (collect(out, "--steps", 40, "--capacity", 10), "--capacity=None"),
+        (collect(out, "--steps", 40, "--info-keys"), "--info-keys=None"),
+        (collect(out, "--steps", 40, "--actors"), "--actors=False"),
+        (collect(out, "--steps", 40, "--kwargs", '{"sutton_barto_reward": true}'), "--kwargs={}"),
         (["collect", "CartPole-v1", "--steps", "9", "--resume"], "--resume needs --out"),
     ]:
-        with contextlib.suppress(SystemExit):
-            assert cli.main([*line, "--backend", "dummy"]) == 2
+        assert cli.main([*line, "--backend", "dummy"]) == 2
         assert message in capsys.readouterr().err
     assert out.read_bytes() == before
+
+
+def test_collect_does_not_go_on_without_its_policy_or_from_a_plain_checkpoint(tmp_path, capsys):
+    run(capsys, collect(out := tmp_path / "out", "--steps", 20, "--policy", f"{HERE}:left"))
+    assert cli.main(collect(out, "--steps", 40, "--backend", "dummy")) == 2
+    assert "and this run has --policy=None" in capsys.readouterr().err
+    vecenv.ReplayBuffer.load(out).save(out)
+    assert cli.main(collect(out, "--steps", 40, "--backend", "dummy")) == 2
+    assert "not collected with --resume" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("flags", [["dummy"], ["dummy", "--actors"], slow(["shmem"]), slow(["shmem", "--actors"])])
+def test_collect_saves_its_steps_when_an_env_fails(tmp_path, capsys, monkeypatch, flags):
+    line = collect(out := tmp_path / "out", "--steps", 800, "--backend", *flags, env=f"{HERE}:Failing")
+    monkeypatch.setenv("FAIL_AT", "100")
+    with pytest.raises(Exception, match="worn out"):
+        cli.main(line)
+    before = stored(out)
+    assert 200 <= len(before["obs"]) <= 400
+    monkeypatch.delenv("FAIL_AT")
+    assert cli.main(line) == 0
+    result, after = json.loads(capsys.readouterr().out), stored(out)
+    assert 800 <= result["steps"] == result["stored_steps"] == len(after["obs"])
+    assert_same(after["obs"][: len(before["obs"])], before["obs"])
+
+
+def test_collect_unpickles_only_when_it_is_allowed(tmp_path, capsys):
+    line = collect(tmp_path / "out", env=f"{HERE}:Labelling")
+    with pytest.warns(UserWarning, match="allow_pickle"):
+        run(capsys, [*line, "--steps", "20"])
+        Label.rebuilt = 0
+        assert cli.main([*line, "--steps", "40", "--backend", "dummy"]) == 2
+        assert "pass --allow-pickle" in capsys.readouterr().err and not Label.rebuilt
+        assert run(capsys, [*line, "--steps", "40", "--allow-pickle"])["stored_steps"] == 40
+
+
+@pytest.mark.parametrize(("name", "flags"), [("collector", []), ("actors", ["--actors"])])
+def test_collect_goes_on_from_the_two_files_of_release_0_2(tmp_path, capsys, name, flags):
+    for path in (ROOT / "tests/data/collect-0.2").glob(f"{name}.*"):
+        shutil.copy(path, tmp_path)
+    line = collect(out := tmp_path / f"{name}.vecenv", "--num-envs", 2, *flags)
+    before = stored(out)["obs"]
+    run(capsys, [*line, "--steps", "192"])
+    assert [path.name for path in tmp_path.iterdir()] == [out.name]
+    assert run(capsys, [*line, "--steps", "256"])["episode_lengths"] == LENGTHS_BY_0_2
+    assert_same(stored(out)["obs"][: len(before)], before)
+    assert len(vecenv.ReplayBuffer.load(out).episodes()) == len(LENGTHS_BY_0_2)  # none was cut
 
 
 @posix
@@ -81,37 +164,36 @@ def test_collect_saves_when_every_process_is_signalled(tmp_path, capsys):
     assert_same(stored(out), stored(tmp_path / "whole"))
 
 
-@pytest.mark.parametrize(("env", "resumable"), [slow("Seeded", True), slow("Levelling", False)])
-def test_check_says_whether_an_env_can_be_resumed(env, resumable):
-    result = trial.run(Target(f"tests.resuming.envs:{env}", None), None, 60, 60, False)
-    found = [one["problem"] for one in result["findings"] if one["check"] == "resume"]
-    assert result["ok"] and result["resumable"] is resumable and len(found) == (not resumable)
-    assert resumable or found[0].endswith("it did not come back the same")
-
-
 @posix
 @pytest.mark.slow
-def test_dqn_stopped_five_times_ends_with_the_same_weights(tmp_path):
+def test_dqn_stopped_twice_ends_with_the_same_weights(tmp_path):
     torch = pytest.importorskip("torch")
+    # The example signals itself in its n-th update, so that no timer decides where it stops.
+    driver = """
+        import os, runpy, sys, vecenv
+        number, count = int(sys.argv.pop(1)), iter(range(int(sys.argv.pop(1)), -10**6, -1))
+        sample = vecenv.ReplayBuffer.sample
+        def signalling(*args, **options):
+            if next(count) == 0:
+                os.kill(os.getpid(), number)
+            return sample(*args, **options)
+        vecenv.ReplayBuffer.sample = signalling
+        runpy.run_path(sys.argv.pop(1), run_name="__main__")
+    """
 
-    def start(name):
-        line = [sys.executable, str(ROOT / "examples/dqn_cartpole.py"), "--steps", "6000", "--checkpoint", name]
-        job = Process(line, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-        return job, int(job.stdout.readline().split()[-1])
+    def train(name, number=0):
+        line = [str(int(number)), "40", ROOT / "examples/dqn_cartpole.py", "--steps", "2000", "--checkpoint", name]
+        done = subprocess.run([sys.executable, "-c", textwrap.dedent(driver), *line], cwd=tmp_path, capture_output=True)
+        assert done.returncode == (number and 128 + number), done.stderr
+        return int(done.stdout.split()[3])
 
-    chance, starts = random.Random(0), []
-    for number in [signal.SIGTERM, signal.SIGINT] * 2 + [signal.SIGTERM]:
-        job, step = start("stopped")
-        with job:
-            time.sleep(chance.uniform(0.05, 0.25))
-            job.send_signal(number)
-        assert job.returncode == 128 + number
-        starts.append(step)
-    assert starts == sorted(set(starts))
-    for name in ("stopped", "unbroken"):
-        with start(name)[0] as job:
-            job.communicate(timeout=100)
-        assert job.returncode == 0
-    ours, theirs = (pickle.loads((tmp_path / name).read_bytes()) for name in ("stopped", "unbroken"))
-    assert ours["loop"] == theirs["loop"] and ours["optimizer"]["state"][0]["step"] > 1000
-    assert all(torch.equal(ours["q"][name], theirs["q"][name]) for name in theirs["q"])
+    def saved(name):
+        q = torch.nn.Module()
+        q.load_state_dict = (weights := {}).update
+        skipped = dict.fromkeys(["target_q", "optimizer", "buffer", "collector", "tester"])
+        return vecenv.load_run(tmp_path / name, q=q, **skipped)["loop"], weights
+
+    starts = [train("stopped", number) for number in (signal.SIGTERM, signal.SIGINT, 0)]
+    assert train("unbroken") == starts[0] < starts[1] < starts[2]
+    (loop, ours), (unbroken_loop, theirs) = saved("stopped"), saved("unbroken")
+    assert loop == unbroken_loop and len(ours) == 6 and all(torch.equal(ours[name], theirs[name]) for name in theirs)

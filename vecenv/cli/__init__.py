@@ -19,7 +19,7 @@ _COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="vecenv", description="Fast, exact parallel Gymnasium environments.")
     parser.add_argument("--version", action="version", version=f"vecenv {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -28,7 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.configure(command)
         command.set_defaults(run=module.run)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
     sys.path.insert(0, os.getcwd())  # so that module:factory finds the user's own files, as `python -m` would
     try:
         return int(args.run(args))

@@ -15,7 +15,8 @@ MOST_STEPS, MOST_ENVS, MOST_SECONDS = 10**15, 10**6, 10**6
 
 
 def add_env_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
-    parser.add_argument("env", metavar="ENV", nargs="?" if optional else None, help="a Gymnasium id, or module:factory")
+    forms = "a Gymnasium id, module:factory, file.py or file.py:factory"
+    parser.add_argument("env", metavar="ENV", nargs="?" if optional else None, help=forms)
     parser.add_argument("--kwargs", metavar="JSON", help="arguments for the env, such as '{\"g\": 3.7}'")
     parser.add_argument("--num-envs", type=between(1, MOST_ENVS), metavar="N", help="how many envs to run")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")

@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--steps",
         type=between(1, MOST_STEPS),
         metavar="N",
-        help=f"random steps to examine (default: {trial.STEPS} or {trial.SECONDS:g} s)",
+        help=f"random steps to examine (default: at least {trial.STEPS}, or {trial.SECONDS:g} s)",
     )
     parser.add_argument(
         "--timeout",

@@ -7,17 +7,17 @@ import time
 import warnings
 from typing import Any
 
-from vecenv import states
+from vecenv import codec
 from vecenv.cli.check.audit import Finding
 from vecenv.cli.targets import Target
-from vecenv.layout import Layout
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import ShmemVectorEnv
 
-_SECONDS = 1.0  # of stepping, before the stop
+# Before the stop and after it, a run goes on past its steps until this many episodes have ended, or for this long.
+_EPISODES, _SECONDS = 4, 3.0
 _ADVICE = (
-    "Have reset(seed=...) clear all that earlier episodes left behind; or give the env, or the wrapper that keeps it, "
-    "state_dict and load_state_dict methods. As it is, a resumed run may start fresh episodes or differ from here on"
+    "Keep all that lasts from one episode to the next in the env's own attributes, as plain data; or give the env, or "
+    "the wrapper that keeps it, state_dict and load_state_dict methods"
 )
 
 
@@ -27,14 +27,17 @@ def finding(target: Target, steps: int, timeout: float) -> Finding | None:
     with runner() as first, runner() as second, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         first.reset(seed=0)
-        steps = len(_play(first, steps, _SECONDS))
+        first.action_space.seed(0)
+        before, _ = _play([first], steps)
         if not second.load_state_dict(first.state_dict(), allow_pickle=True)[1]["resumed"].all():
-            why = str(caught[-1].message).partition("(env 0: ")[2].rpartition("). ")[0]
-        elif _play(first, steps) != _play(second, steps):
-            why = "came back with the same observation, but then gave other results"
+            why = f"starts afresh ({'; '.join(dict.fromkeys(str(one.message) for one in caught[-1:]))})"
+        elif (where := _play([first, second], steps)[1]) is not None:
+            why = f"came back, but gave other results {where}"
         else:
             return None
-    return Finding("resume", "warning", f"it cannot be resumed exactly: stopped after {steps} steps, it {why}", _ADVICE)
+    return Finding(
+        "resume", "warning", f"it cannot be resumed exactly: stopped after {before} steps, it {why}", _ADVICE
+    )
 
 
 def _made(target: Target) -> Any:
@@ -42,12 +45,15 @@ def _made(target: Target) -> Any:
     return target.factory()()
 
 
-def _play(envs: VectorEnv, steps: int, seconds: float = float("inf")) -> list[int]:
-    """A checksum of each step's results."""
-    layout, deadline = Layout(envs.single_observation_space), time.monotonic() + seconds
-    sums: list[int] = []
-    envs.action_space.seed(steps)
-    while len(sums) < steps and time.monotonic() < deadline:
-        obs, *outcome, _ = envs.step(envs.action_space.sample())
-        sums.append(states.checksum([states.digest(layout, next(layout.values(layout.flatten(obs), 1))), outcome]))
-    return sums
+def _play(runners: list[VectorEnv], steps: int) -> tuple[int, str | None]:
+    """Give all the same actions. Returns the steps taken, and where the results first differ, if they do."""
+    deadline, taken, episodes = time.monotonic() + _SECONDS, 0, 0
+    while taken < steps or (episodes < _EPISODES and time.monotonic() < deadline):
+        actions = runners[0].action_space.sample()
+        results = [envs.step(actions)[:4] for envs in runners]
+        taken += 1
+        if len({repr(codec.encode(result)) for result in results}) > 1:
+            return taken, f"{taken} steps later, when {episodes} more episodes had ended"
+        _, _, terminated, truncated = results[0]
+        episodes += bool(terminated[0] or truncated[0])
+    return taken, None

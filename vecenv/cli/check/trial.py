@@ -22,9 +22,11 @@ from vecenv.runner import VectorEnv
 from vecenv.runner.backends import ShmemVectorEnv
 
 _SEED = 0
-_REPLAY = 200  # steps that are repeated to compare them with the first run
 SECONDS = 3.0  # of stepping, unless --steps is given
 STEPS = 2000
+_EPISODES = (
+    5  # within SECONDS it goes on past STEPS until as many have ended, since some faults show only in later ones
+)
 _CALLS_BY_GYMNASIUM = 30  # more than the resets and steps that its checker makes in one call
 
 _SEED_ADVICE = (
@@ -38,7 +40,8 @@ class _Stopped(Exception):
 
 
 def run(target: Target, num_envs: int | None, steps: int | None, timeout: float, strict: bool) -> dict[str, Any]:
-    target.env_kwargs()  # a mistake in them is reported before any worker starts
+    target.env_kwargs()  # a mistake in these is reported before any worker starts
+    target.reference.file()
     check, complete = _Trial(target, num_envs or 2, steps, timeout), False
     with contextlib.suppress(_Stopped):
         check.run()
@@ -77,7 +80,7 @@ class _Trial:
             self.resumable = False  # the seed's finding says why
         elif all(finding.severity != "fault" for finding in self.findings):
             with self._failures("resuming"):
-                finding = resuming.finding(self._target, min(self.steps, _REPLAY), self._timeout)
+                finding = resuming.finding(self._target, self.steps, self._timeout)
             self.resumable = finding is None
             self.findings += [finding] if finding else []
 
@@ -87,9 +90,8 @@ class _Trial:
             with self._failures("importing"):  # even the import of the user's module happens in a worker
                 (shipment,) = envs.call_at([0], "shipment", self._target.factory)
             self._build(envs, self._target.factory)
-            seconds = np.inf if self._most_steps else SECONDS
-            digests = self._play(envs, self._most_steps or STEPS, seconds, counted=True)
-            again = self._play(envs, min(self.steps, _REPLAY), SECONDS / 3)
+            digests = self._play(envs)
+            again = self._play(envs, self.steps)
             self._add(envs.call_at([0], "weigh_infos"))
             severity = "warning" if envs.call_at([0], "nondeterministic")[0] else "fault"
             if where := _divergence(digests[:, 0], digests[:, 1]):
@@ -123,7 +125,7 @@ class _Trial:
                 return
             if self._reference is None or any(finding.check == "global-randomness" for finding in self.findings):
                 return  # a difference would say nothing new
-            digests = self._play(envs, min(self.steps, _REPLAY), SECONDS / 3)
+            digests = self._play(envs, self.steps)
             if where := next(filter(None, (_divergence(self._reference, column) for column in digests.T)), None):
                 problem = (
                     f"envs in one process affect each other: with the same seed, one differs from a lone env {where}"
@@ -148,19 +150,22 @@ class _Trial:
         with self._failures("making"):
             return envs.call("build", find_factory)
 
-    def _play(self, envs: VectorEnv, steps: int, seconds: float, counted: bool = False) -> np.ndarray:
-        """Digests of a seeded reset and the steps after it, shaped [time, envs]. Every env gets the same actions."""
+    def _play(self, envs: VectorEnv, steps: int | None = None) -> np.ndarray:
+        """Digests of a seeded reset and the steps after it, shaped [time, envs]. Every env gets the same actions.
+
+        The first run, which has no `steps`, sets how many the others repeat.
+        """
         actions = np.zeros(envs.num_envs, np.int64)
         digests: list[np.ndarray] = []
-        last = time.monotonic()
-        deadline, ended, self._played = last + seconds, False, 0
-        while self._played < steps and (not self._played or last < deadline):
+        started = last = time.monotonic()
+        ended, self._played = False, 0
+        while self._played < steps if steps else not self._enough(last - started):
             with self._failures("stepping" if digests else "resetting"):
                 if digests:
                     _, _, terminated, truncated, info = envs.step(actions)
                     self._played += not ended  # what follows an episode's end is its reset
                     ended = bool(terminated[0] or truncated[0])
-                    if counted:
+                    if steps is None:
                         self.steps, self.episodes = self._played, self.episodes + ended
                 else:
                     _, info = envs.reset(seed=[_SEED] * envs.num_envs)
@@ -169,6 +174,11 @@ class _Trial:
                 self._add(info["findings"][info["_findings"]])
             self._slowest, last = max(self._slowest, time.monotonic() - last), time.monotonic()
         return np.array(digests)
+
+    def _enough(self, seconds: float) -> bool:
+        if self._most_steps:
+            return self.steps >= self._most_steps
+        return (self.steps > 0 and seconds > SECONDS) or (self.steps >= STEPS and self.episodes >= _EPISODES)
 
     def _add(self, reports: Iterable[Notes]) -> None:
         for notes in reports:

@@ -3,34 +3,33 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import dataclasses
 import json
 import math
+import os
 import signal
+import sys
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+import psutil
 
+from vecenv.buffers import ReplayBuffer
 from vecenv.cli import common
-from vecenv.cli.collect import job
+from vecenv.cli.collect.job import Job
+from vecenv.cli.collect.recording import Recording
 from vecenv.cli.common import MOST_STEPS, between
-from vecenv.cli.targets import Target
+from vecenv.cli.targets import Reference, Target, UsageError
+from vecenv.collection.actors import Actors
+from vecenv.collection.collector import Collector
+from vecenv.machine import process_tree_memory
 from vecenv.runner.backends import BACKENDS
 
 _DEFAULT_ENVS = 8
-_JOB_FLAGS = (
-    "backend",
-    "steps",
-    "episodes",
-    "policy",
-    "seed",
-    "capacity",
-    "out",
-    "minari",
-    "actors",
-    "resume",
-    "save_every",
-)
+_POLICY_NAMES = ("policy", "act")  # what is looked for where --policy names only a file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,23 +37,97 @@ def configure(parser: argparse.ArgumentParser) -> None:
     amount = parser.add_mutually_exclusive_group(required=True)
     amount.add_argument("--steps", type=between(1, MOST_STEPS), metavar="N", help="collect at least N steps")
     amount.add_argument("--episodes", type=between(1, MOST_STEPS), metavar="N", help="collect exactly N episodes")
-    parser.add_argument("--policy", metavar="MODULE:NAME", help="a function from observations to actions; else random")
+    parser.add_argument("--policy", metavar="MODULE:NAME", help="or FILE.py:NAME, a function that acts; else random")
     parser.add_argument("--seed", type=between(0, math.inf), metavar="S", help="seeds the envs and the random policy")
     parser.add_argument("--backend", choices=list(BACKENDS), default="shmem")
     parser.add_argument("--actors", action="store_true", help="run the policy in every worker, beside its envs")
     parser.add_argument("--capacity", type=between(1, MOST_STEPS), metavar="N", help="keep only the newest N steps")
     parser.add_argument("--out", metavar="FILE", type=Path, help="save the buffer, for ReplayBuffer.load")
+    parser.add_argument(
+        "--info-keys", nargs="*", metavar="KEY", help="save only these keys of the infos (default: all)"
+    )
     parser.add_argument("--resume", action="store_true", help="go on from --out if it exists, and keep saving to it")
     parser.add_argument("--save-every", type=between(0, common.MOST_SECONDS, float), metavar="S", help="seconds (300)")
+    parser.add_argument("--allow-pickle", action="store_true", help="let --resume unpickle, which can run any code")
     parser.add_argument("--minari", metavar="ID", help="write the whole episodes as a Minari dataset, such as mine-v0")
 
 
 def run(args: argparse.Namespace) -> int:
-    given = {name: getattr(args, name) for name in _JOB_FLAGS}
+    flags = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Job)}
+    flags["target"], flags["policy"] = Target(args.env, args.kwargs), args.policy and Reference("--policy", args.policy)
+    flags["out"], flags["num_envs"] = args.out and args.out.absolute(), args.num_envs or _DEFAULT_ENVS
+    if args.minari and os.environ.get("MINARI_DATASETS_PATH"):  # the user's code may change the working directory
+        os.environ["MINARI_DATASETS_PATH"] = os.path.abspath(os.environ["MINARI_DATASETS_PATH"])
     with common.only_results_on_stdout(args.json):
-        result = job.collect(job.Job(Target(args.env, args.kwargs), args.num_envs or _DEFAULT_ENVS, **given))
+        result = _collect(Job(**flags))  # type: ignore[arg-type]
+    result["out"] = str(args.out) if args.out and result["stored_steps"] else None
     print(json.dumps(result) if args.json else _render(result))
     return 128 + getattr(signal, result["interrupted"]) if result["interrupted"] else 0
+
+
+def _collect(job: Job) -> dict[str, Any]:
+    factory, named = job.target.factory(), job.policy
+    policy = named.function(*_POLICY_NAMES) if named else None
+    job.check()
+    envs: Any
+    with job.target.construction_errors():
+        if job.actors:  # each imports the policy for itself, so it need not pickle
+            make_policy = (lambda actor: named.function(*_POLICY_NAMES)) if named else None
+            envs = Actors(factory, job.num_envs, make_policy, seed=job.seed, backend=job.backend, resumable=job.resume)
+        else:
+            envs = BACKENDS[job.backend]([factory] * job.num_envs, resumable=job.resume)
+    with contextlib.closing(envs):
+        job.check_spaces(envs)
+        parts: dict[str, Any] = {"collector": envs if job.actors else Collector(envs, policy, seed=job.seed)}
+        if not job.actors and hasattr(policy, "state_dict") and hasattr(policy, "load_state_dict"):
+            parts["policy"] = policy
+        recording = Recording(job, envs, parts)
+        with contextlib.closing(parts["collector"].buffer) as buffer, recording.catching_signals():
+            before = recording.steps
+            recording.collect()
+            seconds = recording.seconds
+            memory = process_tree_memory(psutil.Process())
+            if buffer.stats().evicted and (job.out or job.minari):
+                print(f"only the newest {len(buffer)} of {recording.steps} steps were kept", file=sys.stderr)
+            return {
+                "env": job.target.env,
+                "backend": job.backend,
+                "num_envs": envs.num_envs,
+                "num_workers": envs.num_workers,
+                "steps": recording.steps,
+                "seconds": seconds,
+                "steps_per_second": (recording.steps - before) / seconds if seconds else 0.0,
+                "episodes": len(recording.returns),
+                "mean_return": _finite(np.mean(recording.returns, axis=0)) if recording.returns else None,
+                "episode_returns": _finite(recording.returns),
+                "episode_lengths": recording.lengths,
+                "stored_steps": len(buffer),
+                "buffer_bytes": buffer.nbytes,
+                "memory_bytes": memory,
+                "minari": _write_dataset(job, buffer, recording) if job.minari else None,
+                "interrupted": recording.signal,
+            }
+
+
+def _write_dataset(job: Job, buffer: ReplayBuffer, recording: Recording) -> str | None:
+    from vecenv.integrations.minari import to_dataset
+
+    if recording.signal and (job.resume or not recording.lengths):  # it would take the id from the run that goes on
+        print(f"the run was stopped too early, so {job.minari!r} was not written", file=sys.stderr)
+        return None
+    if not recording.lengths:
+        raise UsageError(f"no episode finished, so {job.minari!r} was not written. Use --episodes")
+    plain_id = job.target.env in gym.registry and not job.target.kwargs  # so that Minari can make the env again
+    try:
+        to_dataset(buffer, str(job.minari), **({"env": job.target.env} if plain_id else {}))
+    except ValueError as error:
+        raise UsageError(f"--minari {job.minari!r} was not written: {error}") from error
+    return job.minari
+
+
+def _finite(value: Any) -> Any:
+    """Numbers, or lists of them. JSON has no NaN."""
+    return np.where(np.isfinite(value), np.asarray(value, object), np.array(None)).tolist()
 
 
 def _shown(value: Any) -> str:

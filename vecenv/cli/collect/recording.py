@@ -1,0 +1,161 @@
+"""Collecting the amount that was asked for, and keeping --out: its saves, and going on from it under --resume."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from vecenv.cli.collect import storage
+from vecenv.cli.collect.job import Job
+from vecenv.cli.targets import Target, UsageError
+from vecenv.runs import archive, load_run
+
+# Steps of each env between two looks at the clock and the signals. Fixed, since the order of actors' rows follows it.
+_ROUNDS = 32
+_SAVE_EVERY = 300.0  # seconds
+
+
+class Recording:
+    """`parts` are the collector and, if it has a state of its own, the policy. The counts include earlier runs'."""
+
+    def __init__(self, job: Job, envs: Any, parts: dict[str, Any]) -> None:
+        self._job, self._parts, self._collector = job, parts, parts["collector"]
+        self.steps = self._saved_steps = 0
+        self.seconds = 0.0  # of this run's collecting
+        self.returns: list[Any] = []
+        self.lengths: list[int] = []
+        self.signal: str | None = None  # the one that stopped it
+        self._interruptible = False
+        self._superseded: Path | None = None  # a file that the next save makes needless
+        if job.resume and job.out and job.out.exists():
+            self._go_on_from(job.out)
+        else:
+            self._collector.buffer = storage.new_buffer(job, envs)
+
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """The first SIGINT or SIGTERM stops the collecting. None of them can then cut the saving short.
+
+        Under --resume, so do the other signals by which a scheduler warns a job, where the system has them.
+        """
+
+        def handle(number: int, frame: Any) -> None:
+            self.signal = signal.Signals(number).name
+            if self._interruptible:
+                self._interruptible = False
+                raise KeyboardInterrupt
+
+        names = {"SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"} if self._job.resume else {"SIGINT", "SIGTERM"}
+        previous = {number: signal.signal(number, handle) for number in signal.Signals if number.name in names}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
+
+    def collect(self) -> None:
+        job, started = self._job, time.perf_counter()
+        try:
+            if job.resume:
+                self._collect_in_slices()
+            else:
+                self._interruptible = True
+                self._count(self._collector.collect(steps=job.steps, episodes=job.episodes, progress=True))
+        except KeyboardInterrupt:
+            self.signal = self.signal or "SIGINT"
+        finally:  # also when an env or the policy has failed: the steps so far are good
+            self._interruptible = False
+            self.seconds = time.perf_counter() - started
+            self._count(self._collector.poll())
+            if self._save():
+                print(f"saved {len(self._collector.buffer):,} steps to {job.out}", file=sys.stderr)
+
+    def _collect_in_slices(self) -> None:
+        job = self._job
+        seconds = _SAVE_EVERY if job.save_every is None else job.save_every
+        wanted, due = job.steps or job.episodes or 0, time.monotonic() + seconds
+
+        def done() -> int:
+            return min(self.steps if job.steps else len(self.lengths), wanted)
+
+        with tqdm(total=wanted, initial=done(), unit="step" if job.steps else "episode") as bar:
+            while (left := wanted - done()) and not self.signal:
+                if job.steps:
+                    self._count(self._collector.collect(steps=min(left, _ROUNDS * job.num_envs)))
+                else:
+                    self._count(self._collector.collect(episodes=min(left, job.num_envs)))
+                bar.update(done() - bar.n)
+                if time.monotonic() > due:
+                    self._save()
+                    due = time.monotonic() + seconds
+
+    def _count(self, stats: Any) -> None:
+        self.steps += stats.steps
+        self.returns += stats.episode_returns.tolist()
+        self.lengths += stats.episode_lengths.tolist()
+
+    def _save(self) -> bool:
+        job, buffer = self._job, self._collector.buffer
+        if not job.out or not len(buffer) or self.steps == self._saved_steps:  # an earlier file beats an empty one
+            return False
+        parts = {"buffer": buffer}
+        if job.resume:
+            counts = {"steps": self.steps, "returns": self.returns, "lengths": self.lengths}
+            parts |= self._parts | counts | {"settings": job.settings()}
+        archive.write(str(job.out), parts, fitted=not job.capacity)
+        if self._superseded:
+            self._superseded.unlink(missing_ok=True)
+        self._saved_steps = self.steps
+        return True
+
+    def _go_on_from(self, out: Path) -> None:
+        job = self._job
+        try:
+            try:
+                skipped = dict.fromkeys(("buffer", "collector", "policy"))
+                saved = load_run(out, allow_pickle=job.allow_pickle, **skipped)
+            except archive.NotARun:
+                saved = self._go_on_from_pair(out)
+            else:
+                if "settings" not in saved:
+                    raise ValueError("it was not collected with --resume")
+                self._require_same(saved["settings"])
+                self._collector.buffer = storage.saved_buffer(job, out)
+                load_run(out, allow_pickle=job.allow_pickle, buffer=None, **self._parts)
+        except (OSError, ValueError) as error:
+            why, way_out = str(error), "Repeat its flags, delete it, or give another --out"
+            if "allow_pickle=True" in why:
+                why, way_out = why.partition("; if you trust")[0], "If you trust it, pass --allow-pickle"
+            raise UsageError(f"--resume cannot go on from {str(out)!r}: {why}. {way_out}") from error
+        self.steps, self.returns, self.lengths = saved["steps"], saved["returns"], saved["lengths"]
+        self._saved_steps = self.steps
+
+    def _go_on_from_pair(self, out: Path) -> dict[str, Any]:
+        """Release 0.2 kept a checkpoint, and beside it the last two states, one of which has its fingerprint."""
+        if not (path := out.with_name(f"{out.name}.state")).exists():
+            raise ValueError("it was not collected with --resume")
+        self._collector.buffer = buffer = storage.saved_buffer(self._job, out)
+        try:
+            entries = json.loads(path.read_text())
+            entries = [one for one in entries if buffer.core.matches(one["buffer"])]
+            flags, totals, state = (entries[0][name] for name in ("flags", "totals", "collector"))
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(f"{path.name!r} is damaged, or was saved beside another buffer") from error
+        self._require_same(flags | {"--kwargs": Target("", flags["--kwargs"]).env_kwargs()})
+        self._collector.load_state_dict(state, allow_pickle=self._job.allow_pickle)
+        self._superseded = path
+        returns, lengths = ([episode[place] for episode in totals["episodes"]] for place in (0, 1))
+        return {"steps": totals["steps"], "returns": returns, "lengths": lengths}
+
+    def _require_same(self, saved: dict[str, Any]) -> None:
+        for name, value in self._job.settings().items():
+            if saved.get(name, value) != value:
+                raise ValueError(f"it was collected with {name}={saved[name]!r}, and this run has {name}={value!r}")
