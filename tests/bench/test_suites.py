@@ -1,57 +1,168 @@
-"""The parts of `vecenv bench` that are too long to run whole."""
+"""Every suite runs from its flag, at a small size. No time is judged."""
 
-import inspect
+import functools
+import json
 
-import psutil
+import gymnasium as gym
 import pytest
 
-import vecenv
-from tests.support import alive, eventually
-from vecenv.bench import charts, groups, startup, teams
-from vecenv.bench.measure import Plan
+from vecenv.cli import main
+from vecenv.cli.bench import charts, features, hosts, replay, report, sb3, tuning, workloads
+from vecenv.cli.bench.envs import CARTPOLE, Straggler
+from vecenv.cli.bench.task import Race, Task
+
+pytestmark = pytest.mark.slow
 
 
-def test_charts_are_drawn_from_what_was_measured(tmp_path, monkeypatch):
+@pytest.fixture
+def bench(capsys, monkeypatch):
+    """Runs the command on workloads of two envs, and returns its JSON."""
+    for race in workloads.WORKLOADS.values():
+        if race.task.factory is not Straggler:
+            monkeypatch.setattr(race.task, "num_envs", 2)
+    preload = hosts.preload  # one server has the peers for all these tests
+    monkeypatch.setattr(
+        hosts, "preload", lambda modules: preload(["stable_baselines3", "tianshou.env", "torch._dynamo"])
+    )
+
+    def run(line):
+        assert main(f"bench --seconds 0.001 --rounds 1 --warm-up 0 --json {line}".split()) == 0
+        found = json.loads(capsys.readouterr().out)
+        for results in found.get("conditions", {"": found.get("workloads")}).values():
+            for title, result in results.items():
+                assert set(result["skipped"].values()) <= {"not installed"}
+                for shown in (report.text(title, result), report.markdown("", results)):
+                    assert all(name in shown for name in rows(result))
+        return found
+
+    return run
+
+
+def rows(result):
+    return {row["name"]: row for row in result["runners"]}
+
+
+def test_every_contender_runs_the_standard_workloads(bench):
+    pytest.importorskip("stable_baselines3")
+    results = bench("--workloads cartpole8 stragglers two-cartpole64")["workloads"]
+    for title, result in results.items():
+        assert {*rows(result), *result["skipped"]} == {one.name for one in workloads.WORKLOADS[title].contenders}
+    assert {"vecenv shmem", "Gymnasium AsyncVectorEnv", "SB3 SubprocVecEnv", "limit"} < set(rows(results["cartpole8"]))
+    assert rows(results["stragglers"])["vecenv shmem num_workers=8"]["steps_per_second"] < 8000  # each step sleeps
+
+
+def test_every_peer_gets_the_policy(bench):
+    pytest.importorskip("stable_baselines3")
+    only = "--only dummy SyncVectorEnv DummyVecEnv DummyVectorEnv ParallelEnv"
+    conditions = bench(f"--workloads camera8 collect-cartpole64 --conditions policy policy1-busy {only}")["conditions"]
+    assert list(conditions) == ["torch policy", "torch policy, 1 thread, 1 busy process"]
+    for results in conditions.values():
+        assert {"vecenv dummy", "SB3 DummyVecEnv"} < set(rows(results["camera8"]))
+        assert "vecenv dummy" in rows(results["collect-cartpole64"])
+
+
+def test_inference_of_a_given_length_leaves_out_the_loops_that_have_no_batch(bench):
+    found = bench("--workloads cartpole8 --policy-ms 1 --only dummy limit")
+    assert found["setup"]["conditions"] == ["inference"] and list(rows(found["workloads"]["cartpole8"])) == [
+        "vecenv dummy"
+    ]
+
+
+def test_a_workload_whose_env_is_missing_is_skipped(bench, monkeypatch):
+    monkeypatch.setitem(
+        workloads.WORKLOADS, "pong16", Race(Task(lambda: __import__("no_atari"), 2), workloads.STEPPING)
+    )
+    found = bench("--workloads pong16 cartpole8 --only dummy")
+    assert list(found["workloads"]) == ["cartpole8"] and "no_atari" in found["skipped"]["pong16"]
+
+
+def test_actors(bench):
+    pytest.importorskip("torch")
+    collecting, sending = bench("--actors cartpole64 --seconds 0.05")["workloads"].values()
+    ours, background, limit, *loops = collecting["runners"]
+    assert (ours["name"], limit["name"], len(loops)) == ("vecenv Actors", "limit", 2)
+    assert ours["parent_share"] > 0 and background["parent_share"] > 0
+    assert sending["best_peer"] == "one copy" and rows(sending)["vecenv set_weights"]["us"] > 0
+
+
+def test_groups(bench, monkeypatch):
+    pytest.importorskip("ale_py")
+    monkeypatch.setitem(workloads.WORKLOADS, "pong16", Race(Task(CARTPOLE, 4), []))
+    found = bench("--groups")
+    speeds = {name: row["steps_per_second"] for name, row in rows(found["workloads"]["pong16"]).items()}
+    # No call of the policy returns sooner than its sleep, and in two groups each call serves half of the envs.
+    most = 4 / (found["wait_ms"] / 1000)
+    assert 0 < speeds["lockstep"] < most and 0 < speeds["groups=2"] < most / 2
+
+
+def test_teams(bench, monkeypatch):
+    pytest.importorskip("supersuit")
+    monkeypatch.setattr(features, "Task", lambda factory, num_envs: Task(factory, 2))
+    (result,) = bench("--teams")["workloads"].values()
+    assert list(rows(result)) == ["vecenv shmem", "SuperSuit num_cpus=0", "SuperSuit num_cpus=2"]
+
+
+def test_resume(bench, monkeypatch):
+    endless = functools.partial(gym.make, "Pendulum-v1", max_episode_steps=10_000)
+    monkeypatch.setitem(workloads.WORKLOADS, "cheetah16", Race(Task(endless, 2), []))
+    result = bench("--resume")["workloads"]["cheetah16"]
+    ours = rows(result)["resumable"]
+    assert result["best_peer"] == "plain" and ours["load_ms"] > 0
+    assert ours["open_steps"] == 2 * 600  # the fourth of seven states, which are 150 steps apart
+
+
+def test_startup(bench):
+    (result,) = bench("--startup --only vecenv Gymnasium")["workloads"].values()
+    assert list(rows(result)) == ["vecenv shmem", "Gymnasium AsyncVectorEnv"]
+    assert all(row["seconds"] > 0 and row["memory_mb"] > 10 for row in result["runners"])
+
+
+def test_replay(bench, monkeypatch):
+    pytest.importorskip("stable_baselines3")
+    monkeypatch.setattr(replay, "_ROWS", 3200)
+    monkeypatch.setattr(replay, "_IMAGE_ROWS", 200)
+    results = bench("--replay")["workloads"]
+    assert list(rows(results["append, by size"])) == ["vecenv, 320 rows", "vecenv, 3,200 rows", "vecenv, 32,000 rows"]
+    for title in ("uniform sample, 3,200 rows", "append, 3,200 rows", "hindsight", "step + hindsight"):
+        assert list(rows(results[title]))[:2] == ["vecenv", "SB3"]
+    sizes = {name: row["bytes_per_step"] for name, row in rows(results["stacks of Pong"]).items()}
+    assert sizes["vecenv, compressed"] < 84 * 84 < sizes["vecenv"] < sizes["SB3"] / 7
+    for shape in ("(9, 84, 84)", "(84, 84, 9)"):
+        assert 1 < rows(results[f"3 RGB frames as {shape}"])["vecenv"]["bytes_per_step"] / (3 * 84 * 84) < 1.1
+
+
+def test_sb3(bench, monkeypatch):
+    pytest.importorskip("stable_baselines3")
+    atari = Task(sb3.TASKS["ALE/Pong-v5"].factory, 2)
+    monkeypatch.setattr(sb3, "TASKS", {"CartPole-v1": Task(CARTPOLE, 2), "ALE/Pong-v5": atari})
+    monkeypatch.setattr(sb3, "_REPLAY_STEPS", 256)
+    assert list(rows(bench("--sb3 CartPole-v1")["workloads"]["CartPole-v1"])) == [
+        "vecenv",
+        "SubprocVecEnv",
+        "DummyVecEnv",
+    ]
+    found = bench("--sb3 --only DummyVecEnv")
+    assert list(found["workloads"]) == ["CartPole-v1", "ALE/Pong-v5"]
+    sizes = found["replay"]["bytes_per_step"]
+    assert sizes["SB3"] > 2 * 4 * 84 * 84 > 6 * sizes["vecenv, frame_stack=4"]
+
+
+def test_charts(bench, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.setattr(charts, "_SHAPES", [(2, 4)])
     monkeypatch.setattr(charts, "_COSTS", [1e-3])
-    lines = {name: charts._LINES[name] for name in ("vecenv dummy", "Gymnasium SyncVectorEnv")}
-    monkeypatch.setattr(charts, "_LINES", lines)
-    result = charts.run(Plan(0.01, 1), tmp_path / "charts")
-    assert result["observation_size"][0]["observation_bytes"] == 104
-    assert [0 < row["steps_per_second"] <= 1000 for row in result["step_cost"][0]["runners"]] == [True, True]
+    monkeypatch.setattr(charts, "_LINES", {name: charts._LINES[name] for name in ("vecenv dummy", workloads.SYNC.name)})
+    monkeypatch.chdir(tmp_path)
+    small, costly = bench("--charts charts")["workloads"].values()
+    assert small["observation_bytes"] == 104
+    assert [0 < row["steps_per_second"] <= 1000 for row in costly["runners"]] == [True, True]
     assert [path.read_bytes()[1:4] for path in (tmp_path / "charts").iterdir()] == [b"PNG", b"PNG"]
 
 
-def test_startup_reports_each_runner(monkeypatch):
-    monkeypatch.delitem(startup._RUNNERS, "SB3 SubprocVecEnv")
-    result = startup.run(Plan(0, 1), num_envs=2)
-    assert list(result["runners"]) == ["vecenv shmem", "Gymnasium AsyncVectorEnv"]
-    assert all(row["seconds"] > 0 and row["memory_bytes"] > 10**7 for row in result["runners"].values())
-    assert "2 x CartPole-v1" in startup.render(result)
+def test_an_env_that_waits_is_also_tried_with_a_worker_each():
+    def counts(num_envs, computing):
+        return [one["num_workers"] for one in tuning._settings(num_envs, 2, computing) if one["backend"] == "shmem"]
 
-
-def test_a_start_that_takes_too_long_is_ended_and_reported():
-    before = set(psutil.Process().children(recursive=True))
-    result = startup.run(Plan(0, 2, timeout=0.05), num_envs=2)
-    assert not result["runners"] and "skipped Gymnasium AsyncVectorEnv: timed out" in startup.render(result)
-    assert eventually(lambda: not any(alive(p.pid) for p in set(psutil.Process().children(recursive=True)) - before))
-
-
-@pytest.mark.skipif("groups" not in inspect.signature(vecenv.Collector).parameters, reason="needs Collector(groups=)")
-@pytest.mark.slow
-def test_groups_are_compared_with_lockstep_under_a_policy_that_sleeps():
-    result = groups.run(Plan(0.01, 2), "cartpole64")
-    rows = {row["name"]: row["steps_per_second"] for row in result["runners"]}
-    # No call of the policy returns sooner than its sleep, and in two groups each call serves half of the envs.
-    most = 64 / (result["wait_ms"] / 1000)
-    assert 0 < rows["lockstep"] < most and 0 < rows["groups=2"] < most / 2
-    assert f"| {rows['groups=2'] / rows['lockstep']:.2f} (" in groups.render(result)
-
-
-def test_a_team_is_compared_with_supersuit():
-    pytest.importorskip("supersuit")
-    result = teams.run(Plan(0.01, 2), num_envs=2)
-    ours, theirs, *_ = result["runners"]
-    assert not result["skipped"] and theirs["name"] == "SuperSuit num_cpus=0"
-    assert f"| {ours['steps_per_second'] / theirs['steps_per_second']:.2f} (" in teams.render(result)
+    _, computing = tuning._costs(Straggler(), 0.1)
+    assert counts(32, computing) == [1, 2, 4, 8, 32] and counts(640, computing) == [1, 2, 4, 8, 64]
+    assert counts(32, 1.0) == [1, 2, 4, 8] and counts(3, computing) == [1, 2, 3]

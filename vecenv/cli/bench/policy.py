@@ -12,10 +12,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium.vector.utils import batch_space
 from torch import nn
 
-from vecenv.bench.workloads import action_table
 from vecenv.layout import Layout, Leaf
 
 _WIDTH = 256
@@ -26,7 +24,8 @@ _SMALLEST_SIDE = 20  # that the two convolutions can take
 class Policy:
     """Samples its actions, as in training: always taking the best would end CartPole's episodes at once."""
 
-    def __init__(self, observation_space: gym.Space[Any], action_space: gym.Space[Any], num_envs: int) -> None:
+    def __init__(self, observation_space: Any, action_space: Any, table: list[Any], num_envs: int) -> None:
+        """`table` has batches of actions, for a space that the network has no head for."""
         self._leaves, self._space = Layout(observation_space).leaves, action_space
         rng = np.random.default_rng(0)
         if isinstance(action_space, gym.spaces.Discrete):
@@ -34,7 +33,7 @@ class Policy:
         else:
             outputs, noise = math.prod(action_space.shape or ()), rng.normal
         self._noise = itertools.cycle(noise(size=(257, num_envs, outputs)).astype(np.float32))
-        self._table = itertools.cycle(action_table(batch_space(action_space, num_envs)))
+        self._table = itertools.cycle(table)
         self._actions = Layout(action_space)
         with torch.random.fork_rng([]):
             torch.manual_seed(0)
@@ -53,10 +52,7 @@ class Policy:
             return drawn.argmax(axis=1) + space.start
         if isinstance(space, gym.spaces.Box):
             return drawn.reshape(rows, *space.shape).clip(space.low, space.high).astype(space.dtype, copy=False)
-        return self._actions.take(next(self._table), np.arange(rows))  # it has no head for other spaces
-
-    def load_state_dict(self, weights: Any) -> None:
-        self.network.load_state_dict({name: torch.as_tensor(value) for name, value in weights.items()})
+        return self._actions.take(next(self._table), np.arange(rows))
 
 
 class _Network(nn.Module):

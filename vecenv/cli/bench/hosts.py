@@ -7,8 +7,8 @@ Hosts are forked from a server that has imported the libraries and run nothing, 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import gc
+import math
 import multiprocessing
 import os
 import signal
@@ -17,7 +17,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -25,16 +25,13 @@ import cloudpickle
 import psutil
 
 from vecenv import system
-from vecenv.bench.conditions import Condition
-from vecenv.bench.contenders import FORK
-from vecenv.bench.measure import led_in, wait_until
-from vecenv.bench.task import Contender, Task
-from vecenv.machine import process_tree_memory
+from vecenv.cli.bench.task import Condition, Contender, Figures, Task
 
-_CONTEXT: Any = multiprocessing.get_context(
-    "forkserver" if "forkserver" in multiprocessing.get_all_start_methods() else "spawn"
-)
+# Peers start a process for each env. Forked, those share the libraries that are loaded already; they step no slower.
+FORK = "fork" if "fork" in multiprocessing.get_all_start_methods() else None
+_CONTEXT: Any = multiprocessing.get_context("forkserver" if FORK else "spawn")
 _CLOSING = 5.0  # seconds
+_LONGEST_SPIN = 0.3  # seconds, of idle OpenMP and BLAS threads
 
 
 class Failed(RuntimeError):
@@ -55,30 +52,28 @@ class Entrant:
         self._hosts: list[tuple[Any, Any]] = []  # process, connection
         self._family: list[psutil.Process] = []  # kept, since a host that crashes leaves its workers as orphans
 
-    def start(self, task: Task, weigh: bool) -> int:
-        """With `weigh`, returns the bytes of memory that it takes."""
-        contender = self.contender
-        total = contender.num_envs or task.num_envs
-        copies = min(contender.copies, total)
-        task = dataclasses.replace(task, num_envs=-(-total // copies) if contender.splits else total)
+    def start(self, task: Task) -> None:
+        copies, num_envs = self.contender.copies, self.contender.num_envs or task.num_envs
+        if self.contender.splits:
+            copies = min(copies, num_envs)
+            num_envs = math.ceil(num_envs / copies)
         for _ in range(copies):
             ours, theirs = _CONTEXT.Pipe()
             process = _CONTEXT.Process(target=_serve, args=(theirs, dict(os.environ)))
             process.start()
             theirs.close()
             self._hosts.append((process, ours))
-        memory = sum(self._ask("in construction", 0.0, "start", contender, task, weigh))
+        self._ask("in construction", 0.0, "start", self.contender, Task(task.factory, num_envs))
         self._find_family()
-        return memory
 
     def enter(self, condition: Condition) -> None:
         self._ask("in making the policy", 0.0, "enter", condition)
 
-    def turn(self, seconds: float) -> dict[str, float]:
+    def turn(self, seconds: float, lead_in: float) -> Figures:
         """Returns once it has come to rest, so that its spinning threads and workers take nothing from the next."""
-        answers = self._ask("in a step", 2 * seconds, "turn", seconds)
-        self.restless |= not wait_until(lambda: not system.any_computing(self._family))
-        return answers[0] | {"steps_per_second": sum(answer["steps_per_second"] for answer in answers)}
+        answers = self._ask("in a step", 2 * seconds, "turn", seconds, lead_in)
+        self.restless |= not _wait_until(lambda: not system.any_computing(self._family))
+        return {key: sum(answer[key] for answer in answers) for key in answers[0]}
 
     def close(self, kind: Any = None, *_: Any) -> None:
         """Also an exit callback: after an exception, such as Ctrl-C, nothing is waited for."""
@@ -90,7 +85,7 @@ class Entrant:
                 for process, _ in self._hosts:
                     process.join(_CLOSING)
         finally:
-            end(self._family)
+            _end(self._family)
             for process, connection in self._hosts:
                 process.join()
                 connection.close()
@@ -98,7 +93,7 @@ class Entrant:
 
     def _find_family(self) -> None:
         for process, _ in self._hosts:
-            self._family = list({*self._family, *family(process.pid)})
+            self._family = list({*self._family, *_family(process.pid)})
 
     def _ask(self, doing: str, seconds: float, method: str, *args: Any) -> list[Any]:
         deadline, answers = time.monotonic() + seconds + self._timeout, []
@@ -127,32 +122,36 @@ def _answer(process: Any, connection: Any, doing: str) -> Any:
     raise Failed(f"crashed {doing}, with exit code {process.exitcode}")
 
 
-def family(pid: int) -> list[psutil.Process]:
+def _family(pid: int) -> list[psutil.Process]:
     with contextlib.suppress(psutil.Error):
         root = psutil.Process(pid)
         return [root, *root.children(recursive=True)]
     return []
 
 
-def end(processes: Iterable[psutil.Process]) -> None:
+def _end(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+def _wait_until(resting: Callable[[], bool]) -> bool:
+    deadline = time.monotonic() + _LONGEST_SPIN
+    while not resting():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.002)
+    return True
 
 
 # In the host
 
 
 class _Host(contextlib.ExitStack):
-    def start(self, contender: Contender, task: Task, weigh: bool) -> int:
-        self._contender, self._task, self._default_threads, before = contender, task, 0, 0
-        if weigh:
-            Task.of(task.find_factory, 1)  # the env's libraries are not the runner's cost
-            before = process_tree_memory(psutil.Process())
+    def start(self, contender: Contender, task: Task) -> None:
+        self._contender, self._task, self._default_threads = contender, task, 0
         self._turn = self.enter_context(contender.start(task))
-        self._turn(0.0)
         gc.freeze()  # a full collection would charge it for the objects of all the libraries
-        return max(0, process_tree_memory(psutil.Process()) - before) if weigh else 0
 
     def enter(self, condition: Condition) -> None:
         self._task.enter(condition)
@@ -162,9 +161,19 @@ class _Host(contextlib.ExitStack):
             if threads != torch.get_num_threads():
                 torch.set_num_threads(threads)
 
-    def turn(self, seconds: float) -> dict[str, float]:
-        figures = led_in(self._turn, seconds)
-        return figures if isinstance(figures, dict) else {"steps_per_second": figures}
+    def turn(self, seconds: float, lead_in: float) -> Figures:
+        if lead_in:
+            self._turn(lead_in)
+        figures = self._turn(seconds)
+        _wait_until(_threads_rest)
+        return figures
+
+
+def _threads_rest() -> bool:
+    # Beside other load, a thread that spins may have no core for a moment. Asking for longer would slow every turn.
+    before = time.process_time() - time.thread_time()
+    time.sleep(0.01)
+    return time.process_time() - time.thread_time() - before < 0.0005
 
 
 def _serve(connection: Any, environment: dict[str, str]) -> None:
@@ -197,4 +206,4 @@ def _requests(connection: Any) -> Iterator[bytes]:
 
 def _end_with_parent() -> None:
     wait([multiprocessing.parent_process().sentinel])  # type: ignore[union-attr]
-    end(reversed(family(os.getpid())))
+    _end(reversed(_family(os.getpid())))

@@ -1,0 +1,89 @@
+"""The envs that the benchmarks run."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from vecenv.layout import Layout
+
+Factory = Callable[[], gym.Env[Any, Any]]
+
+CARTPOLE = functools.partial(gym.make, "CartPole-v1")
+CHEETAH = functools.partial(gym.make, "HalfCheetah-v5")
+HUMANOID = functools.partial(gym.make, "Humanoid-v5")
+PONG = functools.partial(gym.make, "ale_py:ALE/Pong-v5")
+
+
+class Synthetic(gym.Env[Any, Any]):
+    """Gives the same arrays at every step, marked with the step's number, after `cost` seconds of computing."""
+
+    def __init__(self, space: gym.Space[Any], actions: gym.Space[Any] | None = None, cost: float = 0.0) -> None:
+        self.observation_space, self.action_space = space, actions or spaces.Discrete(2)
+        self._layout, self._cost, self._steps = Layout(space), cost, 0
+        self._arrays = [np.ones(leaf.shape, leaf.dtype) for leaf in self._layout.leaves]
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self._steps = 0
+        return self._layout.unflatten(self._arrays), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self._steps += 1
+        if self._cost:
+            end = time.thread_time() + self._cost
+            while time.thread_time() < end:
+                pass
+        for array in self._arrays:
+            array.flat[0] = self._steps % 256
+        return self._layout.unflatten(self._arrays), 1.0, False, self._steps >= 500, {}
+
+
+class Straggler(Synthetic):
+    """Sleeps 1 ms in a step, and 20 ms in one of twenty."""
+
+    def __init__(self) -> None:
+        super().__init__(spaces.Box(0, 255, (4,)))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        time.sleep(0.020 if self.np_random.random() < 0.05 else 0.001)
+        return super().step(action)
+
+
+class Fetch(Synthetic):
+    """FetchPickAndPlace's spaces and reward."""
+
+    def __init__(self) -> None:
+        sizes = {"observation": 25, "achieved_goal": 3, "desired_goal": 3}
+        goals = spaces.Dict({key: spaces.Box(-9, 9, (size,), np.float64) for key, size in sizes.items()})
+        super().__init__(goals, spaces.Box(-1, 1, (4,)))
+
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
+        return -(np.linalg.norm(achieved_goal - desired_goal, axis=-1) > 0.05).astype(np.float32)
+
+
+def camera(height: int = 480, width: int = 640) -> Synthetic:
+    rgb, depth = spaces.Box(0, 255, (height, width, 3), np.uint8), spaces.Box(0, 255, (height, width))
+    return Synthetic(spaces.Dict(camera=spaces.Dict(rgb=rgb, depth=depth), joints=spaces.Box(0, 255, (12,))))
+
+
+def computing(cost: float) -> Synthetic:
+    return Synthetic(spaces.Box(0, 255, (16,)), cost=cost)
+
+
+def spread() -> Any:
+    from mpe2 import simple_spread_v4
+
+    return simple_spread_v4.parallel_env()
+
+
+def spread_team() -> gym.Env[Any, Any]:
+    from vecenv.integrations.pettingzoo import Team
+
+    return Team(spread())
