@@ -23,9 +23,12 @@ def page(path):
     return pytest.param(path, id=path.name, marks=marks)
 
 
-def test_no_code_escapes_by_its_label():
+def test_code_is_labelled_to_be_run_or_as_a_fragment_that_compiles():
     labels = {label for text in PAGES.values() for label in re.findall(r"```(.*)\n(?s:.*?)```", text)}
     assert labels <= {"python", "py", "sh", "bash", "text"}
+    for path in PAGES:
+        for fragment in blocks(path, "py"):
+            compile(fragment, path.name, "exec")
 
 
 # The page on ShardedReplay is run by that class's tests, on their cluster. The changelog's code is fragments.
@@ -38,8 +41,6 @@ def test_a_pages_code_runs(path, tmp_path, request):
     if path.name == "ray.md":
         address = request.getfixturevalue("cluster").address
         environment = os.environ | {"RAY_ADDRESS": address}
-    if re.search("(import|from) tianshou", PAGES[path]):
-        pytest.importorskip("tianshou")
     (tmp_path / "page.py").write_text("\n".join(blocks(path, "python")), encoding="utf-8")
     subprocess.run([sys.executable, "page.py"], cwd=tmp_path, env=environment, check=True)
 
