@@ -116,7 +116,8 @@ def test_with_no_ray_the_runner_starts_one(tmp_path):
         import psutil, ray, vecenv
         with vecenv.make("CartPole-v1", 64, backend="ray") as envs:
             print(envs.reset()[0].shape, envs.num_workers == ray.cluster_resources()["CPU"])
-        sockets = [one for child in psutil.Process().children(recursive=True) for one in child.net_connections()]
+        pids = {child.pid for child in psutil.Process().children(recursive=True)}
+        sockets = [one for one in psutil.net_connections() if one.pid in pids]
         hosts = {one.laddr.ip.removeprefix("::ffff:") for one in sockets if one.status == "LISTEN"}
         print(ray._raylet.get_authentication_mode() == ray._raylet.AuthenticationMode.TOKEN, *hosts)
     """

@@ -5,9 +5,9 @@ import sys
 from vecenv.system import activity, clock, features, forks, quotas
 
 if sys.platform == "win32":
-    from vecenv.system.windows import files, guard, processes, waiting
+    from vecenv.system.windows import files, guard, offers, processes, waiting
 else:
-    from vecenv.system.posix import files, guard, processes, waiting
+    from vecenv.system.posix import files, guard, offers, processes, waiting
 
 any_computing = activity.any_computing
 work_of = activity.work_of
@@ -36,6 +36,8 @@ reserve = files.reserve
 share_file = files.share_file
 write_at = files.write_at
 Guard = guard.Guard
+Offer = offers.Offer
+open_offer = offers.open_offer
 ask_for_stack = processes.ask_for_stack
 asked_stack = processes.asked_stack
 become_worker = processes.become_worker

@@ -99,7 +99,7 @@ def anonymous_file() -> int:
     return fd
 
 
-def share_file(fd: int) -> Any:
+def share_file(fd: int) -> str:
     return _paths[fd]
 
 
