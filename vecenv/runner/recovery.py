@@ -90,6 +90,13 @@ class Recovery:
             self._queues.post(job, [(worker, self._log.repeated(request, culprits, spared))])
         return spared
 
+    def survivors(self) -> list[Worker]:
+        """After a failure, drop every request. Returns the workers that still answer."""
+        silent = self._backend.resync()
+        for unanswered in self._queues.values():
+            unanswered.clear()
+        return [worker for worker in self._queues if worker not in silent and worker not in self._unfinished]
+
     def replace_stuck(self) -> list[Worker]:
         """After an interrupt, drop every request. Returns the workers that had to be replaced for that."""
         silent = self._backend.resync()

@@ -53,7 +53,7 @@ class EnvStates:
             "autoreset_mode": self._options.autoreset_mode.value,
         }
 
-    def save(self) -> states.State:
+    def save(self, within_call: bool = False) -> states.State:
         if self._dispatcher.unsound():
             warnings.warn(
                 "an earlier call was interrupted or went wrong, so this state has no open episode and no wrapper's "
