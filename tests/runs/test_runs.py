@@ -250,3 +250,12 @@ def test_a_background_pauses_for_a_save_and_refuses_a_load(path, backend):
                 first.buffer.sample(16)
         vecenv.load_run(path, actors=second, buffer=second.buffer)  # it would warn of another buffer
         assert 100 <= len(second.buffer) <= held
+
+
+@pytest.mark.slow
+def test_a_sharded_buffer_is_refused_rather_than_pickled_as_a_handle(path):
+    pytest.importorskip("ray")
+    from vecenv.integrations.ray import ShardedReplay
+
+    with pytest.raises(TypeError, match="Use its own save and load"):
+        vecenv.save_run(path, replay=ShardedReplay.__new__(ShardedReplay))  # it needs no cluster to be refused

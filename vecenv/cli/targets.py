@@ -149,7 +149,7 @@ def _env_of(reference: Reference, module: ModuleType) -> str:
     """A file's factory, or else the id that it registers for its env, or else its env class."""
     own = _defined_in(module)
     classes = {name: kind for name, kind in own.items() if isinstance(kind, type) and issubclass(kind, gym.Env)}
-    factories = [name for name in ("make", "make_env") if name in own]
+    factories: list[str] = [name for name in ("make", "make_env") if name in own]
     entry_points = [*own.values(), *(f"{module.__name__}:{name}" for name in own)]
     ids = [spec.id for spec in gym.registry.values() if spec.entry_point in entry_points]
     envs = [name for name, kind in classes.items() if not issubclass(kind, gym.Wrapper)]

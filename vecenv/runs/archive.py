@@ -35,7 +35,7 @@ def write(path: str, parts: Mapping[str, Any], fitted: bool = False) -> None:
     """With `fitted`, a replay buffer is saved with room for only the rows that it has."""
     if not parts or "allow_pickle" in parts:
         raise TypeError(f"give the parts by name, such as model=model, and call none allow_pickle; got {list(parts)}")
-    entries = {name: {"name": name, "kind": kind_of(name, part)} for name, part in parts.items()}
+    entries: dict[str, Any] = {name: {"name": name, "kind": kind_of(name, part)} for name, part in parts.items()}
     buffers = {name: part for name, part in parts.items() if isinstance(part, Buffer)}
     only = [name for name, buffer in buffers.items() if isinstance(buffer, ReplayBuffer)]
     encoder, header, exports = Encoder(), {}, {}
