@@ -33,7 +33,6 @@ from tests.buffers.model import (
 )
 from tests.buffers.support import assert_same
 from vecenv import Batch, NotEnoughData, Prioritized, RateLimiter, ReplayBuffer, SpaceMismatch
-from vecenv.buffers.base import core_of
 
 ENVS = (0, 1, 2, 5, 2**40)
 ALPHA, BETA, EPS = 0.7, 0.5, 0.01
@@ -308,7 +307,7 @@ class BufferMachine(RuleBasedStateMachine):
     @rule(n_step=st.sampled_from([1, 3, 100]))
     def read_everything(self, n_step):
         self.check_windows(self.buffer.get(self.buffer.ids(), n_step=n_step, gamma=0.5), n_step, 0.5)
-        whole = [batch.id.tolist() for batch in core_of(self.buffer).whole_episodes()]
+        whole = [batch.id.tolist() for batch in self.buffer.core.whole_episodes()]
         assert whole == [ids.tolist() for ids in self.buffer.episodes()]
         assert whole == [[row.id for row in rows] for rows in self.model.episodes()]
         with pytest.raises(IndexError):

@@ -106,3 +106,17 @@ def test_a_data_loaders_workers_draw_apart_in_every_epoch_and_leave_no_file(tmp_
             print(len({{*loader, *loader}}), os.listdir({str(tmp_path / "frames")!r}))
     """
     assert run_script(tmp_path, source) == "4 []\n"
+
+
+def test_fork_hooks_wait_for_the_first_buffer_and_no_import_is_hooked(tmp_path):
+    source = """
+        import os
+        hooks = []
+        os.register_at_fork = lambda **given: hooks.extend(given.values())
+        from tests.buffers.support import filled
+        ours = lambda: sum("vecenv.buffers" in str(getattr(hook, "__module__", "")) for hook in hooks)
+        before, finders = ours(), list(sys.meta_path)
+        filled(2).sample(1), filled(2)
+        print(before, ours(), sys.meta_path == finders)
+    """
+    assert run_script(tmp_path, source) == "0 3 True\n"

@@ -11,7 +11,6 @@ from gymnasium import spaces
 from tests.buffers.support import CHOICE, POINT, assert_same, filled, open_files_in, points, step, steps
 from tests.interrupts import each_interrupt
 from vecenv import Batch, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
-from vecenv.buffers.base import core_of
 
 ENVS = (0, 1)
 # The quick run takes every eleventh point.
@@ -24,7 +23,7 @@ def assert_true_rows(batch):
 
 
 def assert_unlocked(buffer):
-    lock = core_of(buffer).lock
+    lock = buffer.core.lock
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(lambda: lock.acquire(blocking=False) and not lock.release()).result()
 
@@ -123,7 +122,7 @@ def test_while_the_frame_pool_grows(storage, every, tmp_path):
     for ctrl_c in each_interrupt(every=every):
         buffer = ReplayBuffer(6, space, CHOICE, **options)
         add(buffer, [10, 20, 30])
-        size = len(core_of(buffer).store.pools[0].in_rows())
+        size = len(buffer.core.store.pools[0].in_rows())
         with ctrl_c:
             add(buffer, [40, 50, 60])
         add(buffer, [70, 80])
@@ -131,7 +130,7 @@ def test_while_the_frame_pool_grows(storage, every, tmp_path):
         assert batch.action[-2:].tolist() == [70, 80] and len(batch) >= 5
         for key in "ab":
             assert (batch.action == batch.obs[key].T).all() and (batch.action + 1 == batch.next_obs[key].T).all()
-    assert len(core_of(buffer).store.pools[0].in_rows()) > size
+    assert len(buffer.core.store.pools[0].in_rows()) > size
 
 
 @THINNED
@@ -144,7 +143,7 @@ def test_load_state_dict_is_whole_or_nothing(every):
             buffer.load_state_dict(new)
         assert_same(buffer.state_dict(), old if len(buffer) == 2 else new)
         buffer.add(*step(buffer.stats().added, terminated=True))
-        assert [len(each) for each in core_of(buffer).whole_episodes()] == ([3] if len(buffer) == 3 else [])
+        assert [len(each) for each in buffer.core.whole_episodes()] == ([3] if len(buffer) == 3 else [])
 
 
 @pytest.mark.parametrize("every", [41, pytest.param(5, marks=pytest.mark.slow)])

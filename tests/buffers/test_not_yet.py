@@ -3,11 +3,22 @@
 import contextlib
 import sys
 import threading
+import time
 
 import pytest
 
 from tests.buffers.support import CHOICE, POINT, filled, step
-from vecenv import NotEnoughData, Prioritized, RateLimited, RateLimiter, ReplayBuffer, RolloutBuffer
+from vecenv import (
+    Actors,
+    Collector,
+    NotEnoughData,
+    Prioritized,
+    RateLimited,
+    RateLimiter,
+    ReplayBuffer,
+    RolloutBuffer,
+    make,
+)
 from vecenv.buffers.feeders import Feeder
 
 DRAWS = {
@@ -128,3 +139,30 @@ def test_absurd_minibatches_are_refused():
     rollout.add(*step(0))
     with pytest.raises(MemoryError, match="ask for a smaller"):
         rollout.minibatches(1, length=sys.maxsize)
+
+
+def test_a_batch_that_max_uses_can_never_fill_is_not_waited_for():
+    feeder = Feeder(buffer := filled(3, max_uses=1, limiter=RateLimiter(timeout=None)))
+    with pytest.raises(NotEnoughData, match="max_uses"):
+        buffer.sample(4)
+    feeder.leave()
+
+
+@pytest.mark.parametrize("kind", ["collector", "actors"])
+def test_a_learner_that_keeps_asking_hears_of_a_failed_policy(kind):
+    def policy(obs):
+        raise KeyError("the cause")
+
+    with contextlib.ExitStack() as stack:
+        envs = stack.enter_context(make("CartPole-v1", 2, backend="dummy"))
+        buffer = ReplayBuffer(99, envs.single_observation_space, envs.single_action_space)
+        if kind == "actors":
+            source = stack.enter_context(Actors("CartPole-v1", 2, lambda _: policy, buffer, backend="dummy"))
+        else:
+            source = Collector(envs, policy, buffer)
+        source.start()
+        with pytest.raises(Exception, match="the cause"):
+            while not buffer.can_sample():
+                time.sleep(0.005)
+        with pytest.raises(Exception, match="the cause"):
+            source.stop()

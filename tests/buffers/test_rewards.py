@@ -8,7 +8,6 @@ from gymnasium import spaces
 
 from tests.buffers.support import CHOICE, POINT, assert_same, filled, points, step, steps
 from vecenv import Batch, Prioritized, ReplayBuffer, RolloutBuffer, SpaceMismatch
-from vecenv.buffers.base import core_of
 from vecenv.buffers.budget import estimate
 from vecenv.buffers.chunks import ChunkReceiver, ChunkSink
 
@@ -52,10 +51,10 @@ def test_every_read_gains_the_rewards_axes(tmp_path, shape, way):
     elif way == "extend":
         vector.extend(scaled(whole.get(whole.ids()), shape))
     else:
-        sink = ChunkSink(core_of(vector).config)
+        sink = ChunkSink(vector.core.config)
         assert sink.reward_space == space_of(shape)
         write(sink.writer(), shape)
-        ChunkReceiver(core_of(vector)).add(sink.take())
+        ChunkReceiver(vector.core).add(sink.take())
     vector.save(tmp_path / "file")
     vector = ReplayBuffer.load(tmp_path / "file")
     assert vector.reward_space == space_of(shape) and scalar.reward_space.shape == ()
@@ -99,7 +98,7 @@ def test_a_reward_of_another_shape_is_told_the_line_to_write(own, given):
 
 def test_the_budget_counts_rewards():
     small, large = (ReplayBuffer(1000, POINT, CHOICE, reward_space=space_of(shape)) for shape in ((), (101,)))
-    assert estimate(core_of(large).config)[0] - estimate(core_of(small).config)[0] == 400_000
+    assert estimate(large.core.config)[0] - estimate(small.core.config)[0] == 400_000
     assert large.nbytes - small.nbytes == 400_000
 
 

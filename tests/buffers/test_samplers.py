@@ -5,7 +5,6 @@ import pytest
 
 from tests.buffers.support import assert_same, filled, step
 from vecenv import NotEnoughData, Prioritized
-from vecenv.buffers.base import core_of
 
 
 @pytest.mark.parametrize("within", [None, slice(10, 90), slice(None, None, 3)])
@@ -35,7 +34,7 @@ def test_huge_priorities_leave_no_trace_and_zero_is_never_drawn():
     buffer.update_priorities([3, 4], [1e-30, 1e-30])
     assert set(buffer.sample(50, sample_range=slice(3, 5)).id) == {3, 4}
     buffer.update_priorities(buffer.ids(), np.where(buffer.ids() == 7, 1e-200, 0))
-    assert set(buffer.sample(500).id) == {7} and core_of(buffer).sampler.mass() == (1e-200, 1e-200, 1e200)
+    assert set(buffer.sample(500).id) == {7} and buffer.core.sampler.mass() == (1e-200, 1e-200, 1e200)
     buffer.update_priorities([7], [0])
     with pytest.raises(NotEnoughData, match="0 are eligible"):
         buffer.sample(1)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from typing import Any, ClassVar, TypeVar
@@ -24,6 +25,24 @@ class Items(tuple[Any, ...]):
     """The batch of a leaf of no fixed size: Gymnasium's tuple of items, told apart from a Tuple space's nesting."""
 
     __slots__ = ()
+
+
+def map_nest(
+    function: Callable[..., Any],
+    first: Any,
+    *others: Any,
+    is_leaf: Callable[[tuple[Any, ...]], bool] = lambda part: type(part) is not tuple,
+) -> Any:
+    """`function` of the matching leaves of some nestings of dicts and tuples. `is_leaf` is asked of each tuple."""
+    if isinstance(first, Mapping):
+        if not all(isinstance(other, Mapping) and other.keys() == first.keys() for other in others):
+            raise ValueError(f"are nested differently: not all have just the keys {list(first)}")
+        return {key: map_nest(function, *(each[key] for each in (first, *others)), is_leaf=is_leaf) for key in first}
+    if isinstance(first, tuple) and not is_leaf(first):
+        if not all(isinstance(other, tuple) and len(other) == len(first) for other in others):
+            raise ValueError(f"are nested differently: not all are tuples of {len(first)}")
+        return tuple(map_nest(function, *parts, is_leaf=is_leaf) for parts in zip(first, *others, strict=True))
+    return function(first, *others)
 
 
 class Columns:
@@ -59,24 +78,22 @@ class Columns:
         axes, rows = max(len(shape), 1), len(self)
         index = _checked_index(index, axes)
 
-        def pick(value: Any, where: tuple[Any, ...]) -> Any:
-            if isinstance(value, Mapping):
-                return {key: pick(part, where) for key, part in value.items()}
-            if _holds_items(value, rows):
-                return _picked_items(value, tuple(map(to_numpy, where)), axes)
+        def pick(where: tuple[Any, ...], value: Any) -> Any:
             if isinstance(value, tuple):
-                return tuple(pick(part, where) for part in value)
+                return _picked_items(value, tuple(map(to_numpy, where)), axes)
             if isinstance(value, (list, np.ndarray)):
                 return np.asarray(value)[tuple(map(to_numpy, where))]
             return value[where]
 
-        given = self.as_dict() | (
-            {} if self.lineage is None or len(self.lineage) != rows else {"lineage": self.lineage}
-        )
-        picked = {}
+        given, picked = self.as_dict(), {}
+        if self.lineage is not None and len(self.lineage) == rows:
+            given["lineage"] = self.lineage
         for name, value in given.items():
             timeless = name in _PER_SEQUENCE and np.shape(value) != shape  # of one sequence, it is a single number
-            picked[name] = pick(value, index[: min(np.ndim(value), 1)] if timeless else index)
+            where = index[: min(np.ndim(value), 1)] if timeless else index
+            picked[name] = map_nest(
+                functools.partial(pick, where), value, is_leaf=lambda part: _holds_items(part, rows)
+            )
         return dataclasses.replace(self, **picked)
 
     def as_dict(self) -> dict[str, Any]:
@@ -88,14 +105,10 @@ class Columns:
     def map(self: T, function: Callable[[Any], Any]) -> T:
         """The same batch with `function(array)` in place of each numeric array. Text and other objects stay."""
 
-        def walk(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {key: walk(part) for key, part in value.items()}
-            if type(value) is tuple:
-                return tuple(map(walk, value))
+        def apply(value: Any) -> Any:
             return function(value) if hasattr(value, "dtype") and not _is_text_or_objects(value) else value
 
-        return dataclasses.replace(self, **walk(self.as_dict()))
+        return dataclasses.replace(self, **map_nest(apply, self.as_dict()))
 
     def to_torch(self: T, device: Any = "cpu") -> T:
         """The same batch with each numeric array as a tensor of the same dtype: images stay uint8.
@@ -132,7 +145,7 @@ class Columns:
                 flats = [flatten(name, tree or {}, shape) for tree, shape in zip(values, shapes, strict=True)]
                 fields[name] = nest(joined(flats, shapes))
             elif all(value is not None for value in values):
-                fields[name] = _join(name, values, [shape[0] for shape in shapes])
+                fields[name] = _join(name, values, shapes[0][0])
         return cls(**fields)
 
 
@@ -207,9 +220,10 @@ def _checked_index(index: Any, axes: int) -> tuple[Any, ...]:
     if not 0 < len(parts) <= axes or any(
         part is None or part is ... or isinstance(part, (str, bool)) for part in parts
     ):
+        what = "rows" if axes == 1 else "rows and time"
         raise TypeError(
-            f"a batch takes a slice, a mask or indices for its rows{' and time' * (axes > 1)}, got {index!r}; for a "
-            "field by name, use batch.as_dict()"
+            f"a batch takes a slice, a mask or indices for its {what}, got {index!r}; for a field by name, use "
+            "batch.as_dict()"
         )
     parts = tuple(
         np.array(part, None if part else np.int64) if isinstance(part, (list, range)) else part for part in parts
@@ -244,23 +258,22 @@ def _items(column: np.ndarray) -> Items:
     return Items(column if column.ndim == 1 else map(tuple, column))
 
 
-def _join(name: str, parts: Sequence[Any], rows: Sequence[int]) -> Any:
-    if any(map(_holds_items, parts, rows)):
-        return Items(item for part in parts for item in part)
-    branches = [_branches(part) for part in parts]
-    if any(each != branches[0] for each in branches):
-        raise ValueError(f"the batches' {name} are nested differently: {branches}")
-    if isinstance(parts[0], Mapping):
-        return {key: _join(f"{name}/{key}", [part[key] for part in parts], rows) for key in parts[0]}
-    if isinstance(parts[0], tuple):
-        return tuple(_join(f"{name}/{i}", each, rows) for i, each in enumerate(zip(*parts, strict=True)))
-    if len({np.shape(part)[1:] for part in parts}) > 1:
-        raise ValueError(f"the batches' {name} differ past the first axis: shapes {[np.shape(p) for p in parts]}")
-    return np.concatenate(parts)
+def _join(name: str, parts: Sequence[Any], rows: int) -> Any:
+    """`rows` is the length of the first part."""
+    try:
+        return map_nest(_join_leaves, *parts, is_leaf=lambda part: _holds_items(part, rows))
+    except ValueError as error:
+        raise ValueError(f"the batches' {name} {error}") from None
 
 
-def _branches(part: Any) -> Any:
-    return set(part) if isinstance(part, Mapping) else len(part) if isinstance(part, tuple) else None
+def _join_leaves(*leaves: Any) -> Any:
+    if isinstance(leaves[0], tuple) or any(isinstance(leaf, Items) for leaf in leaves):
+        return Items(item for leaf in leaves for item in leaf)
+    if any(isinstance(leaf, (Mapping, tuple)) for leaf in leaves):
+        raise ValueError("are nested differently: not all are arrays")
+    if len({np.shape(leaf)[1:] for leaf in leaves}) > 1:
+        raise ValueError(f"differ past the first axis: shapes {[np.shape(leaf) for leaf in leaves]}")
+    return np.concatenate(leaves)
 
 
 def _holds_items(part: Any, rows: int) -> bool:

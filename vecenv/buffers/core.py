@@ -301,13 +301,12 @@ class ReplayCore(Core):
     def whole_episodes(self) -> Iterator[Batch]:
         """Every whole episode, oldest first, whatever the limits; not a draw. One that leaves meanwhile is skipped."""
         with self.lock:
-            index, rows = self.episodes, self.store.rows
-            bounds = index.whole(rows.oldest).T.tolist()
-        for first, last in bounds:
+            store, episodes = self.store, self.episode_ids()
+        for ids in episodes:
             with self.lock:
-                if first < rows.oldest or rows is not self.store.rows:
+                if ids[0] < store.rows.oldest or store is not self.store:
                     continue
-                episode = reading.transitions(self.store, index.ids(first, last))
+                episode = reading.transitions(store, ids)
             yield episode
 
     def clear(self) -> None:
@@ -390,7 +389,9 @@ class ReplayCore(Core):
             self.rng.bit_generator.state = state
 
     def _needs_rows(self, count: int, within: slice | None, window: Window | None) -> bool:
-        """Whether a draw failed for lack of rows, and not because the caller chose an empty range."""
+        """Whether more rows could help a draw that failed. An empty range is the caller's choice."""
+        if self.config.max_uses is not None and count > self.config.max_uses * self.config.capacity:
+            return False
         return within is None or window is not None or not self.sampler.can_draw(count)
 
     def _wait_for_rows(self, lack: NotEnoughData, since: float | None) -> float:

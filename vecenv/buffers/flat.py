@@ -120,8 +120,9 @@ def nest(flat: Flat) -> dict[Any, Any]:
 
 
 def _mask_name(flat: Flat, path: tuple[Any, ...]) -> str:
-    sibling = (*path[:-1], f"_{path[-1]}")
-    return infos.mask_name(path[-1], sibling[-1:] if (sibling, False) in flat or (sibling, True) in flat else ())
+    name = f"_{path[-1]}"
+    taken = ((*path[:-1], name), False) in flat or ((*path[:-1], name), True) in flat
+    return infos.mask_name(path[-1], [name]) if taken else name
 
 
 def with_keys_of(flat: Flat, other: Flat, shape: tuple[int, ...]) -> Flat:

@@ -7,7 +7,7 @@ It has two halves. `draw_goals` reads the store, under the buffer's lock or in a
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -15,7 +15,7 @@ import cloudpickle
 import numpy as np
 
 from vecenv.arguments import number
-from vecenv.buffers.batch import Batch, Columns, Items
+from vecenv.buffers.batch import Batch, Columns, Items, map_nest
 from vecenv.buffers.flat import flatten, joined, nest, sliced
 from vecenv.buffers.ring import reading
 from vecenv.buffers.ring.runs import Runs, stretches
@@ -139,7 +139,7 @@ def relabel(batch: Batch, outcomes: Outcomes, hindsight: Hindsight, gamma: float
     lengths = steps = batch.steps[rows]
     starts = steps.cumsum() - steps
     time = np.arange(len(outcomes)) - starts.repeat(lengths)
-    outcomes.desired = _cast(outcomes.desired, batch.obs[DESIRED])
+    outcomes.desired = map_nest(_cast, batch.obs[DESIRED], outcomes.desired)
     batch.obs[DESIRED] = _put(batch.obs[DESIRED], rows, outcomes.desired, starts)
     rewards = _rewards(hindsight, outcomes, batch.reward.shape[1:])
     if hindsight.terminated_fn is not None:
@@ -194,20 +194,18 @@ def _end_at(batch: Batch, rows: np.ndarray, outcomes: Outcomes, last: np.ndarray
 
 def _put(target: Any, rows: np.ndarray, source: Any, picks: np.ndarray) -> Any:
     """`target[rows] = source[picks]` in every leaf."""
-    if isinstance(target, Mapping):
-        return {key: _put(part, rows, source[key], picks) for key, part in target.items()}
-    if isinstance(target, Items):
-        return Items(_put(object_array(target), rows, detached(object_array(source)[picks]), np.arange(len(rows))))
-    if isinstance(target, tuple):
-        return tuple(_put(part, rows, other, picks) for part, other in zip(target, source, strict=True))
-    target[rows] = source[picks]
-    return target
+
+    def put(leaf: Any, other: Any) -> Any:
+        if not isinstance(leaf, Items):
+            leaf[rows] = other[picks]
+            return leaf
+        items = object_array(leaf)
+        items[rows] = detached(object_array(other)[picks])
+        return Items(items)
+
+    return map_nest(put, target, source)
 
 
-def _cast(goals: Any, like: Any) -> Any:
-    """In the dtypes of the desired goal, so that a reward is that of the goal which the learner sees."""
-    if isinstance(like, Mapping):
-        return {key: _cast(goals[key], part) for key, part in like.items()}
-    if type(like) is tuple:
-        return tuple(map(_cast, goals, like))
-    return goals.astype(like.dtype, copy=False) if isinstance(like, np.ndarray) else goals
+def _cast(like: Any, goal: Any) -> Any:
+    """To the dtype of the desired goal, so that a reward is that of the goal which the learner sees."""
+    return goal.astype(like.dtype, copy=False) if isinstance(like, np.ndarray) else goal

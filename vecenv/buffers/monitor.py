@@ -54,9 +54,7 @@ class Monitor:
                 for name, value in figures.items():
                     self._writer.add_scalar(f"{self._prefix}/{name}", value, stats.added)
             else:
-                line = " ".join(
-                    f"{name}={value:{'.0f' if value >= 1000 else '.4g'}}" for name, value in figures.items()
-                )
+                line = " ".join(f"{name}={_short(value)}" for name, value in figures.items())
                 self._writer.info("%s: %s", self._prefix, line)
             return figures
 
@@ -76,3 +74,7 @@ class Monitor:
     def _run(self) -> None:
         while not self._stop.wait(self._interval) and self.report():
             pass
+
+
+def _short(value: float) -> str:
+    return f"{value:.0f}" if value >= 1000 else f"{value:.4g}"

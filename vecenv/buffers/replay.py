@@ -119,8 +119,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
             batch_size, n_step = integer("batch_size", batch_size), integer("n_step", n_step)
         if not (type(gamma) is float and 0 <= gamma <= 1):
             gamma = number("gamma", gamma, 0, 1)
-        if sample_range is not None:
-            _require_slice(sample_range)
+        _require_slice(sample_range)
         core = self.core
         core.require_readable(batch_size)
         if hindsight is not None:
@@ -153,8 +152,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
         batch_size, length = integer("batch_size", batch_size), integer("length", length)
         burn_in, gamma, cross = integer("burn_in", burn_in, 0), number("gamma", gamma, 0, 1), bool(cross_episodes)
         window = sequence_window(padding, length, burn_in, cross)
-        if sample_range is not None:
-            _require_slice(sample_range)
+        _require_slice(sample_range)
         self.core.require_readable(batch_size * (burn_in + length), window)
         with self.core.lock:
             ids, _, _, weight = self.core.draw(batch_size, batch_size * length, sample_range, window)
@@ -166,8 +164,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
         Each starts at the `obs` of the row drawn, and goes on across episodes. None is padded, or crosses a cut.
         """
         batch_size, window = integer("batch_size", batch_size), Window(Kind.TIMESTEPS, integer("length", length))
-        if sample_range is not None:
-            _require_slice(sample_range)
+        _require_slice(sample_range)
         self.core.require_readable(batch_size * window.length, window)
         with self.core.lock:
             ids, _, _, weight = self.core.draw(batch_size, batch_size * window.length, sample_range, window)
@@ -202,8 +199,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
         batch_size, burn_in = integer("batch_size", batch_size), integer("burn_in", burn_in, 0)
         length = None if length is None else integer("length", length)
         window, steps = asked_window(length, padding, burn_in, bool(cross_episodes)), batch_size * (length or 1)
-        if sample_range is not None:
-            _require_slice(sample_range)
+        _require_slice(sample_range)
         self.core.require_readable(steps + batch_size * burn_in, window)
         with self.core.lock:
             return self.core.can_draw(batch_size, steps, sample_range, window)
@@ -328,6 +324,8 @@ def _received(kind: type[ReplayBuffer], state: dict[str, Any], copy: int) -> Rep
 
 
 def _require_slice(sample_range: Any) -> None:
+    if sample_range is None:
+        return
     try:
         sample_range.indices(0)
     except (AttributeError, TypeError):

@@ -80,10 +80,7 @@ class Sampler:
 
     def candidates(self, within: slice | None) -> tuple[np.ndarray, np.ndarray]:
         """Every eligible row's id and mass."""
-        span = self._span(within)
-        ids = np.arange(span.start, span.stop, span.step, dtype=np.int64)
-        if self._max_staleness is not None:
-            ids = ids[self.rows.field["version"][ids % self.rows.capacity] >= self.staleness.limit]
+        ids = self._fresh_ids(self._span(within))
         return ids, np.ones(len(ids))
 
     def room(self, ids: np.ndarray, count: int) -> int:
@@ -115,9 +112,14 @@ class Sampler:
         """The runs of fresh rows in a span."""
         if span.step == 1:
             return self.staleness.fresh(span.start, span.stop)
-        ids = np.arange(span.start, span.stop, span.step, dtype=np.int64)
-        ids = ids[self.rows.field["version"][ids % self.rows.capacity] >= self.staleness.limit]
+        ids = self._fresh_ids(span)
         return np.stack([ids, ids + 1])
+
+    def _fresh_ids(self, span: range) -> np.ndarray:
+        ids = np.arange(span.start, span.stop, span.step, dtype=np.int64)
+        if self._max_staleness is None:
+            return ids
+        return np.asarray(ids[self.rows.field["version"][ids % self.rows.capacity] >= self.staleness.limit])
 
     def _fresh_count(self, span: range) -> int:
         return len(span) if self.rows.ordered else size_of(self._fresh(span))
@@ -165,11 +167,11 @@ class TreeSampler(Sampler):
 
     def can_draw(self, count: int, within: slice | None = None) -> bool:
         self.catch_up()
-        return self._has(count, None if within is None else self._cover(self._span(within)))
+        return self._has(count, self._cover(within))
 
     def draw(self, count: int, within: slice | None) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
         self.catch_up()
-        cover = None if within is None else self._cover(self._span(within))
+        cover = self._cover(within)
         if not self._has(count, cover):
             raise self._nothing(count, within)
         lowest = self.tree.lowest
@@ -183,10 +185,10 @@ class TreeSampler(Sampler):
 
     def propose(self, count: int, within: slice | None) -> np.ndarray:
         self.catch_up()
-        cover = None if within is None else self._cover(self._span(within))
-        return (
-            self._ids(self.tree.find(self.rng.random(count), cover)) if self._has(1, cover) else np.empty(0, np.int64)
-        )
+        cover = self._cover(within)
+        if not self._has(1, cover):
+            return np.empty(0, np.int64)
+        return self._ids(self.tree.find(self.rng.random(count), cover))
 
     def candidates(self, within: slice | None) -> tuple[np.ndarray, np.ndarray]:
         self.catch_up()
@@ -247,8 +249,9 @@ class TreeSampler(Sampler):
         # The slot of a row more than a lap old belongs to a newer row, which one of these two loops reaches.
         for _, slots in rows.chunks(max(old_low, rows.end - rows.capacity), low):
             self.tree.assign(slots, np.zeros(len(slots)))
-        for start, stop in () if rows.ordered else self.staleness.holes(old_limit).T.tolist():
-            self.tree.assign(np.arange(start, stop) % rows.capacity, np.zeros(stop - start))
+        if not rows.ordered:
+            for start, stop in self.staleness.holes(old_limit).T.tolist():
+                self.tree.assign(np.arange(start, stop) % rows.capacity, np.zeros(stop - start))
         for _, slots in rows.chunks(max(old_end, low), rows.end):
             priorities = None if self._settings is None else self.priorities[slots]
             self.tree.assign(slots, self._masses(slots, priorities))
@@ -270,7 +273,10 @@ class TreeSampler(Sampler):
         ids = slots + (rows.oldest - rows.oldest % rows.capacity)
         return np.add(ids, rows.capacity, out=ids, where=ids < rows.oldest)
 
-    def _cover(self, span: range) -> Cover:
+    def _cover(self, within: slice | None) -> Cover | None:
+        if within is None:
+            return None
+        span = self._span(within)
         if span.step == 1 and span:
             return self.tree.cover(self.rows.slot_ranges(span.start, span.stop))
         return [(0, np.arange(span.start, span.stop, span.step) % self.rows.capacity)]

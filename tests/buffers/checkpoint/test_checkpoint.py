@@ -19,7 +19,6 @@ from tests.buffers.test_replay import VARIABLE
 from tests.support import ROOT
 from tests.systems import full_disk
 from vecenv import Prioritized, RateLimiter, ReplayBuffer
-from vecenv.buffers.base import core_of
 from vecenv.buffers.checkpoint.containers import Array, write_file
 from vecenv.layout import Layout, object_array
 
@@ -55,7 +54,7 @@ def assert_twins(loaded, buffer):
         assert_same(loaded.sample_sequences(2, 3, burn_in=1), buffer.sample_sequences(2, 3, burn_in=1))
         assert_same(loaded.sample_timesteps(2, 3).as_dict(), buffer.sample_timesteps(2, 3).as_dict())
         assert_same(loaded.sample_episodes(1), buffer.sample_episodes(1))
-    assert loaded.limiter == buffer.limiter and core_of(loaded).gate.counts() == core_of(buffer).gate.counts()
+    assert loaded.limiter == buffer.limiter and loaded.core.gate.counts() == buffer.core.gate.counts()
 
 
 @pytest.mark.parametrize("name", ["version1.ckpt", "version1.h5"])

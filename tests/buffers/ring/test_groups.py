@@ -8,7 +8,6 @@ from gymnasium.wrappers import FrameStackObservation, TransformObservation
 from tests.buffers.support import CHOICE, assert_same
 from tests.envs import Counter
 from vecenv import Actors, Batch, Decision, Normalizer, ReplayBuffer, RolloutBuffer
-from vecenv.buffers.base import core_of
 from vecenv.buffers.chunks import ChunkReceiver, ChunkSink
 
 pytestmark = pytest.mark.filterwarnings("error:frame_stack")
@@ -34,15 +33,15 @@ def test_each_frame_is_stored_once_and_comes_back(tmp_path, way, frame, axis):
     if way == "extend":
         buffer.extend(batch)
     else:
-        writer = (sink := ChunkSink(core_of(buffer).config) if way == "chunks" else buffer).writer()
+        writer = (sink := ChunkSink(buffer.core.config) if way == "chunks" else buffer).writer()
         writer.start(stacks[:1])
         for t in range(10):
             writer.append(*list(batch[t : t + 1].as_dict().values())[1:6])
         if way == "chunks":
-            ChunkReceiver(core_of(buffer)).add(sink.take())
+            ChunkReceiver(buffer.core).add(sink.take())
     stored = buffer.get(buffer.ids())
     assert_same((stored.obs, stored.next_obs), (batch.obs, batch.next_obs))
-    assert core_of(buffer).store.pools[0].in_rows().sum() == 11 and stored.obs.flags.c_contiguous
+    assert buffer.core.store.pools[0].in_rows().sum() == 11 and stored.obs.flags.c_contiguous
     assert buffer.get([]).obs.shape == (0, *stacks.shape[1:])
     if way != "rollout":
         assert_same(buffer.sample_timesteps(1, 11).obs[0], stacks)

@@ -163,7 +163,10 @@ def arguments(options: dict[str, Any]) -> dict[str, Any]:
     if options.keys() & _UNSAVED:
         raise ValueError(f"it has the options {list(options)}")
     sampler, limiter = options["sampler"], options["limiter"]
-    return options | {"sampler": sampler and Prioritized(**sampler), "limiter": limiter and RateLimiter(**limiter)}
+    return options | {
+        "sampler": None if sampler is None else Prioritized(**sampler),
+        "limiter": None if limiter is None else RateLimiter(**limiter),
+    }
 
 
 def _ordered(rows: Rows) -> bool:

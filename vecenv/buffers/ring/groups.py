@@ -33,7 +33,7 @@ class LeafGroup:
 
     def frame_bytes(self, layout: Layout) -> list[int]:
         """The size of one frame of each leaf."""
-        return [layout.leaves[place].nbytes // (self.stack or (1,))[0] for place in self.places]
+        return [layout.leaves[place].nbytes // math.prod(self.stack) for place in self.places]
 
     def split(self, column: np.ndarray, leaf: Leaf) -> np.ndarray:
         """A view of some observations as `[rows, k, *frame]`."""
@@ -56,8 +56,8 @@ class LeafGroup:
 def groups_of(layout: Layout, frame_stack: Any, stack_axis: Any = None) -> list[LeafGroup]:
     depths = _by_name(layout, "frame_stack", frame_stack)
     axes = _by_name(layout, "stack_axis", stack_axis)
-    unstacked = axes.keys() - depths.keys() if isinstance(stack_axis, Mapping) else not depths and stack_axis
-    if unstacked:
+    names_others = isinstance(stack_axis, Mapping) and not axes.keys() <= depths.keys()
+    if names_others or (stack_axis and not depths):
         raise ValueError(f"stack_axis={stack_axis!r} needs a frame_stack for the same leaves, got {frame_stack!r}")
     named = [
         _stacked(place, leaf, integer("frame_stack", depths[leaf.name]), axes.get(leaf.name))

@@ -110,12 +110,8 @@ def timesteps(store: Store, runs: Runs, ids: np.ndarray, weight: np.ndarray | No
     row_ids = np.where(last, ~cells, cells)  # a last entry is the `next_obs` of the row before it
     slots = row_ids % rows.capacity
     records = rows.record.take(slots)
-    obs: list[Any] = [None] * len(store.observations.leaves)
     for pool in store.pools:
-        before = records[pool.obs_field]
-        indices = np.where(spread(last, before), records[pool.next_field], before)
-        for place, storage in pool.members:
-            obs[place] = storage.take(indices)
+        records[pool.obs_field][last] = records[pool.next_field][last]
     first, actions = records["first"] & ~last, [detached(column.take(slots, 0)) for column in rows.actions]
     reward = rows.field["reward"][np.where(last, row_ids, records["previous"]) % rows.capacity]
     blank(reward, first)
@@ -123,7 +119,7 @@ def timesteps(store: Store, runs: Runs, ids: np.ndarray, weight: np.ndarray | No
         blank(column, last)
     infos, next_infos, extras = rows.sparse
     return Timesteps(
-        obs=_nested_observations(store, obs),
+        obs=observations(store, records, "obs"),
         action=nested(store.actions, actions),
         reward=reward,
         first=first,

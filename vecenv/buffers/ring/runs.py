@@ -118,14 +118,14 @@ class Runs:
         runs = np.where(fresh, self._count + fresh.cumsum() - 1, self._where[parents % rows.capacity, 0])
         self._count += int(np.count_nonzero(fresh))
         _reserve(self._table, self._count)
-        widths = 1 + (done & (self._kind is Kind.TIMESTEPS))
+        widths = np.where(done, 2, 1) if self._kind is Kind.TIMESTEPS else np.ones(len(done), np.int64)
         sizes = np.bincount(piece, widths).astype(np.int64)
         table = self._table.array
         lengths = table[runs, 1] + sizes
         places = widths.cumsum() - widths + (lengths - sizes.cumsum())[piece]
         if (short := lengths > table[runs, 2]).any():
             closed = (np.bincount(piece, done) > 0) & (self._kind is Kind.SEGMENTS)
-            self._move(runs[short], (lengths * (2 - closed))[short])
+            self._move(runs[short], np.where(closed, lengths, 2 * lengths)[short])
         table[runs, 1] = lengths
         self._where[slots, 0], self._where[slots, 1] = runs[piece], places
         cells = table[runs, 0][piece] + places

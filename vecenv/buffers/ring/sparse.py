@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class SparseColumns:
             held[where], present[where] = values[mask], True
             for (other, other_is_dict), (_, outdated) in self.columns.items():
                 # A value takes the place of a dict with all that is in it, and a dict that of a value.
-                if (other == path and other_is_dict != is_dict) or (not is_dict and other[:-1][: len(path)] == path):
+                if (other == path and other_is_dict != is_dict) or (not is_dict and _is_under(other, path)):
                     outdated[where] = False
 
     def view(self, where: slice | np.ndarray) -> Flat:
@@ -96,6 +96,10 @@ class SparseColumns:
         table = SparseColumns(size)
         table.write(new, table.admit(self.view(old)))
         return table
+
+
+def _is_under(path: tuple[Any, ...], branch: tuple[Any, ...]) -> bool:
+    return len(path) > len(branch) and path[: len(branch)] == branch
 
 
 class Tables(NamedTuple):
