@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import threading
 import weakref
 from typing import Protocol
@@ -26,18 +25,13 @@ _held: list[threading.RLock] = []
 
 def watch(core: Forkable) -> None:
     with _lock:
-        _register_hooks()
+        system.at_fork(before=_before, after_in_parent=_release, after_in_child=_in_child)
         _cores.add(core)
 
 
 def draw_apart(rng: np.random.Generator, copy: int) -> None:
     """Move a copy's generator to a stream of its own, which the same original and the same number repeat."""
     rng.bit_generator.state = np.random.PCG64([rng.bit_generator.state["state"]["state"], copy]).state
-
-
-@functools.cache
-def _register_hooks() -> None:
-    system.at_fork(before=_before, after_in_parent=_release, after_in_child=_in_child)
 
 
 def _before() -> None:
