@@ -13,14 +13,13 @@ import vecenv
 from tests.buffers.support import CHOICE, POINT, assert_same, points, step
 from tests.envs import Counter
 from vecenv import RateLimited, RateLimiter, ReplayBuffer, RolloutBuffer
-from vecenv.buffers.base import core_of
 from vecenv.buffers.chunks import ChunkReceiver, ChunkSink
 
 STACKED = spaces.Dict(stack=spaces.Box(0, 10**6, (3, 2), np.int64), text=spaces.Text(9))
 
 
 def ends_of(buffer, first_env=0):
-    return ChunkSink(core_of(buffer).config), ChunkReceiver(core_of(buffer), first_env)
+    return ChunkSink(buffer.core.config), ChunkReceiver(buffer.core, first_env)
 
 
 def contents(buffer):
@@ -117,7 +116,7 @@ def test_after_refused_rows_the_episode_goes_on_as_a_new_segment():
     receiver.add(third)
     batch = buffer.get([1, 3], n_step=9)
     assert (batch.obs[:, 1].tolist(), batch.next_obs[:, 1].tolist()) == ([0, 4], [2, 6])
-    assert not list(core_of(buffer).whole_episodes())
+    assert not list(buffer.core.whole_episodes())
 
 
 @pytest.mark.parametrize("gap", ["lost", "load"])

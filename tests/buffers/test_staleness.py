@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from tests.buffers.support import CHOICE, POINT, assert_same, points, step
 from vecenv import NotEnoughData, Prioritized, ReplayBuffer
-from vecenv.buffers.base import core_of
 from vecenv.buffers.chunks import ChunkReceiver, ChunkSink
 
 
@@ -17,7 +16,7 @@ class Source:
     """One env, whose episodes have three steps, and whose version trails the buffer's."""
 
     def __init__(self, buffer, env):
-        self.sink, self.receiver = ChunkSink(core_of(buffer).config), ChunkReceiver(core_of(buffer), env)
+        self.sink, self.receiver = ChunkSink(buffer.core.config), ChunkReceiver(buffer.core, env)
         self.writer, self.t, self.version = self.sink.writer(), 0, 0
 
     def send(self, count):
@@ -54,7 +53,7 @@ def test_just_the_fresh_rows_are_drawn(options, seed, capacity, most):
             continue  # so that what follows the rows has more to catch up with
         ids = buffer.ids().tolist()
         fresh = {row for row in ids if versions[row] >= buffer.version - most}
-        whole = {each.id[0] for each in core_of(buffer).whole_episodes() if fresh.issuperset(each.id)}
+        whole = {each.id[0] for each in buffer.core.whole_episodes() if fresh.issuperset(each.id)}
         twin, within = pickle.loads(pickle.dumps(buffer)), slice(*rng.integers(-9, 9, 2), rng.choice([1, 1, -2]))
         found = []
         for each in (buffer, twin):

@@ -10,7 +10,10 @@ steps and found which frames they share, so the receiver copies each frame once 
 from __future__ import annotations
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -130,6 +133,32 @@ class ChunkReceiver:
             places = self._streams.reach(range(len(previous)))
             self._streams.field["previous"][places] = previous
 
+    def saved(self, chunks: Sequence[Chunk]) -> dict[str, Any]:
+        """The next chunks as plain data, with the frames in the store that they name or go on from."""
+        with self._core.lock:
+            pools, open_ids = self._core.store.pools, sorted(self._streams.open)
+            places, storages = self._streams.reach(open_ids), dict(one for pool in pools for one in pool.members)
+            last = {
+                leaf: storage.take(self._streams.field[pool.obs_field][places].ravel())
+                for pool in pools
+                for leaf, storage in pool.members
+            }
+            plain = [vars(chunk) | {"frames": sharing.fetched(storages, chunk.frames)} for chunk in chunks]
+            return {"added": self._added, "open": open_ids, "frames": last, "chunks": plain}
+
+    def load(self, saved: dict[str, Any]) -> list[Chunk]:
+        """Take over from the receiver that was `saved`, whose store had the same frames. Returns its chunks."""
+        with self._core.lock:
+            streams, self._added = self._streams, saved["added"]
+            if open_ids := saved["open"]:
+                places = streams.reach(open_ids)
+                for pool in self._core.store.pools:
+                    shape = streams.field[pool.obs_field][places].shape
+                    indices = sharing.receive(pool, math.prod(shape), saved["frames"])
+                    streams.field[pool.obs_field][places] = indices.reshape(shape)
+                streams.open.update(open_ids)
+        return [Chunk(**chunk) for chunk in saved["chunks"]]
+
     def _write(self, chunk: Chunk, version: int | None, leaving: Leaving) -> np.ndarray:
         store, rows, streams = self._core.store, self._core.store.rows, self._streams
         env_id, previous, first = chunk.env_id.astype(np.int64), chunk.previous.astype(np.int64), chunk.values["first"]
@@ -166,7 +195,7 @@ class ChunkReceiver:
         records["version"] = version = rows.version if version is None else min(version, rows.version)
         rows.ordered &= version == rows.version
         flats = [{key: (detached(column), mask) for key, (column, mask) in flat.items()} for flat in chunk.sparse]
-        rows.sparse[2].require_shapes("extras", flats[2])
+        rows.sparse.extras.require_shapes("extras", flats[2])
         store.commit(opaque(records), values, flats, leaving)
         streams.field["previous"][places] = ids[last]
         return ids

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv import interrupts
-from vecenv.buffers.base import Buffer, core_of
+from vecenv.buffers.base import Buffer
 from vecenv.buffers.chunks import Chunk, ChunkReceiver, ChunkSink
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Core
@@ -50,11 +50,15 @@ class Destination:
             handles = sharing.share(core.store) if shared else {}
         self.plan = SinkPlan(dataclasses.replace(config.bare(), compress=config.compress), handles)
 
+    def chunk_format(self) -> dict[str, Any]:
+        """What two buffers for the same envs must agree on, for one to take the chunks that were made for the other."""
+        return {name: getattr(self.config, name) for name in ("frame_stack", "stack_axis", "compress")}
+
     def superseded(self) -> bool:
         return self._core.store is not self._store
 
-    def inlet(self, first_env: int) -> Inlet:
-        return Inlet(self._core, first_env, self._store, self.plan.handles)
+    def receiver(self, first_env: int) -> ActorReceiver:
+        return ActorReceiver(self._core, first_env, self._store, self.plan.handles)
 
     def chunk_rows(self, writers: int, repeatable: bool = True) -> int:
         """The most rows that one chunk should have. Unless `repeatable`, that follows the learner's batches."""
@@ -72,15 +76,15 @@ class Destination:
             rows.append(int(min(limiter.max_adds_per_second * _PACED_SECONDS, _CHUNK_ROWS)))
         return min(rows)
 
-    def store(self, inlet: Inlet, chunk: Chunk, version: int | None) -> None:
-        inlet.add(chunk, version=version)
+    def store(self, receiver: ActorReceiver, chunk: Chunk, version: int | None) -> None:
+        receiver.add(chunk, version=version)
 
     def flush(self) -> None:
         """Wait until every chunk that `store` was given is in the buffer."""
         self._core.report()
 
 
-class Inlet(ChunkReceiver):
+class ActorReceiver(ChunkReceiver):
     """One writer's chunks into a store, and the slots of that store which it holds."""
 
     def __init__(self, core: Core, first_env: int, store: Store, handles: dict[int, Any]) -> None:
@@ -124,4 +128,4 @@ def require_destination(buffer: Any) -> None:
         raise TypeError(f"buffer must be a ReplayBuffer, a RolloutBuffer, a ShardedReplay or None, got {buffer!r}")
 
 
-destination_of.register(Buffer, lambda buffer, shared: Destination(core_of(buffer), core_of(buffer).config, shared))
+destination_of.register(Buffer, lambda buffer, shared: Destination(buffer.core, buffer.core.config, shared))

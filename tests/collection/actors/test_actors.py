@@ -17,14 +17,13 @@ from tests.collection.policies import Indexed, Marking, Pictured, weights_of
 from tests.interrupts import each_interrupt
 from tests.support import alive, assert_same, eventually, printed, run_script, start_script
 from tests.systems import GUARDS, KILL, SHARES_FILES, open_files
-from vecenv.buffers.base import core_of
 
 SHARED = "Shared" if SHARES_FILES else "Plain"
 STACKED = {"frame_stack": {"stack": 3}}
 
 
 def memory_of(buffer):
-    return [type(storage).__name__ for pool in core_of(buffer).store.pools for storage in pool.storages]
+    return [type(storage).__name__ for pool in buffer.core.store.pools for storage in pool.storages]
 
 
 # What is collected
@@ -98,7 +97,7 @@ def test_large_frames_through_wrap_around(actors_of, tmp_path, backend, options,
     for _ in range(6):
         actors.collect(steps=200)
         true_rows(buffer)
-        sizes.append(len(core_of(buffer).store.pools[0].in_use()))
+        sizes.append(len(buffer.core.store.pools[0].in_use()))
     assert sum(evicted) == 1100 and sizes[-1] < 280  # with four chunks of 12 on loan to each actor
     buffer.save(tmp_path / "saved")
     true_rows(vecenv.ReplayBuffer.load(tmp_path / "saved"))
@@ -203,7 +202,7 @@ def test_chunks_grow_to_what_the_learners_batches_leave_room_for(actors_of):
     with actors.running():
         for _ in range(4):
             buffer.sample(200)
-    assert actors.num_envs < core_of(buffer).gate.add_batch <= 200 / 2
+    assert actors.num_envs < buffer.core.gate.add_batch <= 200 / 2
     true_rows(buffer)
 
 
@@ -222,14 +221,20 @@ def test_a_limiter_does_not_hold_back_a_failure_that_has_come(actors_of):
 @pytest.mark.parametrize("amount", [{"steps": 400}, {"episodes": 100}])
 @pytest.mark.parametrize("change", ["buffer", "reset"])
 def test_steps_that_a_limiter_held_back_stay_with_their_buffer(actors_of, amount, change):
-    actors = actors_of(backend="dummy")
+    class Counting(gym.Wrapper):
+        taken = 0
+
+        def step(self, action):
+            self.taken += 1
+            return self.env.step(action)
+
+    actors = actors_of(backend="dummy", wrappers=[Counting])
     old = fill(actors, limiter=vecenv.RateLimiter(1, min_size=8, tolerance=16, timeout=0))
     with pytest.raises(vecenv.RateLimited):
         actors.collect(**amount)
     admitted = len(old)
     fill(actors) if change == "buffer" else actors.reset()
-    taken = actors.call("run", lambda env: len(env.actions))
-    assert max(taken) < 10  # an env remembers no more
+    taken = actors.get_attr("taken")
     assert np.bincount(true_rows(old).env_id).tolist() == list(taken) and actors.poll().steps == len(old) > admitted
 
 
@@ -291,7 +296,8 @@ def test_an_assignment_that_the_workers_would_not_see_is_refused(actors_of):
             named.policy = None
 
 
-def test_a_list_of_envs_is_reset_and_rendered_as_under_a_collector(actors_of):
+@pytest.mark.parametrize("each", [False, True])
+def test_a_list_of_envs_is_reset_and_rendered_as_under_a_collector(actors_of, each):
     class Shown(gym.Wrapper):
         def render(self):
             return self.unwrapped.state.copy()
@@ -303,7 +309,7 @@ def test_a_list_of_envs_is_reset_and_rendered_as_under_a_collector(actors_of):
         collector = vecenv.Collector(runner, None, vecenv.ReplayBuffer(99, *pair), seed=0)
         for one in (actors, collector):
             one.collect(steps=4)
-            one.reset(seed=7, options=bounds)
+            one.reset(seed=7, options=[bounds, {"low": 0.03, "high": 0.04}] if each else bounds)
         assert_same(actors.render(), runner.render())
         assert len(actors.render([1])) == 1 and np.min(actors.render()) >= 0.01
         assert_same(*(sorted(one.collect(episodes=2).episode_lengths) for one in (actors, collector)))
@@ -430,7 +436,7 @@ def test_killed_actors_leave_no_wrong_row_and_no_lost_slot(actors_of):
     actors.collect(steps=40)
     assert len(true_rows(buffer, gaps=True)) == 400
     actors.close()
-    pool = core_of(buffer).store.pools[0]
+    pool = buffer.core.store.pools[0]
     assert (pool.in_use() == pool.in_rows()).all() and len(pool.in_use()) < 900
 
 
@@ -483,6 +489,18 @@ def test_close_ends_a_background_that_hangs_and_frees_every_descriptor(actors_of
     actors.close(terminate=True)
     assert eventually(lambda: not any(thread.name == "vecenv-collector" for thread in threading.enumerate()))
     assert open_files() == before
+
+
+def test_returns_are_those_beneath_normalize_reward(actors_of):
+    actors = actors_of(backend="dummy", wrappers=[gym.wrappers.NormalizeReward], num_envs=1)
+    assert actors.collect(episodes=3).episode_returns == pytest.approx([6.03] * 3)
+
+
+def test_random_actions_obey_a_mask_in_the_info(actors_of):
+    actors = actors_of(None, "Taxi-v4" if "Taxi-v4" in gym.registry else "Taxi-v3", backend="dummy")
+    buffer = fill(actors)
+    actors.collect(steps=400)
+    assert buffer.get(buffer.ids()).reward.min() == -1  # an illegal move costs 10
 
 
 def test_vector_rewards_legal_moves_and_a_warning_of_old_scales(actors_of):

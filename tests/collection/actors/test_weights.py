@@ -6,7 +6,6 @@ import pytest
 import vecenv
 from tests.collection.actors.support import fill, true_rows
 from tests.collection.policies import weights_of
-from vecenv.buffers.base import core_of
 
 
 @pytest.mark.parametrize("backend", ["shmem", "subproc"])
@@ -22,7 +21,7 @@ def test_rows_have_whole_weights_and_their_version(actors_of, backend):
             time.sleep(0.01)
     actors.collect(steps=4)
     seen = true_rows(buffer).extras["weights"]
-    versions = core_of(buffer).store.rows.field["version"][: len(buffer)]
+    versions = buffer.core.store.rows.field["version"][: len(buffer)]
     assert (seen == versions[:, None]).all() and len(set(versions)) > 2 and (seen[-4:] == 29).all()
     assert buffer.stats().eligible == (versions >= 27).sum() and buffer.sample(999).extras["weights"].min() >= 27
 

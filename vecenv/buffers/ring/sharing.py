@@ -245,6 +245,11 @@ def export(storage: Storage, indices: np.ndarray) -> Exported:
     return storage.take(indices)
 
 
+def fetched(storages: dict[int, Storage], exported: dict[int, Exported]) -> dict[int, Exported]:
+    """With the frames themselves in place of where they are in the receiver's `storages`."""
+    return {leaf: storages[leaf].take(one.slots) if isinstance(one, Placed) else one for leaf, one in exported.items()}
+
+
 def receive(pool: FramePool, count: int, exported: dict[int, Exported]) -> np.ndarray:
     """Put `count` frames of each of a pool's leaves in it, and return their indices."""
     parts = [(storage, exported[place]) for place, storage in pool.members]

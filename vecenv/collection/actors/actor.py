@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -16,15 +15,27 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv import system
+from vecenv.collection import action_masks
 from vecenv.collection.actors.group_env import EnvsFailed, GroupEnv
-from vecenv.collection.actors.messages import ActorInfo, Collect, CollectResult, LoadActor, Prepare, Quota, Reset
-from vecenv.collection.actors.randomness import Randomness, seed_globals
+from vecenv.collection.actors.messages import (
+    ActorInfo,
+    Blueprint,
+    Collect,
+    CollectResult,
+    LoadActor,
+    Prepare,
+    Quota,
+    Reset,
+    SavedActor,
+)
+from vecenv.collection.actors.policy import HostedPolicy
+from vecenv.collection.actors.randomness import NAMES, GlobalStreams, seed_globals
 from vecenv.collection.actors.weights import Shipped
 from vecenv.collection.driver import Driver
 from vecenv.collection.probing import Traits
 from vecenv.collection.stats import Goal, Totals
 from vecenv.errors import SpaceMismatch
-from vecenv.packing import Packed, pack_for_parent, unpack
+from vecenv.packing import pack_for_parent, unpack
 from vecenv.workers.env_group import EnvGroup
 from vecenv.workers.failures import Failure
 from vecenv.workers.protocol import Collected, Phase, RebuildSpec, Reply, Request, Rules, Verb
@@ -33,23 +44,14 @@ from vecenv.workers.resuming.groups import ResumableGroup
 
 
 class Actor:
-    def __init__(
-        self,
-        make_policy: Packed | None,
-        pass_context: bool,
-        seed: int | None,
-        group: EnvGroup,
-        rules: Rules,
-        status: Any,
-        remote: bool,
-    ) -> None:
+    def __init__(self, blueprint: Blueprint, group: EnvGroup, rules: Rules, status: Any, remote: bool) -> None:
         """`status` is the group's: its first word is the mark, and the second counts to show that the worker lives."""
-        self._make_policy, self._pass_context = make_policy, pass_context
+        self._blueprint = blueprint
         self._group, self._rules, self._status, self._remote = group, rules, status, remote
         self.ids, self.envs = group.ids, group.envs
-        self._seed = seed  # the runner's; after a restart, the first env's new one
-        self._policy: Any = None
-        self._weights = 0  # the number of the set that the policy has
+        self._seed = blueprint.seed  # the runner's; after a restart, the first env's new one
+        self._policy: HostedPolicy | None = None
+        self._streams = GlobalStreams(remote)
         self._driver: Any = None
         self._totals = Totals()
         self._sink_number = 0
@@ -62,8 +64,6 @@ class Actor:
         self._start = 0  # the env's count of rounds when the quota began
         # After a restart, chunks start small. Else an env that often crashes would never get a step home.
         self._most_rounds = float("inf")
-        self._randomness: Randomness | None = None
-        self._loaded_streams: Mapping[str, Any] = {}  # for a policy that is yet to be made
         self._rejoins: tuple[int, ...] = ()  # rows whose episodes were brought back, until a chunk has said so
         self._rejoined_quota = -1  # the number of the quota that a lost worker had begun
 
@@ -72,6 +72,8 @@ class Actor:
         like = block.plan
         plan = BlockPlan.fit(like.observations, like.actions, len(self.ids), 1, like.reward_shape)
         self._env = GroupEnv(self._group, ResultBlock(plan), self._rules.keep_going)
+        masked = self._blueprint.make_policy is None and bool(action_masks.maskable(like.actions))
+        self._reads_infos = self._blueprint.takes_context or masked  # random actions look there for a mask
 
     def close(self) -> list[Failure]:
         return self._group.close()
@@ -83,18 +85,23 @@ class Actor:
             if request.verb is Verb.BUILD:
                 self._seed_builds()
             if request.verb is Verb.PREPARE:
-                return self._prepare(request.payload)
+                return self._answer(lambda: self._prepare(request.payload))
             if request.verb is Verb.REBUILD:
                 self._rebuild(request.payload)
                 return None
             if request.verb is Verb.SAVE_ACTOR:
-                streams = self._randomness.saved() if self._randomness else {}
-                return Reply({self.ids.start: pack_for_parent((self._progress(), streams))})
+                return self._answer(lambda: (self._progress(), self._saved(request.payload)))
             if request.verb is Verb.LOAD_ACTOR:
-                return Reply({self.ids.start: pack_for_parent(self._load(unpack(request.payload)))})
+                return self._answer(lambda: self._load(unpack(request.payload)))
             return self._group.handle(request)
         finally:
             self._status[0] = 0
+
+    def _answer(self, work: Callable[[], Any]) -> Reply:
+        try:
+            return Reply({self.ids.start: pack_for_parent(work())})
+        except Exception as error:
+            return Reply(failures=(Failure(error, [*self.ids], "policy"),))
 
     def _seed_builds(self) -> None:
         """For envs that draw from a global stream as they are built."""
@@ -117,22 +124,45 @@ class Actor:
             self._rejoined_quota = saved[0]["quota"]
             self._annotate()
 
+    def _saved(self, newest_weights: int) -> SavedActor:
+        streams, policy = self._streams, self._policy
+        if policy is None:
+            return SavedActor(streams.saved(), streams.drew())
+        own = policy.saved()
+        unsaved, drew = tuple(own.pop("unsaved")), streams.drew() or own["drew"]
+        own["drew_globals"] = streams.drew()
+        return SavedActor(streams.saved(), drew, own, own["remembers"], unsaved, policy.weights == newest_weights)
+
     def _load(self, request: LoadActor) -> bool:
         self._env.mend()
-        self._rejoined_quota, self._rejoins = -1, ()
-        streams, randomness = request.streams, self._randomness
-        same = streams is not None and (randomness.load(streams) if randomness else not streams)
-        seed = request.progress[0].get("policy_seed", self._seed) if request.progress else self._seed
+        self._rejoined_quota, self._rejoins, self._reset = -1, (), Reset()  # which stands if the policy fails
+        saved, progress = request.saved, request.progress
+        seed = progress[0].get("policy_seed", self._seed) if progress else self._seed
+        if seed != self._seed or not (request.own and saved.policy):  # `make_policy` may build anything from its seed
+            self._seed, self._policy = seed, None
+        same = self._load_policy(request) if request.own else not (saved.drew or saved.remembers)
         if not same:
-            self._seed, self._policy, self._randomness, self._loaded_streams = request.seed, None, None, {}
-        elif seed != self._seed or self._policy is None:  # `make_policy` may have built anything from its seed
-            self._seed, self._policy, self._loaded_streams = seed, None, streams or {}
-        if request.progress is None:
-            self._driver, self._sink_number = self._make_driver(), 0
+            self._seed, self._policy = request.seed, None
+            self._ready_policy(request.actor, request.weights)
+        if progress is None:
+            self._driver, self._sink_number, self._reset = self._make_driver(), 0, None
         else:
-            self._go_on(request.progress, request.exact, request.infos)
+            lost = bool(saved.unsaved) or (saved.remembers and not same)
+            self._go_on([one | {"whole": one["whole"] and not lost} for one in progress], request.exact, request.infos)
         self._annotate()
-        return same or self._make_policy is None
+        return same or self._policy is None
+
+    def _load_policy(self, request: LoadActor) -> bool:
+        saved, weights = request.saved, request.weights
+        self._ready_policy(request.actor, weights)
+        streams, policy, same = {name: saved.streams[name] for name in NAMES & saved.streams.keys()}, self._policy, True
+        if policy is not None and saved.policy is not None:
+            same = policy.load(saved.policy)
+            policy.weights = weights.number if weights and saved.has_weights else 0
+        elif policy is not None:
+            same = policy.load_generators({path: one for path, one in saved.streams.items() if path not in NAMES})
+        drew = saved.policy["drew_globals"] if saved.policy else saved.drew and bool(streams)
+        return self._streams.load(streams, drew) and same
 
     def _go_on(self, progress: list[dict[str, Any]], exact: np.ndarray, infos: list[dict[str, Any]]) -> None:
         """The next request brings a new sink, whose first chunk tells the parent which segments it continues."""
@@ -153,45 +183,38 @@ class Actor:
         """Have the parent's copy of the journal hold all that a new worker needs."""
         if self._rules.keep_going and isinstance(self._group, ResumableGroup):
             quota = max(self._quota.number, self._rejoined_quota)
-            self._group.annotate([one | {"quota": quota} for one in self._progress()])
+            # A new worker has a new policy, which must not inherit an episode that the last one knew more of.
+            cut = {"whole": False} if self._policy is not None and self._policy.remembers() else {}
+            self._group.annotate([one | {"quota": quota} | cut for one in self._progress()])
 
     # The policy
 
-    def _prepare(self, request: Prepare) -> Reply:
+    def _prepare(self, request: Prepare) -> tuple[bool, bool]:
         try:
             self._ready_policy(request.actor, request.weights)
-        except Exception as error:
+        except Exception:
             self._policy = None  # it may have taken some of the weights
             if self._driver is not None:
                 self._reset = self._reset or Reset()  # its memory of the episodes goes with it
-            return Reply(failures=(Failure(error, [*self.ids], "policy"),))
-        answer = hasattr(self._policy, "load_state_dict"), _can_open(request.probe)
-        return Reply({self.ids.start: pack_for_parent(answer)})
+            raise
+        return self._policy is not None and hasattr(self._policy.function, "load_state_dict"), _can_open(request.probe)
 
     def _ready_policy(self, index: int, weights: Shipped | None) -> None:
-        if self._policy is None and self._make_policy is not None:
+        if self._blueprint.make_policy is None:
+            return
+        if self._policy is None:
             self._status[0] = Phase.MAKE_POLICY.mark(self.ids.start)
-            seed = _derived(self._seed, index, 0)
-            make_policy = unpack(self._make_policy)
-            if self._remote:
-                seed_globals(seed)
-            policy = make_policy(ActorInfo(index, seed, np.array(self.ids)))
-            if not callable(policy):
-                raise TypeError(f"make_policy must return a function from observations to actions, got {policy!r}")
-            self._policy, self._weights, self._randomness = policy, 0, Randomness(policy, self._remote)
-            self._randomness.load(self._loaded_streams)
-            self._loaded_streams = {}
-        if weights is not None and weights.number != self._weights:
+            info = ActorInfo(index, _derived(self._seed, index, 0), np.array(self.ids))
+            self._policy = HostedPolicy(self._blueprint.make_policy, info, self._remote, self._rules.most_steps > 0)
+            self._streams = GlobalStreams(self._remote)
+        if weights is not None and weights.number != self._policy.weights:
             self._status[0] = Phase.POLICY.mark(self.ids.start)
-            with _no_gradients():
-                self._policy.load_state_dict(weights.load())
-            self._weights = weights.number
+            self._policy.load_weights(weights)
         self._status[0] = 0
 
     def _act(self, *arguments: Any) -> Any:
         self._status[0] = Phase.POLICY.mark(self.ids.start)  # until the group marks its first env
-        with _no_gradients():
-            return self._policy(*arguments)
+        return self._policy(*arguments)  # type: ignore[misc]
 
     # Collecting
 
@@ -207,8 +230,7 @@ class Actor:
                 if self._reset or not self._driver.goes_on():
                     self._rejoins = ()
                 if self._reset:
-                    self._driver.reset(*self._reset)
-                    self._reset = None
+                    self._start_episodes(self._reset)
                 if self._quota.rounds:
                     self._driver.advance()
         try:
@@ -221,6 +243,14 @@ class Actor:
         failures, env.failures, env.stepped = tuple(env.failures), [], set()
         self._most_rounds *= 1 + (env.rounds > rounds)
         return Reply(Collected(stepped, packed), None, failures)
+
+    def _start_episodes(self, reset: Reset) -> None:
+        if reset.seed is not None:  # the group seeds the global streams too, which is no draw
+            self._streams.drew()
+        self._driver.reset(reset.seed, reset.options)
+        if reset.seed is not None:
+            self._streams.note_seeded()
+        self._reset = None
 
     @contextlib.contextmanager
     def _reporting_failures(self) -> Iterator[None]:
@@ -243,7 +273,7 @@ class Actor:
             self._halted = bool  # the last one refers to the old sink's memory
             self._totals.take()  # of rows that an interrupt left in the old sink
             self._driver.buffer, self._sink_number = self._sink, request.sink_number
-            self._env.wants_infos = self._pass_context or (plan is not None and bool(plan.config.info_keys))
+            self._env.wants_infos = self._reads_infos or (plan is not None and bool(plan.config.info_keys))
         if request.sink_number != self._sink_number:
             return False
         if self._borrower is not None:
@@ -254,16 +284,29 @@ class Actor:
             self._driver.aim(Goal(None, request.quota.owed, lambda: self._halted()), self._totals, midway)
             if (reset := request.quota.reset) and not midway:
                 # The lost one may have had this seed, and played it.
-                self._reset = reset._replace(seed=None) if self._replaces_one else reset
+                self._reset = Reset(None, reset.options) if self._replaces_one else reset
+                if self._reset.reseeds:
+                    self._seed, self._policy = reset.seed, None
             self._replaces_one = False
             self._env.report_again()
         weights = request.weights
-        return weights is None or weights.loadable() or (self._policy is not None and weights.number == self._weights)
+        has_them = self._policy is not None and weights is not None and weights.number == self._policy.weights
+        return weights is None or weights.loadable() or has_them
 
     def _make_driver(self) -> Driver:
-        traits = Traits(AutoresetMode.SAME_STEP, True, True, self._rules.keep_going, self.ids.start, self._env.draw)
-        policy = None if self._make_policy is None else self._act
-        return Driver(self._env, traits, policy, seed=self._seed, pass_context=self._pass_context)
+        env, (make_policy, takes_context, initial_state, _) = self._env, self._blueprint
+        traits = Traits(
+            AutoresetMode.SAME_STEP,
+            bare=True,
+            ours=True,
+            restarts=self._rules.keep_going,
+            first_env=self.ids.start,
+            draw=env.draw,
+            reward_shape=env.reward_shape,
+            unscaled=env.unscaled_rewards,
+        )
+        policy = None if make_policy is None else self._act
+        return Driver(env, traits, policy, seed=self._seed, pass_context=takes_context, initial_state=initial_state)
 
     def _halt_of(self, quota: Quota) -> Callable[[], bool]:
         """When this request's chunk ends."""
@@ -302,11 +345,6 @@ class Actor:
 
 def _derived(seed: int | None, *key: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
-
-
-def _no_gradients() -> contextlib.AbstractContextManager[Any]:
-    """A policy that keeps a tensor from step to step would otherwise keep the graph of every step."""
-    return sys.modules["torch"].no_grad() if "torch" in sys.modules else contextlib.nullcontext()
 
 
 def _can_open(handle: Any) -> bool:

@@ -13,9 +13,9 @@ import gymnasium as gym
 
 from vecenv import arguments, system
 from vecenv.buffers.destinations import destination_of, require_destination
-from vecenv.collection import probing, resuming
+from vecenv.collection import memory, probing, resuming
 from vecenv.collection.actors.actor import Actor
-from vecenv.collection.actors.messages import ActorInfo, Prepare, Reset
+from vecenv.collection.actors.messages import ActorInfo, Blueprint, Prepare, Reset
 from vecenv.collection.actors.resuming import ActorStates
 from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightStore
@@ -30,6 +30,7 @@ from vecenv.runner.inputs import EnvIds
 from vecenv.runner.jobs import Job
 from vecenv.runner.spaces import agree, stores
 from vecenv.runner.states import EnvStates
+from vecenv.workers.base import PATIENCE
 from vecenv.workers.protocol import Request, Verb
 from vecenv.workers.results import BlockPlan, ResultBlock
 
@@ -40,7 +41,8 @@ class Actors(Collecting):
     """Workers that each step a slice of the envs with a policy of their own, and fill `buffer`.
 
     `make_policy(actor)` runs once in each, and returns a policy as `Collector` takes; `actor` has `index`, `seed` and
-    `env_ids`. None acts at random. `env`, `backend` and `options` are as in `make`.
+    `env_ids`. None acts at random. `env`, `backend` and `options` are as in `make`; `pass_context` and
+    `initial_state` as in `Collector`.
     """
 
     _KIND = "Actors"
@@ -67,6 +69,7 @@ class Actors(Collecting):
         num_workers: int | None = None,
         backend: str = "shmem",
         pass_context: bool = False,
+        initial_state: Any = None,
         wrappers: Sequence[Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]] = (),
         env_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
@@ -74,7 +77,10 @@ class Actors(Collecting):
         self._seed = None if seed is None else arguments.integer("seed", seed, 0)
         factories = env_factories(env, num_envs, wrappers, env_kwargs)
         self.num_envs = len(factories)
-        host = pack_for_worker(functools.partial(Actor, _shipped(make_policy), bool(pass_context), self._seed))
+        memory.require_state(initial_state)
+        self._initial_state, takes_context = initial_state, bool(pass_context) or initial_state is not None
+        blueprint = Blueprint(_shipped(make_policy), takes_context, initial_state, self._seed)
+        host = pack_for_worker(functools.partial(Actor, blueprint))
         if "caller_steps" in options:
             raise TypeError("caller_steps cannot be used with Actors, which leave your process to the learner")
         workers = hosting_backend(backend, factories, host, options | {"num_workers": num_workers})
@@ -110,7 +116,7 @@ class Actors(Collecting):
         self._weights = WeightStore(self._shared, 0 if backend == "ray" else self.num_workers)
         self._scheduler = Scheduler(dispatcher, self._weights, self._shared, self._takes_weights)
         self._scheduler.seed = self._seed
-        self._states = ActorStates(dispatcher, self._scheduler, EnvStates(dispatcher, self._calls, self))
+        self._states = ActorStates(dispatcher, self._scheduler, EnvStates(dispatcher, self._calls, self), self._weights)
         super().__init__(self._scheduler)
         self._warned = False
         self.buffer = buffer
@@ -154,14 +160,20 @@ class Actors(Collecting):
                     "add",
                 )
 
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
-        """Start fresh episodes in all envs. The episodes under way stay in the buffer, cut where they are."""
+    def reset(self, seed: int | None = None, options: Any = None) -> None:
+        """Start fresh episodes in all envs. The episodes under way stay in the buffer, cut where they are.
+
+        `options` is a dict for all envs, or a list with one for each.
+        """
         if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
-        if not isinstance(options, dict | None):
-            raise TypeError(f"options must be a dict or None, got {options!r}. For one each, use set_reset_options")
         seed = None if seed is None else arguments.integer("seed", seed, 0)
-        packed = inputs.packed(self._dispatcher.backend.pack_argument, "options", options) if options else None
+        ids, pack = range(self.num_envs), self._dispatcher.backend.pack_argument
+        if (each := inputs.options_by_env(options, ids)) is None:
+            if not isinstance(options, Mapping | None):
+                raise TypeError(f"options must be None, a dict, or a list of those, one for each env, got {options!r}")
+            each = dict.fromkeys(ids, options) if options else {}
+        packed = {i: inputs.packed(pack, "options", one) for i, one in each.items()} or None
         with self.paused():
             self._put_down_steps()
             self._scheduler.reset(Reset(seed, packed))
@@ -186,12 +198,12 @@ class Actors(Collecting):
         self._dispatcher.require_sound()
         written = self._weights.write(weights)
         if self._weights.newest is not None:
-            self._scheduler.publish(written)
+            self._scheduler.publish(written, self._states.are_new(written))
             return
         with self._turn():
             self._dispatcher.require_idle("call", None)
             self._prepare(weights=written.shipped())
-            self._scheduler.publish(written)
+            self._scheduler.publish(written, self._states.are_new(written))
 
     # The envs. In the background, these take effect between two chunks.
 
@@ -226,13 +238,10 @@ class Actors(Collecting):
             yield
 
     def _save(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        if self._collecting:
-            return self._states.save_unasked()
-        if self._scheduler.has_steps_in_hand():  # their frames lie in slots that were lent, which no state can hold
-            self._store_steps_in_hand()
-        return self._states.save()
+        return self._states.save_unasked() if self._collecting else self._states.save()
 
     def _loader(self, content: Mapping[str, Any], allow_pickle: bool) -> resuming.Loader:
+        memory.require_fit(self._initial_state, content["progress"])
         return self._states.loader(content, allow_pickle)
 
     # Closing
@@ -243,10 +252,10 @@ class Actors(Collecting):
         return self._dispatcher.closed
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
-        """Stop the background, give the envs `timeout` seconds (3 by default) to close, and end the workers."""
+        """Stop the background, close the envs as a runner does, and end the workers."""
         grace = lifetime.grace_of(timeout, terminate)
         try:
-            self._abandon_background(grace)
+            self._abandon_background(PATIENCE if grace is None else grace)
         finally:
             self._dispatcher.close(grace)
             self._finalizer.cancel()

@@ -28,7 +28,7 @@ class GroupEnv:
         self._group, self._block, self._keep_going = group, block, keep_going
         group.attach(block, slice(None))
         self._actions, self._row_of = block.plan.actions, {i: row for row, i in enumerate(group.ids)}
-        self.num_envs = len(group.ids)
+        self.num_envs, self.reward_shape = len(group.ids), block.plan.reward_shape
         self.single_observation_space, self.single_action_space = block.plan.observations.space, self._actions.space
         self.wants_infos = True  # else only those of steps that end an episode are read
         self.failures: list[Failure] = []  # for the actor to report. The parent then has those envs rebuilt, or stops
@@ -59,16 +59,21 @@ class GroupEnv:
         """The group has been loaded."""
         self.failures, self.broken, self._rebuilt = [], {}, set()
 
-    def reset(self, seed: int | None = None, options: Packed | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, seed: int | None = None, options: Mapping[int, Packed] | None = None) -> tuple[Any, dict[str, Any]]:
         """With no options, each env gets its own. A rebuilt one takes its new seed: the old may be what broke it."""
         seeds = {i: None if seed is None or i in self._rebuilt else seed + i for i in self._group.ids}
-        arguments = ResetArgs(seeds, options or pack_data(None), standing=options is None)
-        reply = self._group.handle(Request(Verb.RESET, arguments)) or Reply()
-        if reply.failures:
-            self.note(reply.failures)
-            raise EnvsFailed
+        requests = [Request(Verb.RESET, ResetArgs(seeds, pack_data(None), standing=True))]
+        if options is not None:
+            requests = [Request(Verb.RESET, ResetArgs({i: seed}, options[i]), [i]) for i, seed in seeds.items()]
+        packs = []
+        for request in requests:
+            reply = self._group.handle(request) or Reply()
+            if reply.failures:
+                self.note(reply.failures)
+                raise EnvsFailed
+            packs.append(reply.values)
         self._rebuilt.clear()
-        return self._observations(SPARE), self._info(reply.values, "reset")
+        return self._observations(SPARE), self._info(packs, "reset")
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         block, ids, layout = self._block, self._group.ids, self._actions
@@ -85,7 +90,7 @@ class GroupEnv:
             if not self._keep_going or any(failure.ours for failure in reply.failures):
                 raise EnvsFailed
         if reply is not None and (self.wants_infos or not isinstance(reply.values, tuple)):
-            info = self._info(reply.values, "step")
+            info = self._info([reply.values], "step")
         if self.broken:  # their rows are as a rebuilt env's: not a step, and not to be stored
             self._group.handle(Request(Verb.RESET, ResetArgs({}, pack_data(None)), [*self.broken], slot))  # repeats obs
             failed = np.isin(ids, [*self.broken])
@@ -117,9 +122,9 @@ class GroupEnv:
         obs = self._block.observations(slot)
         return obs if self._block.plan.observations.fixed else pack_copy(obs)[0]  # objects are still the envs' own
 
-    def _info(self, packed: Any, phase: str) -> dict[str, Any]:
+    def _info(self, packs: list[Any], phase: str) -> dict[str, Any]:
         try:
-            return infos.merge([packed] if packed else [], self.num_envs, self._row_of)
+            return infos.merge([packed for packed in packs if packed], self.num_envs, self._row_of)
         except Unsendable as error:
             self.note([Failure.unsendable(error, phase)])
             raise EnvsFailed from error

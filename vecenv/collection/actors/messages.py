@@ -23,6 +23,15 @@ class ActorInfo:
     env_ids: np.ndarray
 
 
+class Blueprint(NamedTuple):
+    """What every actor is made from, beside its envs."""
+
+    make_policy: Packed | None
+    takes_context: bool
+    initial_state: Any
+    seed: int | None
+
+
 class Prepare(NamedTuple):
     """Make the policy, and load these weights. The answer is whether it takes weights, and whether `probe` opened."""
 
@@ -33,7 +42,8 @@ class Prepare(NamedTuple):
 
 class Reset(NamedTuple):
     seed: int | None = None
-    options: Packed | None = None
+    options: dict[int, Packed] | None = None  # by env id
+    reseeds: bool = False  # the policy is made anew from this seed, which takes the place of the run's
 
 
 class Quota(NamedTuple):
@@ -60,14 +70,28 @@ class Collect(NamedTuple):
     granted: Slots
 
 
-class LoadActor(NamedTuple):
-    """The envs have been loaded: go on from there. The answer is whether the policy's streams do too."""
+class SavedActor(NamedTuple):
+    """An actor's part of a state, beside its envs'. A state of version 1 has only `streams`."""
 
+    streams: dict[str, Any]  # the global ones
+    drew: bool  # from those, or from a generator of the policy's
+    policy: dict[str, Any] | None = None
+    remembers: bool = False  # its policy may hold something of the episodes under way
+    unsaved: tuple[str, ...] = ()  # parts of its policy
+    has_weights: bool = False  # its policy has taken the newest
+
+
+class LoadActor(NamedTuple):
+    """The envs have been loaded: go on from there. The answer is whether the policy is the saved one."""
+
+    actor: int
     progress: list[dict[str, Any]] | None  # the driver's; None where the actors could not be asked
     exact: np.ndarray  # the envs that are where they were
     infos: list[dict[str, Any]]
-    streams: dict[str, Any] | None  # the policy's; None where they were another actor's
+    saved: SavedActor
+    own: bool  # `saved` is of an actor with these very envs. Else it only sums up those that had them
     seed: int  # not used before, for what cannot go on
+    weights: Shipped | None
 
 
 class CollectResult(NamedTuple):

@@ -1,14 +1,13 @@
-"""The random streams that a policy in an actor draws from, which the user's process cannot reach to save them."""
+"""The global random streams of an actor's process: Python's, NumPy's and torch's."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
+import inspect
 import random
 import sys
-import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ import numpy as np
 from vecenv import states
 from vecenv.workers.env_group import seed_global_streams
 
-_DEPTH, _MOST_ITEMS = 4, 256  # of the search from the policy, and of a container that it looks into
+NAMES = frozenset({"random", "numpy.random", "torch"})
 
 
 def seed_globals(seed: int) -> None:
@@ -55,68 +54,67 @@ class _LateTorch:
 _LATE_TORCH = _LateTorch()
 
 
-class Randomness:
-    """The generators that a new policy holds, and with `own_process` the global ones."""
+class GlobalStreams:
+    """They belong to the caller, and are left alone, unless the actor has its `own_process`."""
 
-    def __init__(self, policy: Any, own_process: bool) -> None:
-        self._streams = dict(_generators(policy, "policy", _DEPTH, set()))
-        if own_process:
-            self._streams |= {"random": random, "numpy.random": np.random}
-            if "torch" in sys.modules:
-                self._streams["torch"] = sys.modules["torch"].default_generator
-        self._at_first = {name: states.checksum(_state(stream)) for name, stream in self._streams.items()}
+    def __init__(self, own_process: bool) -> None:
+        self._own_process, self._drew = own_process, False
+        self.note_seeded()
 
     def saved(self) -> dict[str, Any]:
-        """Those that have been drawn from."""
-        now = {name: _state(stream) for name, stream in self._streams.items()}
-        return {name: state for name, state in now.items() if states.checksum(state) != self._at_first[name]}
+        if not self._own_process:
+            return {}
+        saved = {"random": random.getstate(), "numpy.random": np.random.get_state(legacy=False)}
+        if "torch" in sys.modules:
+            saved["torch"] = sys.modules["torch"].get_rng_state().numpy()
+        return saved
 
-    def load(self, saved: Mapping[str, Any]) -> bool:
-        if not saved.keys() <= self._streams.keys():
-            return False
+    def load(self, saved: Mapping[str, Any], drew: bool) -> bool:
+        """Says whether the draws go on."""
+        if not self._own_process:
+            return not drew
         for name, state in saved.items():
-            _set_state(self._streams[name], state)
-            self._at_first[name] = -1
+            if name != "torch":
+                _set_state(random if name == "random" else np.random, state)
+            elif drew or "torch" in sys.modules:
+                _set_state(importlib.import_module("torch").default_generator, state)
+        self._drew = drew
+        self.note_seeded()
         return True
 
+    def drew(self) -> bool:
+        """Whether they have been drawn from, as of now."""
+        self._drew = self._drew or states.checksum(self.saved()) != self._seeded
+        return self._drew
 
-def _generators(value: Any, name: str, depth: int, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    if id(value) in seen or isinstance(value, (type, types.ModuleType)):
-        return
-    seen.add(id(value))
-    kinds = (np.random.Generator, np.random.RandomState, random.Random)
-    if isinstance(value, (*kinds, getattr(sys.modules.get("torch"), "Generator", random.Random))):
-        if not isinstance(value, random.SystemRandom):
-            yield name, value
-    elif depth:
-        for key, part in _parts(value):
-            yield from _generators(part, f"{name}.{key}", depth - 1, seen)
+    def note_seeded(self) -> None:
+        self._seeded = states.checksum(self.saved())
 
 
-def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(value, (dict, list, tuple)):
-        if len(value) <= _MOST_ITEMS:
-            yield from value.items() if isinstance(value, dict) else enumerate(value)
-        return
-    yield from list(getattr(value, "__dict__", {}).items())
-    if isinstance(value, functools.partial):
-        yield from (("func", value.func), *enumerate(value.args), *value.keywords.items())
-    elif isinstance(value, types.MethodType):
-        yield "self", value.__self__
-    elif isinstance(value, types.FunctionType):
-        yield from enumerate(value.__defaults__ or ())
-        yield from ((name, value.__globals__.get(name)) for name in value.__code__.co_names)
-        for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # it is empty
-                yield name, cell.cell_contents
+def load_by_path(policy: Any, saved: Mapping[str, Any]) -> bool:
+    """A state of version 1 names a policy's generators by paths such as `policy.self.rng`. Says if all were found."""
+    try:
+        for path, state in saved.items():
+            _set_state(functools.reduce(_part, path.split(".")[1:], policy), state)
+    except (LookupError, AttributeError, TypeError, ValueError):
+        return False
+    return True
 
 
-def _state(stream: Any) -> Any:
-    if isinstance(stream, np.random.Generator):
-        return stream.bit_generator.state
-    if hasattr(stream, "getstate"):
-        return stream.getstate()
-    return stream.get_state().numpy() if hasattr(stream, "device") else stream.get_state(legacy=False)
+def _part(value: Any, step: str) -> Any:
+    if isinstance(value, dict | list | tuple):
+        parts = dict(value if isinstance(value, dict) else enumerate(value))
+    elif isinstance(value, functools.partial):
+        parts = {"func": value.func} | dict(enumerate(value.args)) | value.keywords
+    elif inspect.ismethod(value):
+        parts = {"self": value.__self__}
+    elif inspect.isfunction(value):
+        parts = value.__globals__ | dict(enumerate(value.__defaults__ or ()))
+        if step in value.__code__.co_freevars:
+            return value.__closure__[value.__code__.co_freevars.index(step)].cell_contents  # type: ignore[index]
+    else:
+        parts = {}
+    return ({str(key): part for key, part in parts.items()} | getattr(value, "__dict__", {}))[step]
 
 
 def _set_state(stream: Any, state: Any) -> None:

@@ -1,80 +1,177 @@
-"""The state of `Actors`: a runner's and a collector's parts, fetched from the workers, and the policies' streams."""
+"""The state of `Actors`: a runner's and a collector's parts, fetched from the workers, the policies and the weights."""
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from vecenv import states
+import numpy as np
+
+from vecenv import codec, states
 from vecenv.collection import resuming
-from vecenv.collection.actors.messages import LoadActor
+from vecenv.collection.actors.messages import LoadActor, SavedActor
 from vecenv.collection.actors.scheduler import Scheduler
+from vecenv.collection.actors.weights import WeightSet, WeightStore
 from vecenv.errors import name_envs
+from vecenv.resume.snapshots import Node
 from vecenv.runner.dispatcher import Dispatcher, Job
 from vecenv.runner.states import EnvStates
 from vecenv.workers.protocol import Request, Verb
 
+Actors = dict[tuple[int, int], SavedActor]  # by the ends of their slices of the envs
+_DETAIL = Node._fields.index("detail")
+
 
 class ActorStates:
-    def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler, envs: EnvStates) -> None:
-        self._dispatcher, self._scheduler, self._envs = dispatcher, scheduler, envs
+    def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler, envs: EnvStates, weights: WeightStore) -> None:
+        self._dispatcher, self._scheduler, self._envs, self._weights = dispatcher, scheduler, envs, weights
+        self._loaded_weights: int | None = None  # their checksum, until the next `set_weights`
+
+    def are_new(self, weights: WeightSet) -> bool:
+        """Setting again the weights that a state has just brought is no new version of them."""
+        loaded, self._loaded_weights = self._loaded_weights, None
+        return loaded is None or states.checksum(codec.encode(weights.load())) != loaded
 
     def save(self) -> tuple[dict[str, Any], states.State]:
-        """No step is in hand. After a failure the actors cannot be asked, and `progress` is None."""
-        dispatcher, scheduler = self._dispatcher, self._scheduler
+        """After a failure the actors cannot be asked, and `progress` is None."""
+        dispatcher, scheduler, newest = self._dispatcher, self._scheduler, self._weights.newest
         with dispatcher.turns.take():
             scheduler.recover()
-            saved: dict[str, Any] = {"progress": None, "policies": None}
-            if not dispatcher.unsound():
-                goes_on = scheduler.rest()
-                progress, streams = zip(*self._ask(Verb.SAVE_ACTOR, [None] * len(dispatcher.workers)), strict=True)
-                saved["progress"] = [one | {"whole": one["whole"] and goes_on} for some in progress for one in some]
-                slices = [(worker.ids.start, worker.ids.stop) for worker in dispatcher.workers]
-                saved["policies"] = dict(zip(slices, streams, strict=True))
-            return saved | scheduler.saved() | {"buffer": resuming.fingerprint(scheduler.buffer)}, self._envs.save()
+            if dispatcher.unsound():
+                return self._own_part(at_rest=False), self._envs.save()
+            goes_on = scheduler.rest()
+            answers = self._ask(Verb.SAVE_ACTOR, [newest.number if newest else 0] * len(dispatcher.workers))
+            progress = [one | {"whole": one["whole"] and goes_on} for some, _ in answers for one in some]
+            actors = {(w.ids.start, w.ids.stop): one for w, (_, one) in zip(dispatcher.workers, answers, strict=True)}
+            saved = self._own_part(at_rest=True) | {"progress": progress, "actors": _packed(actors)}, self._envs.save()
+        if (unsaved := _unsaved(actors)) and dispatcher.backend.options.resumable:
+            warnings.warn(unsaved, stacklevel=4)
+        return saved
 
     def save_unasked(self) -> tuple[dict[str, Any], states.State]:
         """From within a run, whose requests must be left in flight."""
-        saved = {"progress": None, "policies": None, "buffer": resuming.fingerprint(self._scheduler.buffer)}
-        return saved | self._scheduler.saved(), self._envs.save_unasked()
+        return self._own_part(at_rest=False), self._envs.save_unasked()
+
+    def _own_part(self, at_rest: bool) -> dict[str, Any]:
+        newest, scheduler = self._weights.newest, self._scheduler
+        # Encoded apart, so that weights which need pickle keep nothing else from being loaded without it.
+        weights = None if newest is None else [codec.encode(newest.load())]
+        saved = {"progress": None, "actors": None, "weights": weights}
+        return saved | scheduler.saved(at_rest) | {"buffer": resuming.fingerprint(scheduler.buffer)}
 
     def loader(self, content: Mapping[str, Any], allow_pickle: bool) -> resuming.Loader:
         with self._dispatcher.turns.take():
             self._scheduler.recover()
             envs = self._envs.checked(content["envs"], allow_pickle)
-        return lambda: self._load(content, envs)
+        weights = None
+        if content.get("weights") and self._scheduler.takes_weights:
+            with contextlib.suppress(codec.NeedsPickle):
+                weights = self._weights.write(codec.decode(content["weights"][0], allow_pickle))
+        return lambda: self._load(content, envs, weights)
 
-    def _load(self, content: Mapping[str, Any], envs: Mapping[str, Any]) -> list[str]:
-        dispatcher, scheduler = self._dispatcher, self._scheduler
-        progress, policies = content["progress"], content["policies"]
-        drew = policies is None or any(policies.values())
+    def _load(self, content: Mapping[str, Any], envs: Mapping[str, Any], weights: WeightSet | None) -> list[str]:
+        dispatcher, scheduler, actors = self._dispatcher, self._scheduler, _unpacked(content)
+        shipped = weights and weights.shipped()
         with dispatcher.turns.take():
             scheduler.forget()
             restored = self._envs.restore(envs)
-            payloads = []
-            for worker in dispatcher.workers:
-                rows, first = worker.rows, worker.ids.start
-                streams = (policies or {}).get((first, worker.ids.stop)) if drew else {}
-                seed = dispatcher.log.unused_seed(first, spend=False) if drew else 0
-                own = progress and progress[rows], restored.exact[rows], restored.infos[rows]
-                payloads.append(dispatcher.backend.pack_argument(LoadActor(*own, streams, seed)))
-            kept = self._ask(Verb.LOAD_ACTOR, payloads)
-            reseeded = [worker.ids for worker, same in zip(dispatcher.workers, kept, strict=True) if not same]
-            for ids in reseeded:
+            requests = []
+            for index, worker in enumerate(dispatcher.workers):
+                rows, ids = worker.rows, worker.ids
+                own = content["progress"] and content["progress"][rows], restored.exact[rows], restored.infos[rows]
+                seed = dispatcher.log.unused_seed(ids.start, spend=False)
+                requests.append(LoadActor(index, *own, *_saved_for(ids, actors), seed, shipped))
+            kept = self._ask(Verb.LOAD_ACTOR, [dispatcher.backend.pack_argument(one) for one in requests])
+            remade = {w.ids: one.saved for w, one, same in zip(dispatcher.workers, requests, kept) if not same}  # noqa: B905
+            for ids in remade:
                 dispatcher.log.unused_seed(ids.start)
             mismatch = resuming.other_buffer(scheduler.buffer, content["buffer"])
-            scheduler.load(content, restored.exact & (not mismatch))
-        notes = [restored.warning, *mismatch]
-        if reseeded and policies is not None and dispatcher.backend.options.resumable:
-            notes.append(
-                f"the policies of {name_envs(i for ids in reseeded for i in ids)} are made anew with unused seeds, so "
-                f"their random draws differ from the unbroken run's. Those go on only with num_workers={len(policies)} "
-                "and the same make_policy"
-            )
+            notes = [restored.warning, *mismatch, *scheduler.load(content, not mismatch)]
+            self._take_weights(content.get("weights"), weights)
+        if actors is not None and dispatcher.backend.options.resumable:
+            notes += [_unsaved(actors), _remade(remade, len(actors))]
         return [note for note in notes if note]
+
+    def _take_weights(self, saved: list[Any] | None, weights: WeightSet | None) -> None:
+        self._loaded_weights = states.checksum(saved[0]) if saved else None
+        if weights is not None:
+            self._scheduler.publish(weights, new=False)
+        self._scheduler.lacks_weights = bool(saved) and weights is None and self._scheduler.takes_weights
 
     def _ask(self, verb: Verb, payloads: Sequence[Any]) -> list[Any]:
         dispatcher = self._dispatcher
         posts = [(worker, Request(verb, payload)) for worker, payload in zip(dispatcher.workers, payloads, strict=True)]
         job = dispatcher.wait(dispatcher.submit(Job(), posts))
         return job.unpacked([worker.ids.start for worker in dispatcher.workers], "its state", "policy")
+
+
+def _saved_for(ids: range, actors: Actors | None) -> tuple[SavedActor, bool]:
+    """And whether one actor had just these envs."""
+    if actors is None:
+        return SavedActor({}, drew=True), False
+    if (ids.start, ids.stop) in actors:
+        return actors[ids.start, ids.stop], True
+    had = [one for (start, stop), one in actors.items() if start < ids.stop and ids.start < stop]
+    return SavedActor({}, any(one.drew for one in had), remembers=any(one.remembers for one in had)), False
+
+
+def _unsaved(actors: Actors) -> str | None:
+    if not (paths := sorted({path for one in actors.values() for path in one.unsaved})):
+        return None
+    ids = name_envs(i for ends, one in actors.items() if one.unsaved for i in range(*ends))
+    return (
+        f"the state does not cover {', '.join(paths[:5])}{' and more' if paths[5:] else ''}, where the policy may keep "
+        f"something of its episodes, so {ids} start fresh ones after a load. Give the policy a state_dict method of "
+        "its own, whose result its load_state_dict takes"
+    )
+
+
+def _remade(remade: Mapping[range, SavedActor], num_workers: int) -> str | None:
+    if not remade:
+        return None
+    cut = [i for ids, saved in remade.items() if saved.remembers for i in ids]
+    loss = f"{name_envs(cut)} start fresh episodes" if cut else "their random draws differ from the unbroken run's"
+    return (
+        f"the policies of {name_envs(i for ids in remade for i in ids)} are made anew with unused seeds, so {loss}. "
+        f"Policies go on only with num_workers={num_workers} and the same make_policy, though what they keep through "
+        "initial_state does with any"
+    )
+
+
+def _packed(actors: Actors) -> dict[tuple[int, int], dict[str, Any]]:
+    """Their policies mostly hold the same weights, which only the first then has."""
+    first, *others = (_nodes(one) for one in actors.values())
+    packed = {ends: one._asdict() | {"as_in_first": []} for ends, one in actors.items()}
+    for nodes, saved in zip(others, list(packed.values())[1:], strict=True):
+        for place, (node, original) in enumerate(zip(nodes, first, strict=False)):
+            if node[0] == original[0] and node[0] in ("array", "tensor") and _equal(node[_DETAIL], original[_DETAIL]):
+                node[_DETAIL] = None
+                saved["as_in_first"].append(place)
+    return packed
+
+
+def _unpacked(content: Mapping[str, Any]) -> Actors | None:
+    if (streams := content.get("policies")) is not None:  # version 1
+        return {ends: SavedActor(one, bool(one)) for ends, one in streams.items()}
+    if (packed := content.get("actors")) is None:
+        return None
+    actors = {ends: SavedActor(*(one[name] for name in SavedActor._fields)) for ends, one in packed.items()}
+    first = _nodes(next(iter(actors.values())))
+    for ends, one in actors.items():
+        for place in packed[ends]["as_in_first"]:
+            _nodes(one)[place][_DETAIL] = first[place][_DETAIL]
+    return actors
+
+
+def _nodes(actor: SavedActor) -> list[list[Any]]:
+    return actor.policy["snapshot"]["nodes"] if actor.policy else []
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, list):
+        return all(map(_equal, first, second))
+    if isinstance(first, np.ndarray):
+        return bool((first.dtype, first.shape, first.tobytes()) == (second.dtype, second.shape, second.tobytes()))
+    return bool(first == second)

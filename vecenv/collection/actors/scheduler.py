@@ -19,10 +19,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.buffers.base import note_seed
-from vecenv.buffers.destinations import Destination, Inlet, Superseded, destination_of
+from vecenv.buffers.destinations import Destination, Superseded, destination_of
 from vecenv.buffers.feeders import current_feeder
 from vecenv.buffers.ring.sharing import Slots
+from vecenv.collection.actors.deliveries import Delivery, Source, steps_in
 from vecenv.collection.actors.messages import Collect, CollectResult, Quota, Reset
 from vecenv.collection.actors.versions import Versions
 from vecenv.collection.actors.watch import watching
@@ -44,32 +44,30 @@ _HELD_SECONDS = 0.1  # of storing one chunk, after which a limiter is taken to h
 
 class _Flight(NamedTuple):
     job: Job
-    inlet: Inlet | None
     granted: Slots
     weights: WeightSet | None  # which keeps its slot
     version: int | None  # for the rows; None for the buffer's own
 
 
-@dataclass
-class _Actor:
+@dataclass(kw_only=True)
+class _Actor(Source):
     """What the parent knows of one."""
 
     index: int
     worker: Worker
-    inlet: Inlet | None = None
     quota: Quota | None = None  # with how far it has got, as of its last reply; None once that is met
     told: bool = False  # of the sink
     weights: int = 0  # the number of the last set that it was sent
     held: Slots = field(default_factory=dict)  # as of its last reply
-    stored: int = 0  # rounds of the quota
     flights: deque[_Flight] = field(default_factory=deque)
-    in_hand: deque[tuple[_Flight, CollectResult]] = field(default_factory=deque)  # answered, and not yet stored
 
 
 class Scheduler:
     def __init__(self, dispatcher: Dispatcher, weights: WeightStore, shared: bool, takes_weights: bool) -> None:
-        self._dispatcher, self._weights, self._shared, self._takes_weights = dispatcher, weights, shared, takes_weights
-        self._actors = [_Actor(index, worker) for index, worker in enumerate(dispatcher.workers)]
+        self._dispatcher, self._weights, self._shared, self.takes_weights = dispatcher, weights, shared, takes_weights
+        self.lacks_weights = False  # a state had some that could not be loaded
+        self._actors = [_Actor(worker.ids, index=i, worker=worker) for i, worker in enumerate(dispatcher.workers)]
+        self._loaded: list[Source] = []  # from a state that had steps in hand. They go in before the actors' own
         self._numbers = itertools.count(1)
         self.buffer: Any = None
         self._versions = Versions()
@@ -80,6 +78,7 @@ class Scheduler:
         self._reset: Reset | None = None  # with which the next run begins
         self._restarts = 0  # reported so far
         self.seed: int | None = None  # until the first episodes
+        self._unplayed: Reset | None = None  # a seeded one that no step has followed
 
     def goes_on(self) -> bool:
         return not (self._torn or self._reset)
@@ -91,11 +90,12 @@ class Scheduler:
             self._attach(buffer, destination)
         self.run(Goal(steps=0), Totals())  # so that the actors let go of the last one's memory
 
-    def publish(self, weights: WeightSet) -> None:
-        """Have every later request name these weights."""
-        self._versions.note_new_weights()
+    def publish(self, weights: WeightSet, new: bool = True) -> None:
+        """Have every later request name these weights. Unless `new`, they keep the version of the last."""
+        if new:
+            self._versions.note_new_weights()
         weights.version = self._versions.current
-        self._weights.newest = weights
+        self._weights.newest, self.lacks_weights = weights, False
 
     def reset(self, reset: Reset) -> None:
         """Start new episodes now. No step is in hand."""
@@ -117,6 +117,11 @@ class Scheduler:
             self._dispatcher.mend()
 
     def run(self, goal: Goal, totals: Totals, resets: bool = False) -> None:
+        if self.lacks_weights and goal.steps != 0 and not goal.halted():
+            raise RuntimeError(
+                "the weights in the state that was loaded had to be pickled, and unpickling can run any code. Call "
+                "set_weights before collecting, or if you trust the state, load it with allow_pickle=True"
+            )
         try:
             with self._dispatcher.turns.take():
                 self._dispatcher.require_sound()
@@ -143,37 +148,60 @@ class Scheduler:
     # Saving and loading. The caller holds the turn.
 
     def has_steps_in_hand(self) -> bool:
-        return not self._torn and any(actor.flights or actor.in_hand for actor in self._actors)
+        return not self._torn and self._unfinished()
 
     def rest(self) -> bool:
-        """Drop what an error has left in flight, and say whether the episodes go on."""
+        """Drop what an error has left in flight, take in the rest, and say whether the episodes go on."""
         self._repair()
+        while any(actor.flights for actor in self._actors):
+            self._dispatcher.poll()
+            self._take_replies()
         return not self._reset
 
-    def saved(self) -> dict[str, Any]:
-        links = [actor.inlet.links(len(actor.worker.ids)) for actor in self._actors if actor.inlet is not None]
-        return {"seed": self.seed, "first_version": self._versions.current, "previous": links and np.concatenate(links)}
+    def saved(self, at_rest: bool) -> dict[str, Any]:
+        sources, held = self._loaded or self._actors, None
+        if at_rest and self._destination is not None and self._unfinished():
+            order = {"ordered": self._ordered, "block": self._block}
+            held = order | {"format": self._destination.chunk_format(), "sources": [one.saved() for one in sources]}
+        links = np.concatenate([source.links() for source in sources])
+        return {"seed": self.seed, "previous": links, "held": held} | self._versions.saved()
 
     def forget(self) -> None:
         """A load begins. Should it fail, fresh episodes follow."""
         self._torn = True
         self._repair()
 
-    def load(self, saved: Mapping[str, Any], linked: np.ndarray) -> None:
-        """`linked` masks the envs whose next rows go on from their last in the buffer."""
-        self.seed, self._reset = saved["seed"], None
-        if len(saved["previous"]) and linked.any():
-            self._versions.load(saved["first_version"], False)
-            for actor in self._actors:
-                if actor.inlet is not None:
-                    actor.inlet.link(np.where(linked, saved["previous"], -1)[actor.worker.rows])
+    def load(self, saved: Mapping[str, Any], same_buffer: bool) -> list[str]:
+        """Returns any warning. Unless `same_buffer`, no env's next row goes on from one in the buffer."""
+        self.seed, self._reset, self._unplayed = saved["seed"], None, None
+        links = np.full(self._dispatcher.num_envs, -1)
+        if same_buffer and len(saved["previous"]):
+            links = saved["previous"]
+            self._versions.load(saved)
+        self._link(links)
+        if (held := saved.get("held")) is None:
+            return []
+        if self._destination is None or self._destination.chunk_format() != held["format"]:
+            return [
+                f"{sum(map(steps_in, held['sources']))} steps that a limiter had held back are left out: they need a "
+                f"buffer with {held['format']}. Assign one before load_state_dict"
+            ]
+        self._ordered, self._block = held["ordered"], held["block"]
+        self._loaded = [Source.loaded(source, self._destination, links) for source in held["sources"]]
+        return []
+
+    def _link(self, links: np.ndarray) -> None:
+        """For the envs that an actor's first chunk says it has brought back."""
+        for actor in self._actors:
+            if actor.receiver is not None:
+                actor.receiver.link(links[actor.ids])
 
     # Setting up
 
     def _attach(self, buffer: Any, destination: Destination | None) -> None:
-        sink = pack_for_worker(destination and destination.plan)
+        sink, self._loaded = pack_for_worker(destination and destination.plan), []
         for actor in self._actors:
-            actor.inlet = destination.inlet(actor.worker.ids.start) if destination else None
+            actor.receiver = destination.receiver(actor.worker.ids.start) if destination else None
             actor.told, actor.held = False, {}
         if destination is None:
             self._versions.use(None, False)
@@ -211,20 +239,27 @@ class Scheduler:
         quota = Quota(next(self._numbers), rounds, block, seconds, reset)
         if rounds:
             self._versions.note_acting()
+            self._unplayed = None
         shares = None if goal.episodes is None else goal.shares(count)
         for actor in self._actors:
             owed = None if shares is None else shares[actor.worker.rows]
             actor.quota, actor.stored = quota._replace(owed=owed), 0
 
     def _take_reset(self) -> Reset | None:
-        reset, seed = self._reset, self.seed
-        if reset is not None and reset.seed is not None:
-            seed = reset.seed
-        if seed is not None:
-            note_seed(self.buffer, seed)
-            reset = (reset or Reset())._replace(seed=seed)
-        self._reset = self.seed = None
-        return reset
+        """With a seed whose episodes a loaded buffer has not had. That buffer may have come after the last reset."""
+        count, seeds = self._dispatcher.num_envs, getattr(self.buffer, "seeds", None)
+        reset = self._reset or self._unplayed or Reset()
+        due = self._reset is not None or self.seed is not None
+        if (asked := self.seed if reset.seed is None else reset.seed) is not None:
+            seed = asked if seeds is None else seeds.unseen(asked, count)
+            if seeds is not None:
+                seeds.note(seed, count)
+            due |= seed != asked
+            if due and seed != self.seed:
+                self._dispatcher.log.note_seeds({i: seed + i for i in range(count)})
+            reset = Reset(seed, reset.options, reseeds=reset.seed is None and seed != asked)
+        self._reset, self.seed, self._unplayed = None, None, None if asked is None else reset._replace(reseeds=False)
+        return reset if due else None
 
     def _chunk_rounds(self) -> int:
         if self._destination is None:
@@ -246,14 +281,20 @@ class Scheduler:
             self._store_or_wait(totals)
 
     def _finish(self, totals: Totals) -> None:
-        while any(actor.flights or actor.in_hand for actor in self._actors):
+        while self._unfinished():
             if self._needs_repair():
                 with self._dispatcher.turns.take():
                     self._repair()
             else:
                 self._store_or_wait(totals, ending=True)
+        if self._loaded:
+            self._link(np.concatenate([source.links() for source in self._loaded]))
+            self._loaded = []
         if self._destination is not None:
             self._destination.flush()
+
+    def _unfinished(self) -> bool:
+        return any(actor.flights for actor in self._actors) or any(one.in_hand for one in self._loaded or self._actors)
 
     def _needs_repair(self) -> bool:
         superseded = self._destination is not None and self._destination.superseded()
@@ -276,15 +317,15 @@ class Scheduler:
             return
         if not self._ordered:
             quota = quota._replace(block=self._chunk_rounds())
-        if actor.inlet is not None:
+        if actor.receiver is not None:
             rounds = int(min((len(actor.flights) + 1) * quota.block, quota.rounds - quota.done))
             in_hand = [actor.held, *(flight.granted for flight in actor.flights)]
-            granted = actor.inlet.grant(rounds, len(actor.worker.ids), in_hand)
+            granted = actor.receiver.grant(rounds, len(actor.worker.ids), in_hand)
         shipped = weights.shipped(known=actor.told and actor.weights == weights.number) if weights else None
         request = Collect(actor.index, quota, self._sink_number, None if actor.told else self._sink, shipped, granted)
         job = self._dispatcher.post(actor.worker, Request(Verb.COLLECT, request))
-        version = weights.version if weights else self._versions.current if self._takes_weights else None
-        actor.flights.append(_Flight(job, actor.inlet, granted, weights, version))
+        version = weights.version if weights else self._versions.current if self.takes_weights else None
+        actor.flights.append(_Flight(job, granted, weights, version))
         actor.told, actor.weights = True, weights.number if weights else 0
 
     def _store_or_wait(self, totals: Totals, ending: bool = False) -> None:
@@ -301,7 +342,7 @@ class Scheduler:
             self._salvage(totals)
             raise
         if actor is not None and delivery:
-            self._store(actor, *delivery, totals)
+            self._store(actor, delivery, totals)
 
     def _count_restarts(self, totals: Totals) -> None:
         restarts = self._dispatcher.log.restarts
@@ -312,36 +353,37 @@ class Scheduler:
             while actor.flights and not actor.flights[0].job.waiting:
                 flight = actor.flights.popleft()
                 result = unpack(flight.job.values[0][1][1]) if flight.job.values else CollectResult({}, untold=True)
-                actor.in_hand.append((flight._replace(job=Job(), weights=None), result))
+                actor.in_hand.append(Delivery(result, flight.version))
                 actor.held, actor.told = result.held, actor.told and not result.untold
                 if actor.quota and not result.untold:
                     rest = actor.quota._replace(done=result.done, owed=result.owed)
                     actor.quota = None if result.finished else rest
 
-    def _next_to_store(self, ending: bool) -> _Actor | None:
+    def _next_to_store(self, ending: bool) -> Source | None:
+        due = [source for source in self._loaded or self._actors if source.in_hand]
         if not self._ordered:
-            waiting = [actor for actor in self._actors if actor.in_hand]
-            return min(waiting, key=lambda actor: actor.stored, default=None)
-        unfinished = [actor for actor in self._actors if actor.in_hand or actor.flights or (actor.quota and not ending)]
-        actor = min(unfinished, key=lambda actor: actor.stored // self._block, default=None)
-        return actor if actor is not None and actor.in_hand else None
+            return min(due, key=lambda source: source.stored, default=None)
+        due += [actor for actor in self._actors if actor.flights or (actor.quota and not ending)]
+        source = min(due, key=lambda source: (source.stored // self._block, source.ids.start), default=None)
+        return source if source is not None and source.in_hand else None
 
-    def _store(self, actor: _Actor, flight: _Flight, result: CollectResult, totals: Totals) -> None:
-        inlet, chunk, destination, stored = flight.inlet, result.chunk, self._destination, True
+    def _store(self, source: Source, delivery: Delivery, totals: Totals) -> None:
+        result, version = delivery
+        receiver, chunk, destination, stored = source.receiver, result.chunk, self._destination, True
         try:
-            if inlet is not None and chunk is not None and destination is not None:
+            if receiver is not None and chunk is not None and destination is not None:
                 stored, self._storing_since = False, time.monotonic()
-                destination.store(inlet, chunk, flight.version)
+                destination.store(receiver, chunk, version)
         except Superseded:
             pass  # the next repair drops it
         finally:
             self._storing_since = math.inf
             # A failing `on_evict` raises after the rows have gone in.
-            if stored or (inlet is not None and chunk is not None and inlet.has(chunk)):
-                actor.in_hand.popleft()
-                actor.stored = max(actor.stored, result.done)
-                if inlet is not None:
-                    inlet.settle(result.held)
+            if stored or (receiver is not None and chunk is not None and receiver.has(chunk)):
+                source.in_hand.popleft()
+                source.stored = max(source.stored, result.done)
+                if receiver is not None:
+                    receiver.settle(result.held)
                 if result.stats is not None:
                     totals.add(result.stats)
 
@@ -353,6 +395,6 @@ class Scheduler:
             self._take_replies()
             for actor in self._actors:
                 for delivery in list(actor.in_hand):
-                    self._store(actor, *delivery, totals)
+                    self._store(actor, delivery, totals)
             if self._destination is not None:
                 self._destination.flush()

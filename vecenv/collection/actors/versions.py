@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,11 +56,14 @@ class Versions:
             if buffer is self._buffer:
                 _pay(buffer, stamp, now)
 
-    def load(self, version: int | None, taken: bool) -> None:
-        """The weights are those of a state that was saved beside this buffer."""
-        if self._stamp is not None and version is not None:
-            self._stamp.version = self._stamp.seen = min(version, _version_of(self._buffer))
-            self._stamp.taken = taken
+    def saved(self) -> dict[str, Any]:
+        return {"first_version": self.current, "version_taken": self._stamp is not None and self._stamp.taken}
+
+    def load(self, saved: Mapping[str, Any]) -> None:
+        """From a state that was saved beside this buffer."""
+        if self._stamp is not None and saved["first_version"] is not None:
+            self._stamp.version = self._stamp.seen = min(saved["first_version"], _version_of(self._buffer))
+            self._stamp.taken = saved.get("version_taken", False)
 
 
 def _pay(buffer: Any, stamp: _Stamp, now: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from vecenv.buffers.chunks import Chunk
 from vecenv.buffers.config import Config
-from vecenv.buffers.destinations import Destination, Inlet
+from vecenv.buffers.destinations import ActorReceiver, Destination
 from vecenv.integrations.ray.senders import IN_FLIGHT, Sender
 
 
@@ -20,10 +20,10 @@ class ShardedDestination(Destination):
     def version(self) -> int:
         return self._version()
 
-    def store(self, inlet: Inlet, chunk: Chunk, version: int | None) -> None:
+    def store(self, receiver: ActorReceiver, chunk: Chunk, version: int | None) -> None:
         self._sender.wait(IN_FLIGHT - 1)
         self._sender.admit(len(chunk))
-        inlet.add(chunk)
+        receiver.add(chunk)
         self._sender.send(len(self._sender.sink), version=version)
 
     def flush(self) -> None:
