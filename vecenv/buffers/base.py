@@ -123,9 +123,5 @@ class Buffer(Generic[CoreT]):
             self.core.update_extras(ids, flat)
 
 
-def note_seed(buffer: Any, seed: int) -> None:
-    """Replaced by `buffer.seeds`."""
-
-
 def core_of(buffer: Buffer[CoreT]) -> CoreT:
     return buffer.core

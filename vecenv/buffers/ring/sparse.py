@@ -21,6 +21,7 @@ class SparseColumns:
     def __init__(self, size: int) -> None:
         self.size = size
         self.columns: Flat = {}
+        self.listed: set[Key] = set()  # the columns that have been given as `Listed`
         self._prune_at = _KEPT
 
     @property
@@ -43,6 +44,8 @@ class SparseColumns:
             self._prune(flat, in_use())
         fitted = flat
         for key, (values, mask) in flat.items():
+            if isinstance(values, Listed):
+                self.listed.add(key)
             if key not in self.columns:
                 self.columns[key] = zeros(self.size, values.shape[1:], values.dtype), zeros(self.size, (), bool)
             held, present = self.columns[key]
@@ -56,6 +59,7 @@ class SparseColumns:
         for key, (_, mask) in reversed(list(self.columns.items())):  # a dict's keys go before the dict does
             if key not in coming and not any(mask[part].any() for part in in_use):
                 del self.columns[key]
+                self.listed.discard(key)
         self._prune_at = max(_KEPT, 2 * len(self.columns))
 
     def write(self, where: slice | np.ndarray, flat: Flat) -> None:
@@ -94,6 +98,7 @@ class SparseColumns:
 
     def moved(self, size: int, old: np.ndarray, new: np.ndarray) -> SparseColumns:
         table = SparseColumns(size)
+        table.listed = self.listed.copy()
         table.write(new, table.admit(self.view(old)))
         return table
 
