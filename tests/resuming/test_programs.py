@@ -99,6 +99,26 @@ def test_collect_refuses_a_file_of_another_run(tmp_path, capsys):
     assert out.read_bytes() == before
 
 
+AGENT = """
+import numpy as np
+rng, calls = np.random.default_rng(0), 0
+
+def act(obs):
+    global calls
+    calls += 1
+    return (rng.integers(2, size=len(obs)) + np.random.randint(2, size=len(obs)) + calls // 3) % 2
+"""
+
+
+def test_collect_goes_on_with_its_policys_memory_and_draws(tmp_path, capsys, monkeypatch):
+    (tmp_path / "drawing_agent.py").write_text(AGENT)
+    monkeypatch.syspath_prepend(tmp_path)
+    for name, steps in [("parts", 128), ("parts", 256), ("whole", 256)]:
+        run(capsys, collect(tmp_path / name, "--steps", steps, "--policy", "drawing_agent:act"))
+        del sys.modules["drawing_agent"]
+    assert_same(stored(tmp_path / "parts"), stored(tmp_path / "whole"))
+
+
 def test_collect_does_not_go_on_without_its_policy_or_from_a_plain_checkpoint(tmp_path, capsys):
     run(capsys, collect(out := tmp_path / "out", "--steps", 20, "--policy", f"{HERE}:left"))
     assert cli.main(collect(out, "--steps", 40, "--backend", "dummy")) == 2

@@ -20,6 +20,7 @@ import psutil
 from vecenv.buffers import ReplayBuffer
 from vecenv.cli import common
 from vecenv.cli.collect.job import Job
+from vecenv.cli.collect.policy import Policy
 from vecenv.cli.collect.recording import Recording
 from vecenv.cli.common import MOST_STEPS, between
 from vecenv.cli.targets import Reference, Target, UsageError
@@ -67,19 +68,19 @@ def run(args: argparse.Namespace) -> int:
 
 def _collect(job: Job) -> dict[str, Any]:
     factory, named = job.target.factory(), job.policy
-    policy = named.function(*_POLICY_NAMES) if named else None
+    make_policy = (lambda actor: named.function(*_POLICY_NAMES)) if named else None  # so the policy need not pickle
+    policy = Policy(job, make_policy) if make_policy else None  # under --actors too, so that a mistake is found here
     job.check()
     envs: Any
     with job.target.construction_errors():
-        if job.actors:  # each imports the policy for itself, so it need not pickle
-            make_policy = (lambda actor: named.function(*_POLICY_NAMES)) if named else None
+        if job.actors:
             envs = Actors(factory, job.num_envs, make_policy, seed=job.seed, backend=job.backend, resumable=job.resume)
         else:
             envs = BACKENDS[job.backend]([factory] * job.num_envs, resumable=job.resume)
     with contextlib.closing(envs):
         job.check_spaces(envs)
         parts: dict[str, Any] = {"collector": envs if job.actors else Collector(envs, policy, seed=job.seed)}
-        if not job.actors and hasattr(policy, "state_dict") and hasattr(policy, "load_state_dict"):
+        if policy and not job.actors:
             parts["policy"] = policy
         recording = Recording(job, envs, parts)
         with contextlib.closing(parts["collector"].buffer) as buffer, recording.catching_signals():

@@ -24,7 +24,7 @@ _SAVE_EVERY = 300.0  # seconds
 
 
 class Recording:
-    """`parts` are the collector and, if it has a state of its own, the policy. The counts include earlier runs'."""
+    """`parts` are the collector and, if it runs in this process, the policy. The counts include earlier runs'."""
 
     def __init__(self, job: Job, envs: Any, parts: dict[str, Any]) -> None:
         self._job, self._parts, self._collector = job, parts, parts["collector"]
@@ -130,6 +130,9 @@ class Recording:
                 self._require_same(saved["settings"])
                 self._collector.buffer = storage.saved_buffer(job, out)
                 load_run(out, allow_pickle=job.allow_pickle, buffer=None, **self._parts)
+                if "policy" in self._parts and not self._parts["policy"].whole:
+                    print("the policy did not come back whole, so the envs start fresh episodes", file=sys.stderr)
+                    self._collector.reset()
         except (OSError, ValueError) as error:
             why, way_out = str(error), "Repeat its flags, delete it, or give another --out"
             if "allow_pickle=True" in why:
