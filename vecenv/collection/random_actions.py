@@ -58,9 +58,6 @@ class RandomActions:
             self._redraws[i].bit_generator.state = saved["redraws"]
 
 
-random_actions = RandomActions
-
-
 def sampled(space: gym.Space[Any], seed: int) -> Any:
     """Seeded for each draw, so that it does not matter which envs share the space, or which were rebuilt."""
     space.seed(seed)

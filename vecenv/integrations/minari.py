@@ -15,7 +15,6 @@ from gymnasium import spaces
 
 from vecenv import arguments, infos
 from vecenv.buffers import Batch, ReplayBuffer
-from vecenv.buffers.base import core_of
 from vecenv.interrupts import allowing, deferred
 from vecenv.layout import Layout, object_array, path_name
 
@@ -56,7 +55,7 @@ def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
     _require_scalar(buffer.reward_space)
     check_new_id(dataset_id)
     writer = _Writer(buffer.observation_space, buffer.action_space, metadata.get("data_format") in ("arrow", "parquet"))
-    episodes = core_of(buffer).whole_episodes()
+    episodes = buffer.core.whole_episodes()
     first = next(episodes, None)
     if first is None:
         raise ValueError(

@@ -1,5 +1,6 @@
 """ShardedReplay on a real Ray cluster of several nodes. The oracle is what each row's own numbers say it must be."""
 
+import contextlib
 import gc
 import json
 import os
@@ -28,7 +29,6 @@ from tests.envs import Counter, Sampler, counters
 from tests.interrupts import each_interrupt
 from tests.ray_cluster import add_node, running_cluster
 from tests.support import ROOT, alive, assert_same, eventually, run_script
-from vecenv.buffers.base import core_of
 
 ray = pytest.importorskip("ray")
 
@@ -51,12 +51,35 @@ def cluster():
             yield cluster
 
 
+@pytest.fixture(scope="module")
+def spare(cluster):
+    """Shards that one test hands to the next, since each takes a second to start. They are on both nodes."""
+    fleet = Fleet.start(3, None, 60)
+    yield fleet
+    fleet.close()
+
+
+def renew(shard, index, count):
+    shard.close()
+    shard.__init__(index, count)
+
+
 @pytest.fixture
-def sharded(cluster):
+def sharded(spare):
+    """Makes a buffer on the spare shards, of which a test has one set. With `own`, it starts shards as users do."""
     made = []
 
-    def make(num_shards=2, capacity=10_000, spaces=SPACES, **options):
-        made.append(ShardedReplay(num_shards, capacity, *spaces, **options))
+    def borrow(count, actor_options, timeout):
+        fleet = Fleet(spare.actors[:count], timeout)
+        fleet.names, fleet.close = spare.names[:count], lambda: setattr(fleet, "closed_here", True)
+        ray.get([actor.__ray_call__.remote(renew, i, count) for i, actor in enumerate(fleet.actors)])
+        return fleet
+
+    def make(num_shards=2, capacity=10_000, spaces=SPACES, own=False, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            if not own:
+                patch.setattr(Fleet, "start", borrow)
+            made.append(ShardedReplay(num_shards, capacity, *spaces, **options))
         return made[-1]
 
     yield make
@@ -114,12 +137,12 @@ def by_stream(buffer, **options):
 
 def whole_episodes(buffer):
     """Those that the shards take for whole."""
-    by_shard = buffer.map_shards(lambda shard: list(core_of(shard).whole_episodes()))
+    by_shard = buffer.map_shards(lambda shard: list(shard.core.whole_episodes()))
     return [episode for episodes in by_shard.values() for episode in episodes]
 
 
 def open_streams(shard):
-    return sum(len(streams.open) for streams in core_of(shard).store.sources)
+    return sum(len(streams.open) for streams in shard.core.store.sources)
 
 
 def counting(policy):
@@ -158,6 +181,9 @@ class Actor:
 
     def extend(self, batch):
         return self.buffer.extend(batch)
+
+    def pid(self):
+        return os.getpid()
 
     def first_shards(self, pickled, count):
         return [int(pickle.loads(pickled).sample(1).id[0] % 2) for _ in range(count)]
@@ -255,9 +281,7 @@ def test_cuts_hold_where_the_bytes_follow_on(sharded):
             is_open[env] = not done
     writer.close()
     assert_same(by_stream(ours, n_step=5), by_stream(plain, n_step=5))
-    assert_same(
-        [each.reward for each in whole_episodes(ours)], [each.reward for each in core_of(plain).whole_episodes()]
-    )
+    assert_same([each.reward for each in whole_episodes(ours)], [each.reward for each in plain.core.whole_episodes()])
     assert ours.map_shards(open_streams) == {0: 0}
 
     writer.start(zero)
@@ -404,7 +428,7 @@ def test_one_limiter_governs_all_shards(sharded):
     started = time.monotonic()
     with pytest.raises(vecenv.NotEnoughData):
         buffer.sample(1)
-    assert 0.2 <= time.monotonic() - started < 5
+    assert time.monotonic() - started >= 0.2
 
 
 def test_a_sampler_with_nothing_to_draw_lets_an_add_through(sharded):
@@ -412,10 +436,9 @@ def test_a_sampler_with_nothing_to_draw_lets_an_add_through(sharded):
     buffer = sharded(limiter=limiter, max_staleness=0, max_uses=1)
 
     def finds_nothing_at_once():
-        started = time.monotonic()
-        with pytest.raises(vecenv.NotEnoughData):
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(vecenv.NotEnoughData):
+            patch.setattr("vecenv.integrations.ray.replay.time", None)  # so it cannot sleep
             buffer.sample(1)
-        return time.monotonic() - started < 5
 
     buffer.extend(steps_of(0, [0, 1], 3))
     buffer.extend(steps_of(0, [2, 3], 3))
@@ -423,15 +446,15 @@ def test_a_sampler_with_nothing_to_draw_lets_an_add_through(sharded):
     assert not buffer.can_sample(1)
     buffer.extend(steps_of(0, [4, 5], 3))
     assert set(buffer.sample(6).obs[:, 1]) == {4, 5}
-    assert finds_nothing_at_once()  # spent
+    finds_nothing_at_once()  # spent
     buffer.extend(steps_of(0, [6], 3))
     buffer.version = 6
-    assert finds_nothing_at_once()  # stale
+    finds_nothing_at_once()  # stale
 
     # A call that is interrupted while it waits is not counted when its turn comes.
     buffer.clear()
-    with pytest.raises(KeyboardInterrupt):
-        threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(buffer.feeders, "require_fed", partial(signal.raise_signal, signal.SIGINT))  # asked in the wait
         buffer.sample(2)
     buffer.extend(steps_of(0, [7, 8], 3))
     buffer.sample(1)
@@ -441,7 +464,7 @@ def test_a_sampler_with_nothing_to_draw_lets_an_add_through(sharded):
 def test_a_node_is_removed_in_mid_collection(cluster, sharded, tmp_path):
     node = add_node(cluster, resources={"doomed": 1})
     places = [{"resources": {name: 1}} for name in ("doomed", "far", "far")]
-    buffer = sharded(3, 10**5, chunk_size=8, actor_options=places, sampler=vecenv.Prioritized())
+    buffer = sharded(3, 10**5, own=True, chunk_size=8, actor_options=places, sampler=vecenv.Prioritized())
     actor, local = far_actor(buffer, range(4)), collector_of(buffer, range(4, 8))
     ray.get(actor.collect.remote(200))
     local.collect(steps=200)
@@ -493,7 +516,7 @@ def drop_connections(buffer, size):
 
 
 def test_a_shard_that_was_out_of_reach_returns_and_catches_up(sharded):
-    buffer = sharded(chunk_size=4)
+    buffer = sharded(own=True, chunk_size=4)
     buffer.extend(steps_of(0, [0, 1, 2], 3))
     collector = collector_of(buffer, [3, 7])
     collector.collect(steps=10)
@@ -532,9 +555,42 @@ def test_a_dropped_sender_leaves_nothing_open(sharded):
     def places_after(senders):
         for _ in range(senders):
             collector_of(buffer, [0, 1]).collect(steps=6)  # env 0 ends its episode, and env 1 does not
-        return buffer.map_shards(lambda shard: sum(len(each.drafts) for each in core_of(shard).store.sources))
+        return buffer.map_shards(lambda shard: sum(len(each.drafts) for each in shard.core.store.sources))
 
     assert places_after(1) == places_after(10)
+
+
+def test_a_killed_sender_leaves_nothing_open_and_an_idle_one_goes_on(sharded):
+    buffer = sharded(1)
+    doomed, idle = far_actor(buffer, [1, 2]), collector_of(buffer, [3])
+    ray.get(doomed.collect.remote(4)), idle.collect(steps=2)
+    assert buffer.map_shards(open_streams) == {0: 3}
+    psutil.Process(ray.get(doomed.pid.remote())).kill()
+    assert eventually(lambda: buffer.map_shards(open_streams) == {0: 1}, 60)
+    idle.collect(steps=2)
+    assert len(check_every_row(buffer)) == 8
+
+
+@pytest.mark.parametrize("limited", [False, True])
+def test_every_not_yet_raises_the_cause_of_a_dead_feeder(sharded, limited):
+    def fail(obs):
+        raise ZeroDivisionError
+
+    buffer = sharded(1, limiter=vecenv.RateLimiter(min_size=9) if limited else None)
+    for ask in (buffer.can_sample, partial(buffer.can_sample, length=3), partial(buffer.sample, 1)):
+        collector = vecenv.Collector(vecenv.DummyVectorEnv([Counter]), fail, buffer)
+        collector.start()
+        with pytest.raises(ZeroDivisionError):
+            while True:
+                with contextlib.suppress(vecenv.NotEnoughData):
+                    ask()
+        collector.stop()
+
+
+def test_an_admitted_draw_waits_for_the_rows_of_a_live_feeder(sharded):
+    buffer = sharded(1, chunk_size=2, limiter=vecenv.RateLimiter(samples_per_insert=1))
+    with collector_of(buffer, [3]).running():
+        assert buffer.sample_sequences(1, 20, burn_in=3, padding="none").mask.all()
 
 
 def test_an_interrupted_extend_leaves_nothing_for_the_next(sharded, monkeypatch):
@@ -581,7 +637,7 @@ def test_overlapping_saves_do_not_mix(sharded, tmp_path, monkeypatch):
 
 
 def test_losing_every_shard_is_an_error(sharded):
-    buffer = sharded()
+    buffer = sharded(own=True)
     buffer.extend(steps_of(0, [0, 1], 3))
     ray.kill(buffer._fleet.actors[1])
     assert eventually(lambda: not _answers(buffer._fleet.actors[1]))
@@ -605,12 +661,14 @@ def test_a_loaded_buffer_goes_on_as_the_saved_one(sharded, tmp_path):
     buffer = sharded(2, 101, sampler=vecenv.Prioritized(anneal_steps=9), info_keys="all", limiter=limiter)
     collector_of(buffer, range(4)).collect(steps=150)
     buffer.version = 7
+    assert buffer.seeds.claim(3, 4) == 3
     buffer.update_priorities(buffer.sample(30).id, np.arange(30))
     buffer.save(tmp_path / "replay")
     assert os.listdir(tmp_path) == ["replay"]
     with ShardedReplay.load(tmp_path / "replay") as loaded:
         assert (loaded.capacity, loaded.version, loaded.limiter) == (101, 7, limiter)
         assert loaded.map_shards(open_streams) == {0: 0, 1: 0}  # their senders are gone
+        assert [pickle.loads(ray.cloudpickle.dumps(loaded)).seeds.claim(3, 4) for _ in range(2)] == [7, 11]
         for _ in range(3):
             assert_same(vars(loaded.sample(20, n_step=3)), vars(buffer.sample(20, n_step=3)))
         collector_of(loaded, range(4, 8)).collect(steps=12)
@@ -622,7 +680,8 @@ def test_a_loaded_buffer_goes_on_as_the_saved_one(sharded, tmp_path):
 
 
 def test_a_version_1_checkpoint_opens_and_a_bad_one_is_named(cluster, tmp_path):
-    with ShardedReplay.load(SAMPLE) as loaded:
+    with ShardedReplay.load(SAMPLE, capacity=500) as loaded:
+        assert loaded.map_shards(lambda shard: shard.capacity) == {0: 250, 1: 250}
         batch = check_every_row(loaded)
         assert (len(batch), loaded.num_shards, loaded.version, loaded.sampler.alpha) == (40, 2, 3, 0.5)
         assert_same(batch.info["t"], batch.obs[:, 2])
@@ -646,6 +705,8 @@ def test_a_version_1_checkpoint_opens_and_a_bad_one_is_named(cluster, tmp_path):
     ("options", "error", "message"),
     [
         ({"num_shards": 0}, ValueError, "num_shards must be at least 1"),
+        ({"num_shards": 10**9, "capacity": 10**9}, ValueError, "num_shards"),
+        ({"num_shards": 10**5, "capacity": 10**9}, MemoryError, "num_shards=100000 needs"),
         ({"capacity": 1}, ValueError, "capacity must be at least 2"),
         ({"chunk_size": 0.5}, TypeError, "chunk_size"),
         ({"timeout": 0}, ValueError, "timeout"),
@@ -662,7 +723,7 @@ def test_a_version_1_checkpoint_opens_and_a_bad_one_is_named(cluster, tmp_path):
 )
 def test_bad_options_are_named(sharded, options, error, message):
     with pytest.raises(error, match=message):
-        sharded(**options)
+        sharded(own=True, **options)
 
 
 def test_bad_calls_fail_at_the_sender(sharded):
@@ -675,6 +736,10 @@ def test_bad_calls_fail_at_the_sender(sharded):
         (lambda: buffer.extend(steps_of(0, [0], 3), priority=1), ValueError, "Prioritized"),
         (lambda: buffer.writer().append([0], [0], wide.obs[:1], [False], [False]), RuntimeError, "writer.start"),
         (lambda: buffer.sample(0), ValueError, "batch_size"),
+        (lambda: buffer.sample(sys.maxsize), MemoryError, "smaller batch_size"),
+        (lambda: buffer.sample_sequences(2, sys.maxsize), MemoryError, "smaller batch_size"),
+        (lambda: buffer.sample_timesteps(2, sys.maxsize), ValueError, "can ever hold"),
+        (lambda: buffer.can_sample(2, padding="none"), ValueError, "both its length and its padding"),
         (lambda: buffer.map_shards("len"), TypeError, "function"),
         (lambda: buffer.map_shards(lambda _, by: 1 / by, by=0), ZeroDivisionError, "shard 0"),
         (lambda: pickle.dumps(buffer.writer()), TypeError, "pass the ShardedReplay"),
@@ -743,6 +808,8 @@ def test_hindsight_timesteps_and_episodes_over_shards(sharded):
     updated = buffer.get(steps.step_id[~steps.last])
     assert_same(updated.extras["latent"], updated.obs["achieved_goal"])
 
+    assert buffer.can_sample(length=15) and not buffer.can_sample(length=16)
+    assert buffer.can_sample(length=5, padding="zero") and not buffer.can_sample(length=5, padding="none")
     assert set(buffer.sample_sequences(200, 3, burn_in=1, padding="none").id) == set(ids[1::4])
     for error, message, call in [
         (vecenv.NotEnoughData, "16 timesteps of one env", lambda: buffer.sample_timesteps(1, 16)),

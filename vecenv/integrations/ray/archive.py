@@ -43,8 +43,7 @@ def write(path: str, fleet: Fleet, config: Config, state: dict[str, Any]) -> dic
         containers.write_file(path, header, arrays)
         return {place: name for _, _, pickled in snapshots.values() for place, name in pickled.items()}
     finally:
-        for index in range(len(fleet.actors)):
-            fleet.call(index, "discard", save)
+        fleet.tell_all("discard", save)
 
 
 def _pieces(fleet: Fleet, index: int, save: str, size: int) -> Iterator[np.ndarray]:
@@ -76,10 +75,10 @@ class Archive:
     def restore(self, fleet: Fleet, index: int, config: Config) -> Any:
         """Send a shard its bytes, and return the call that loads them."""
         pieces = self._source.read(f"shards/{index}", (self.sizes[index] or 0,), np.uint8)
-        unsaved = config.directory, config.on_evict
+        options = {name: getattr(config, name) for name in ("capacity", "directory", "on_evict")}
         while True:
             with deferred(), self.explaining():
                 piece = next(pieces, None)
             if piece is None:
-                return fleet.call(index, "restore", *unsaved, shapes_of(config), self.senders, self._allow_pickle)
+                return fleet.call(index, "restore", options, shapes_of(config), self.senders, self._allow_pickle)
             fleet.result(index, fleet.call(index, "write", piece[1], config.directory))

@@ -7,16 +7,15 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from vecenv.arguments import require
+import ray
+
 from vecenv.errors import ShardLost
 from vecenv.integrations.ray.shard import Shard
 from vecenv.interrupts import new_lock
-
-ray = require("ray", "ray", "ShardedReplay")
-
-from vecenv.workers.ray import placement  # noqa: E402
+from vecenv.workers.ray import placement
 
 _CLOSE_SECONDS = 2
+_PROCESS_BYTES = 32 << 20  # less than any of Ray's workers takes
 
 
 class Fleet:
@@ -35,6 +34,10 @@ class Fleet:
     def start(cls, count: int, actor_options: Any, timeout: float | None) -> Fleet:
         options = _each_shards(actor_options, count)
         placement.connect()
+        if count > (most := int(ray.cluster_resources()["memory"]) // _PROCESS_BYTES):
+            raise MemoryError(
+                f"num_shards={count} needs as many processes, but the cluster has memory for under {most}"
+            )
         for index, own in enumerate(options):
             _require_node(index, own)
         fleet, remote = cls([], timeout), ray.remote(Shard)
@@ -126,10 +129,19 @@ class Fleet:
     def ask_all(self, method: str, *args: Any, patient: bool = False) -> dict[int, Any]:
         return self.ask(method, dict.fromkeys(self.live(), args), patient=patient)
 
+    def run_all(self, function: Callable[..., Any], *args: Any, patient: bool = False) -> dict[int, Any]:
+        """`function(buffer, *args)` on each shard that is left."""
+        return self.ask_all("run", function, args, {}, patient=patient)
+
+    def tell_all(self, method: str, *args: Any) -> None:
+        """Nobody waits for this: a loss shows in the next call."""
+        for index in range(len(self.actors)):
+            self.call(index, method, *args)
+
     def change_all(self, function: Callable[..., Any], *args: Any, patient: bool = False) -> None:
         """Run `function(buffer, *args)` on every shard: on one that is out of reach, when it answers again."""
         try:
-            self.ask_all("run", function, args, {}, patient=patient)
+            self.run_all(function, *args, patient=patient)
         finally:
             with self._lock:
                 for index in self.lost:

@@ -12,10 +12,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from vecenv.buffers.feeders import current_feeder, require_fed
+import ray
+
+from vecenv.buffers.feeders import Feeders, current_feeder
 from vecenv.buffers.limits import Gate, RateLimiter
 from vecenv.errors import NotEnoughData, RateLimited
-from vecenv.integrations.ray.fleet import ray
 from vecenv.interrupts import new_lock
 from vecenv.workers.ray import placement
 
@@ -55,12 +56,19 @@ class _Keeper:
         self._gate.added(count)
         self._admitted, self._last_add = self._admitted + count, time.monotonic()
 
-    def sample(self, count: int) -> tuple[int, float]:
-        """Returns how many steps were ever admitted, and the seconds since the last of them."""
+    def sample(self, count: int) -> None:
         with self._lock:
             self._gate.wait_to_sample(lambda: count, self)
             self._gate.sampled(count)
-            return self._admitted, time.monotonic() - self._last_add
+
+    def expects_more(self, received: int) -> bool:
+        """A sample lacks rows, though the shards have had this many steps. Unless more are on their way, admit some."""
+        with self._lock:
+            if time.monotonic() > self._last_add + _ARRIVAL_SECONDS:
+                self._admitted = received
+            if received >= self._admitted:
+                self._gate.starve()
+            return received < self._admitted
 
     def refund(self, side: str, count: int) -> None:
         """These steps were admitted, but not taken. The counts may have been reset since."""
@@ -105,12 +113,13 @@ class SharedGate:
         self._actor = remote.remote(limiter, counts)
         self._timeout = math.inf if limiter.timeout is None else limiter.timeout
 
-    def ask(self, method: str, *args: Any) -> Any:
+    def ask(self, method: str, *args: Any, feeders: Feeders | None = None) -> Any:
+        """While it waits, this raises the failure of any `feeders`."""
         call = getattr(self._actor, method).remote(*args)
         try:
             try:
-                while method == "sample" and not ray.wait([call], timeout=_LOOK_EVERY)[0]:
-                    require_fed(self)
+                while feeders is not None and not ray.wait([call], timeout=_LOOK_EVERY)[0]:
+                    feeders.require_fed()
             except Exception:
                 self._actor.withdraw.remote(method, *args, [call])
                 raise
@@ -131,23 +140,27 @@ class SharedGate:
         while feeder is not None and not self.ask("offer", count, feeder.stopping):
             pass
 
-    def interrupt(self) -> None:
-        """Its waiters look for themselves."""
-
     @contextlib.contextmanager
-    def sampling(self, steps: int) -> Iterator[Callable[[int], bool]]:
+    def sampling(self, steps: int, feeders: Feeders) -> Iterator[Callable[[int], bool]]:
         """Wait until a sample is admitted, and count it unless the block fails.
 
         Adds are counted a moment before their steps reach the shards. This gives `worth_waiting(received)`: whether,
-        when the shards have had that many steps, more are on their way and the limiter's timeout leaves time for them.
+        when the shards have had that many steps, more will come and the limiter's timeout leaves time for them.
         """
         deadline = time.monotonic() + self._timeout
-        admitted, age = self.ask("sample", steps)
-        deadline = min(deadline, time.monotonic() + _ARRIVAL_SECONDS - age)
+
+        def worth_waiting(received: int) -> bool:
+            return (self.ask("expects_more", received) or feeders.alive()) and time.monotonic() < deadline
+
+        self.ask("sample", steps, feeders=feeders)
         try:
-            yield lambda received: received < admitted and time.monotonic() < deadline
-        except NotEnoughData:
+            yield worth_waiting
+        except NotEnoughData as lack:
             self.ask("starve", steps)
+            if feeders.alive():
+                raise RateLimited(
+                    f"waited timeout={self._timeout:g} seconds to sample, and changed nothing: {lack}"
+                ) from None
             raise
         except BaseException:
             self._actor.refund.remote("sample", steps)

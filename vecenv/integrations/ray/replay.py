@@ -11,33 +11,30 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from gymnasium import spaces
 
 from vecenv.arguments import integer, number
-from vecenv.buffers import Batch, Hindsight, Prioritized, ReplayBuffer, Timesteps
+from vecenv.buffers import Batch, Hindsight, Prioritized, ReplayBuffer, Timesteps, reads
 from vecenv.buffers.checkpoint.state import pickle_notice
 from vecenv.buffers.config import Config, OnEvict, Path
 from vecenv.buffers.destinations import destination_of
-from vecenv.buffers.feeders import gate_of
-from vecenv.buffers.filters import sequence_window
+from vecenv.buffers.feeders import Feeders
 from vecenv.buffers.flat import flatten_for, sliced
-from vecenv.buffers.hindsight import plan_of, relabel
+from vecenv.buffers.hindsight import Plan, plan_of, relabel
 from vecenv.buffers.priorities import Annealing, checked_priorities
 from vecenv.buffers.ring.reading import GAMMA
-from vecenv.buffers.ring.runs import Kind, Window
 from vecenv.buffers.stats import ShardedStats, summed
 from vecenv.buffers.values import id_array
 from vecenv.codec import fill_bounds
-from vecenv.errors import ShardLost
+from vecenv.errors import NotEnoughData, ShardLost
 from vecenv.integrations.ray import archive, draws
-from vecenv.integrations.ray.destination import ShardedDestination
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.limits import SharedGate
-from vecenv.integrations.ray.senders import Sender, ShardWriter
-from vecenv.integrations.ray.shard import Drawn, Request, Survey
+from vecenv.integrations.ray.senders import Sender, ShardedDestination, ShardWriter
+from vecenv.integrations.ray.shard import Drawn
 from vecenv.interrupts import new_lock
 
 _CHUNK_BYTES, _CHUNK_STEPS = 2 << 20, 1024  # a default chunk is full at whichever comes first
@@ -54,6 +51,16 @@ def _refuse(**options: Any) -> None:
     for name, value in options.items():
         if value:
             raise TypeError(f"{name}={value!r} has no meaning for a ShardedReplay: {_REFUSED[name]}")
+
+
+class _SharedSeeds(NamedTuple):
+    """The shards' own record of the seeds that have filled them, so that every copy of the handle has the same."""
+
+    fleet: Fleet
+
+    def claim(self, seed: int, count: int) -> int:
+        answers = self.fleet.run_all(lambda buffer: buffer.seeds.claim(seed, count))
+        return int(answers[min(answers)])
 
 
 class ShardedReplay:
@@ -80,30 +87,35 @@ class ShardedReplay:
         **options: Any,
     ) -> None:
         options |= {"capacity": capacity, "observation_space": observation_space, "action_space": action_space}
-        each = self._configure(num_shards, options, chunk_size)
+        self._configure(num_shards, options, chunk_size)
         with self._starting(actor_options, timeout, {}) as fleet:
-            for index, call in enumerate([fleet.call(index, "create", own, 0) for index, own in enumerate(each)]):
+            each = enumerate(self._shard_configs(options.get("on_evict")))
+            for index, call in [(index, fleet.call(index, "create", own, 0)) for index, own in each]:
                 fleet.result(index, call)
 
-    def _configure(self, num_shards: int, options: dict[str, Any], chunk_size: int | None) -> list[Config]:
-        """Check everything before an actor is started, and return each shard's options."""
-        self._num_shards = count = integer("num_shards", num_shards)
+    def _configure(self, num_shards: int, options: dict[str, Any], chunk_size: int | None) -> None:
+        """Check everything before an actor is started."""
+        self._num_shards = count = integer("num_shards", num_shards, 1, 100_000)
         capacity, config = integer("capacity", options["capacity"], count), Config(**options)
         self._config = dataclasses.replace(config, on_evict=None)  # it travels with every copy of the handle
+        self._largest_shard = dataclasses.replace(self._config, capacity=-(-capacity // count), limiter=None)
         default = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(config.step_bytes, 1)))
         self._chunk_size = default if chunk_size is None else integer("chunk_size", chunk_size)
         self._annealing = None if config.sampler is None else Annealing(config.sampler)
         self._begin()
-        return [
-            dataclasses.replace(config, capacity=len(range(index, capacity, count)), seed=seed, limiter=None)
-            for index, seed in enumerate(np.random.default_rng(config.seed).integers(2**63, size=count).tolist())
-        ]
+
+    def _shard_configs(self, on_evict: OnEvict) -> Iterator[Config]:
+        count = self._num_shards
+        for index, seed in enumerate(np.random.default_rng(self._config.seed).integers(2**63, size=count).tolist()):
+            capacity = len(range(index, self.capacity, count))
+            yield dataclasses.replace(self._largest_shard, capacity=capacity, seed=seed, on_evict=on_evict)
 
     def _begin(self) -> None:
         """What each copy of the handle has of its own."""
         self._sender: Sender | None = None
         self._lock = new_lock()
         self._lost_updates = 0
+        self.feeders = Feeders()  # this and `seeds` are for vecenv's own modules
 
     @contextlib.contextmanager
     def _starting(self, actor_options: ActorOptions, timeout: float | None, counts: dict[str, int]) -> Iterator[Fleet]:
@@ -125,6 +137,7 @@ class ShardedReplay:
     info_keys = property(lambda self: self._config.info_keys)
     limiter = property(lambda self: self._config.limiter)
     nbytes = property(lambda self: self.stats().nbytes)
+    seeds = property(lambda self: _SharedSeeds(self._fleet))
 
     @property
     def sampler(self) -> Prioritized | None:
@@ -134,14 +147,14 @@ class ShardedReplay:
     @property
     def version(self) -> int:
         """The learner's version, which it sets. Rows are stamped with it as they reach their shard."""
-        return int(max(self._fleet.ask_all("run", operator.attrgetter("version"), (), {}).values()))
+        return int(max(self._fleet.run_all(operator.attrgetter("version")).values()))
 
     @version.setter
     def version(self, value: int) -> None:
         self._fleet.change_all(setattr, "version", integer("version", value, 0, 2**62))
 
     def __len__(self) -> int:
-        return sum(self._fleet.ask_all("run", len, (), {}).values())
+        return sum(self._fleet.run_all(len).values())
 
     def __repr__(self) -> str:
         return f"<ShardedReplay of {self._num_shards} shards, capacity {self._config.capacity}>"
@@ -175,18 +188,12 @@ class ShardedReplay:
         The rows come grouped by shard. The functions of `hindsight` are called here, and never travel.
         """
         _refuse(sample_range=sample_range)
-        count, n_step, gamma = (
-            integer("batch_size", batch_size),
-            integer("n_step", n_step),
-            number("gamma", gamma, 0, 1),
-        )
+        read = reads.transitions(self._largest_shard, batch_size, n_step, gamma)
         plan = None if hindsight is None else plan_of(hindsight, self._config.observations, n_step)
-        batch, _, _, outcomes = self._draw(
-            Request("sample", {"n_step": n_step, "gamma": gamma}, plan=plan), count, count
-        )
-        return (
-            cast(Batch, batch) if hindsight is None or outcomes is None else relabel(batch, outcomes, hindsight, gamma)
-        )
+        batch, _, _, outcomes = self._draw(read, plan)
+        if hindsight is None or outcomes is None:
+            return cast(Batch, batch)
+        return relabel(batch, outcomes, hindsight, read.options["gamma"])
 
     def sample_sequences(
         self,
@@ -201,21 +208,13 @@ class ShardedReplay:
     ) -> Batch:
         """Draw sequences as a `ReplayBuffer` does. They cannot cross episodes, as the next is in another shard."""
         _refuse(cross_episodes=cross_episodes, sample_range=sample_range)
-        count, length, burn_in = (
-            integer("batch_size", batch_size),
-            integer("length", length),
-            integer("burn_in", burn_in, 0),
-        )
-        options = {"length": length, "burn_in": burn_in, "gamma": number("gamma", gamma, 0, 1), "padding": padding}
-        request = Request("sample_sequences", options, sequence_window(padding, length, burn_in, False))
-        return cast(Batch, self._draw(request, count, count * length).batch)
+        read = reads.sequences(self._largest_shard, batch_size, length, burn_in, gamma, padding, False)
+        return cast(Batch, self._draw(read).batch)
 
     def sample_timesteps(self, batch_size: int, length: int, *, sample_range: None = None) -> Timesteps:
         """Draw timesteps as a `ReplayBuffer` does. After an episode comes the next of that env in the same shard."""
         _refuse(sample_range=sample_range)
-        count, length = integer("batch_size", batch_size), integer("length", length)
-        request = Request("sample_timesteps", {"length": length}, Window(Kind.TIMESTEPS, length))
-        return cast(Timesteps, self._draw(request, count, count * length).batch)
+        return cast(Timesteps, self._draw(reads.timesteps(self._largest_shard, batch_size, length)).batch)
 
     def episodes(self) -> list[np.ndarray]:
         """The ids of each whole episode, by their first. Within a shard, that is oldest first."""
@@ -233,14 +232,28 @@ class ShardedReplay:
         own = {index: (ids >= 0) & (ids % self._num_shards == index) for index in self._fleet.live()}
         self._fleet.ask("update_extras", {index: (ids[rows], sliced(flat, rows)) for index, rows in own.items()})
 
-    def can_sample(self, batch_size: int = 1) -> bool:
-        """Whether `sample(batch_size)` would return now, without waiting or raising."""
-        batch_size = integer("batch_size", batch_size)
-        if self._fleet.closed or (self._gate is not None and not self._gate.ask("can_sample", batch_size)):
+    def can_sample(
+        self,
+        batch_size: int = 1,
+        *,
+        length: int | None = None,
+        padding: str | None = None,
+        burn_in: int = 0,
+        cross_episodes: bool = False,
+        sample_range: None = None,
+    ) -> bool:
+        """Whether a draw would return now, as a `ReplayBuffer` tells it."""
+        _refuse(cross_episodes=cross_episodes, sample_range=sample_range)
+        read = reads.asked(self._largest_shard, batch_size, length, padding, burn_in, False)
+        if self._fleet.closed:
             return False
-        if not (enough := self._enough(self._surveys(batch_size), batch_size)) and self._gate is not None:
-            self._gate.ask("starve", 0)
-        return enough
+        if self._gate is None or self._gate.ask("can_sample", read.steps):
+            if self._survey(read)[0]:
+                return True
+            if self._gate is not None:
+                self._gate.ask("starve", 0)
+        self.feeders.require_fed()
+        return False
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set rows' priorities. Ids that have left, or whose shard is lost, are skipped and counted."""
@@ -260,7 +273,8 @@ class ShardedReplay:
 
     def get(self, ids: Any, *, n_step: int = 1, gamma: float = GAMMA) -> Batch:
         """The transitions that start at these rows, in this order. A row of a lost shard raises `ShardLost`."""
-        ids, n_step, gamma = id_array(ids), integer("n_step", n_step), number("gamma", gamma, 0, 1)
+        ids = id_array(ids)
+        n_step, gamma = reads.transitions(self._config, max(len(ids), 1), n_step, gamma).options.values()
         shards, fleet = ids % self._num_shards, self._fleet
         live = fleet.live()
         wanted = np.unique(shards).tolist() or live[:1]
@@ -270,7 +284,7 @@ class ShardedReplay:
 
     def stats(self) -> ShardedStats:
         """`ReplayBuffer`'s figures over the shards that are left, with `shards`, `lost` and `lost_updates`."""
-        shards = self._fleet.ask_all("run", ReplayBuffer.stats, (), {})
+        shards = self._fleet.run_all(ReplayBuffer.stats)
         beta = None if self._annealing is None else self._annealing.beta()
         return summed(shards, beta=beta, lost=dict(self._fleet.lost), lost_updates=self._lost_updates)
 
@@ -304,6 +318,7 @@ class ShardedReplay:
         cls,
         path: Path,
         *,
+        capacity: int | None = None,
         directory: Path | None = None,
         on_evict: OnEvict = None,
         allow_pickle: bool = False,
@@ -316,7 +331,9 @@ class ShardedReplay:
         with contextlib.ExitStack() as files:
             saved = archive.Archive(os.fsdecode(path), files, allow_pickle)
             options = saved.options | {"directory": directory, "on_evict": on_evict}
-            each = self._configure(len(saved.sizes), options, chunk_size)
+            if capacity is not None:
+                options["capacity"] = capacity
+            self._configure(len(saved.sizes), options, chunk_size)
             with saved.explaining():
                 state = saved.state
                 if self._annealing is not None:
@@ -325,7 +342,7 @@ class ShardedReplay:
                 version = integer("version", state["version"], 0, 2**62)
             with self._starting(actor_options, timeout, counts) as fleet:
                 calls = []
-                for index, own in enumerate(each):
+                for index, own in enumerate(self._shard_configs(on_evict)):
                     if saved.sizes[index] is None:
                         warnings.warn(ShardLost(f"shard {index} was lost before the save, and starts empty"), None, 2)
                         calls.append((index, fleet.call(index, "create", own, saved.senders)))
@@ -350,44 +367,46 @@ class ShardedReplay:
         self.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_sender", "_lock")}
+        return {name: value for name, value in vars(self).items() if name not in ("_sender", "_lock", "feeders")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._begin()
 
-    def _new_sender(self) -> Sender:
-        return Sender(self._fleet, self._gate, self._config, self._chunk_size)
+    def _new_sender(self, compress: bool = False) -> Sender:
+        return Sender(self._fleet, self._gate, self._config, self._chunk_size, compress)
 
     def _destination(self, shared: bool) -> ShardedDestination:
-        sender = Sender(self._fleet, self._gate, self._config, self._chunk_size, self._config.compress)
-        return ShardedDestination(sender, self._config, lambda: self.version)
+        return ShardedDestination(self._new_sender(self._config.compress), self._config)
 
-    def _draw(self, request: Request, count: int, steps: int) -> Drawn:
+    def _draw(self, read: reads.Read, plan: Plan | None = None) -> Drawn:
         self._fleet.require_open()
         if self._gate is None:
-            return self._draw_now(request, count)
-        with self._gate.sampling(steps) as worth_waiting:
+            return self._draw_now(read, plan)
+        with self._gate.sampling(read.steps, self.feeders) as worth_waiting:
             while True:
-                surveys = self._surveys(count, request.window)
-                if self._enough(surveys, count) or not worth_waiting(sum(each.received for each in surveys)):
-                    return self._draw_now(request, count)
+                enough, received = self._survey(read)
+                if enough or not worth_waiting(received):
+                    return self._draw_now(read, plan)
                 time.sleep(0.005)
 
-    def _draw_now(self, request: Request, count: int) -> Drawn:
-        drawn = draws.draw(self._fleet, self.sampler is not None, request, count)
+    def _draw_now(self, read: reads.Read, plan: Plan | None) -> Drawn:
+        try:
+            drawn = draws.draw(self._fleet, self.sampler is not None, read, plan)
+        except NotEnoughData:
+            self.feeders.require_fed()
+            raise
         if self._annealing is not None:
             drawn.batch.weight = self._annealing.weigh(drawn.masses, drawn.lowest)
         return drawn
 
-    def _surveys(self, count: int, window: Window | None = None) -> list[Survey]:
-        return list(self._fleet.ask_all("survey", count, window).values())
-
-    def _enough(self, surveys: list[Survey], count: int) -> bool:
+    def _survey(self, read: reads.Read) -> tuple[bool, int]:
+        """Whether the shards have the rows for a draw, and how many steps have reached them."""
+        surveys = self._fleet.ask_all("survey", read.batch_size, read.window).values()
         # The limiter has seen `min_size` steps go by, but one shard alone may have got them, and evicted some.
         needed = 1 if self.limiter is None else min(self.limiter.min_size, self.capacity // self._num_shards)
-        return sum(each.room for each in surveys) >= count and sum(each.stored for each in surveys) >= needed
+        room, stored = sum(each.room for each in surveys), sum(each.stored for each in surveys)
+        return room >= read.batch_size and stored >= needed, sum(each.received for each in surveys)
 
 
 destination_of.register(ShardedReplay, ShardedReplay._destination)  # noqa: SLF001
-gate_of.register(ShardedReplay, operator.attrgetter("_gate"))

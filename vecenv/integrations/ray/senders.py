@@ -17,17 +17,19 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+import ray
 
 from vecenv.arguments import env_id_list
 from vecenv.buffers.batch import Batch
-from vecenv.buffers.chunks import ChunkSink
+from vecenv.buffers.chunks import Chunk, ChunkSink
 from vecenv.buffers.config import Config
+from vecenv.buffers.destinations import Destination, Inlet
 from vecenv.buffers.priorities import checked_priorities
 from vecenv.buffers.ring.lineage import in_turn
 from vecenv.errors import ShardLost
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.limits import SharedGate
-from vecenv.integrations.ray.shard import ENV_BITS
+from vecenv.integrations.ray.shard import ENV_BITS, Owner
 from vecenv.interrupts import deferred, new_lock
 
 IN_FLIGHT = 2  # rounds of chunks that a sender may have unanswered: one being stored, and one on its way
@@ -45,8 +47,7 @@ def _require_narrow(env_ids: Sequence[int]) -> None:
 def _forget(fleet: Fleet, sender: int, pid: int) -> None:
     """A sender is gone. Without this, the shards would grow with every task that collects and every handle's copy."""
     if os.getpid() == pid and not fleet.closed:
-        for index in range(len(fleet.actors)):
-            fleet.call(index, "forget", sender)
+        fleet.tell_all("forget", sender)
 
 
 class Sender:
@@ -55,7 +56,7 @@ class Sender:
     def __init__(
         self, fleet: Fleet, gate: SharedGate | None, config: Config, chunk_size: int, compress: bool = False
     ) -> None:
-        self.fleet, self.sink = fleet, ChunkSink(config, chunk_size, compress=compress)
+        self.fleet, self.sink = fleet, ChunkSink(config, min(chunk_size, 1024), compress=compress)  # it grows
         self._gate, self._config, self._chunk_size = gate, config, chunk_size
         self._delivering = new_lock()  # not the sink's, which a fork waits for
         self._number: int | None = None
@@ -149,13 +150,14 @@ class Sender:
         """Let the shards drop the observations that they keep for this sender."""
         if self._number is not None:
             self._routes = {}
-            self.fleet.ask_all("forget", self._number)
+            self.fleet.ask_all("release", self._number)
 
     def _enrolled(self) -> int:
         while self._number is None:
             for sender in self.fleet.ask("enrol", {self.fleet.live()[0]: ()}).values():
                 self._number, self._turn = sender, sender // len(self.fleet.actors)
                 weakref.finalize(self, _forget, self.fleet, sender, os.getpid()).atexit = False
+                self.fleet.tell_all("watch", sender, Owner(ray.put(None), ray.get_runtime_context().get_node_id()))
         return self._number
 
     def _route(self, records: np.ndarray) -> tuple[np.ndarray, np.ndarray, dict[int, int]]:
@@ -178,6 +180,24 @@ class Sender:
         for env in envs[ended].tolist():
             del routes[env]
         return shards, fresh, routes
+
+
+class ShardedDestination(Destination):
+    """Where `Actors` put their chunks. These pass through one sender, which routes the rows."""
+
+    def __init__(self, sender: Sender, config: Config) -> None:
+        sender.fleet.require_open()
+        super().__init__(sender.sink.core, config, shared=False)
+        self._sender = sender
+
+    def store(self, inlet: Inlet, chunk: Chunk, version: int | None) -> None:
+        self._sender.wait(IN_FLIGHT - 1)
+        self._sender.admit(len(chunk))
+        inlet.add(chunk)
+        self._sender.send(len(self._sender.sink), version=version)
+
+    def flush(self) -> None:
+        self._sender.wait(0)
 
 
 class ShardWriter:

@@ -10,15 +10,16 @@ import functools
 import os
 import socket
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
+import ray
 
 from vecenv import system
 from vecenv.buffers import Batch, ReplayBuffer, filters
-from vecenv.buffers.base import core_of
 from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.chunks import Chunk, ChunkReceiver
 from vecenv.buffers.config import Config, OnEvict
@@ -26,10 +27,12 @@ from vecenv.buffers.core import ReplayCore, require_held
 from vecenv.buffers.flat import Flat
 from vecenv.buffers.hindsight import Outcomes, Plan, draw_goals
 from vecenv.buffers.priorities import masses_of
+from vecenv.buffers.reads import Read
 from vecenv.buffers.ring.runs import Kind, Window
 from vecenv.errors import NotEnoughData
 
 ENV_BITS = 32  # a stored env id is `sender << ENV_BITS | env id`
+_SWEEP_SECONDS = 1.0  # between two looks for senders that were killed
 
 
 @dataclass
@@ -45,13 +48,19 @@ class Survey:
     room: int  # how many of the draws asked about it could make
 
 
-class Request(NamedTuple):
-    """A call of one of `ReplayBuffer`'s ways to sample, apart from its size."""
+class Owner(NamedTuple):
+    """A sender's process, which cannot say goodbye if it is killed."""
 
-    method: str
-    options: dict[str, Any]
-    window: Window | None = None  # what that call needs around each row
-    plan: Plan | None = None  # of hindsight, whose functions stay with the caller
+    token: Any  # an object that it put in Ray, which goes when it does, unless its node goes too
+    node: str
+
+    def gone(self, nodes: set[str]) -> bool:
+        try:
+            ray.get(self.token, timeout=0)
+        except ray.exceptions.RayError as error:
+            if isinstance(error, ray.exceptions.OwnerDiedError):
+                return True
+        return self.node not in nodes
 
 
 class Drawn(NamedTuple):
@@ -69,6 +78,8 @@ class Shard:
         self._senders = 0  # above `sender // count` of every sender that was enrolled or heard here
         self._received = 0
         self._receivers: dict[int, ChunkReceiver] = {}  # by sender
+        self._owners: dict[int, Owner] = {}
+        self._next_sweep = 0.0
         self._file: IO[bytes] | None = None  # a checkpoint on its way out or in
         self._save: str | None = None  # the token of the save that it is for
 
@@ -80,6 +91,7 @@ class Shard:
         self._senders, self._core.runs_by_env = senders, True
 
     def run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._sweep()
         return function(self.buffer, *args, **kwargs)
 
     # Adding
@@ -92,12 +104,28 @@ class Shard:
     def store(self, sender: int, chunk: Chunk, priorities: np.ndarray | None, version: int | None) -> np.ndarray:
         self._senders = max(self._senders, sender // self._count + 1)
         self._received += len(chunk)
+        self._sweep()
         if sender not in self._receivers:
             self._receivers[sender] = ChunkReceiver(self._core, sender << ENV_BITS)
         return self._outer(self._receivers[sender].add(chunk, priorities, version))
 
-    def forget(self, sender: int) -> None:
+    def watch(self, sender: int, owner: Owner) -> None:
+        self._owners[sender] = owner
+
+    def release(self, sender: int) -> None:
+        """Drop the observations that are kept for this sender's next chunk."""
         self._receivers.pop(sender, None)
+
+    def forget(self, sender: int) -> None:
+        self.release(sender)
+        self._owners.pop(sender, None)
+
+    def _sweep(self) -> None:
+        if self._owners and time.monotonic() > self._next_sweep:
+            nodes = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+            for sender in [sender for sender, owner in self._owners.items() if owner.gone(nodes)]:
+                self.forget(sender)
+            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
 
     # Reading
 
@@ -116,20 +144,20 @@ class Shard:
         """A survey, and a seed to share out the draw with. Copies of a handle would repeat a generator of its own."""
         return self.survey(count, window), int(self._core.rng.integers(2**63))
 
-    def draw(self, request: Request, count: int) -> Drawn | None:
+    def draw(self, read: Read, plan: Plan | None, count: int) -> Drawn | None:
         """Up to `count` rows. Others may have drawn since the survey."""
         core, survey, settings = self._core, self.survey(count), self.buffer.sampler
         if not survey.room:
             return None
         try:
-            batch = getattr(self.buffer, request.method)(survey.room, **request.options)
+            batch = getattr(self.buffer, read.method)(survey.room, **read.options)
         except NotEnoughData:  # for a window; the handle's next survey tells how many there are
             return None
         masses, outcomes = np.ones(survey.room), None
         if settings is not None:
             masses = masses_of(core.tree.priorities[batch.id % self.buffer.capacity], settings)
-        if request.plan is not None:
-            outcomes = draw_goals(core.store, core.runs(Kind.SEGMENTS), core.rng, batch, request.plan)
+        if plan is not None:
+            outcomes = draw_goals(core.store, core.runs(Kind.SEGMENTS), core.rng, batch, plan)
         return Drawn(_renumbered(batch, self._index, self._count), masses, survey.lowest, outcomes)
 
     def episodes(self) -> tuple[np.ndarray, list[int]]:
@@ -164,7 +192,7 @@ class Shard:
 
     @property
     def _core(self) -> ReplayCore:
-        return core_of(self.buffer)
+        return self.buffer.core
 
     def _outer(self, ids: np.ndarray) -> np.ndarray:
         return ids * self._count + self._index
@@ -199,16 +227,10 @@ class Shard:
         self._file.write(piece.data)
         self._file.flush()
 
-    def restore(
-        self, directory: str | None, on_evict: OnEvict, shapes: list[Any], senders: int, allow_pickle: bool
-    ) -> None:
+    def restore(self, options: dict[str, Any], shapes: list[Any], senders: int, allow_pickle: bool) -> None:
         try:
-            self.buffer = ReplayBuffer.load(
-                cast(IO[bytes], self._file).name,
-                directory=directory,
-                on_evict=self._evictor(on_evict),
-                allow_pickle=allow_pickle,
-            )
+            options["on_evict"] = self._evictor(options["on_evict"])
+            self.buffer = ReplayBuffer.load(cast(IO[bytes], self._file).name, allow_pickle=allow_pickle, **options)
         finally:
             self.discard()
         if shapes_of(self._core.config) != shapes:
