@@ -566,7 +566,7 @@ def test_a_killed_sender_leaves_nothing_open_and_an_idle_one_goes_on(sharded):
     ray.get(doomed.collect.remote(4)), idle.collect(steps=2)
     assert buffer.map_shards(open_streams) == {0: 3}
     psutil.Process(ray.get(doomed.pid.remote())).kill()
-    assert eventually(lambda: buffer.map_shards(open_streams) == {0: 1}, 60)
+    assert eventually(lambda: buffer.map_shards(open_streams) == {0: 1}, 40)
     idle.collect(steps=2)
     assert len(check_every_row(buffer)) == 8
 
@@ -661,14 +661,14 @@ def test_a_loaded_buffer_goes_on_as_the_saved_one(sharded, tmp_path):
     buffer = sharded(2, 101, sampler=vecenv.Prioritized(anneal_steps=9), info_keys="all", limiter=limiter)
     collector_of(buffer, range(4)).collect(steps=150)
     buffer.version = 7
-    assert buffer.seeds.claim(3, 4) == 3
+    vecenv.Collector(vecenv.DummyVectorEnv(counters([3] * 4)), act, buffer, seed=3).reset()
     buffer.update_priorities(buffer.sample(30).id, np.arange(30))
     buffer.save(tmp_path / "replay")
     assert os.listdir(tmp_path) == ["replay"]
     with ShardedReplay.load(tmp_path / "replay") as loaded:
         assert (loaded.capacity, loaded.version, loaded.limiter) == (101, 7, limiter)
         assert loaded.map_shards(open_streams) == {0: 0, 1: 0}  # their senders are gone
-        assert [pickle.loads(ray.cloudpickle.dumps(loaded)).seeds.claim(3, 4) for _ in range(2)] == [7, 11]
+        assert pickle.loads(ray.cloudpickle.dumps(loaded)).seeds.unseen(3, 4) == 7
         for _ in range(3):
             assert_same(vars(loaded.sample(20, n_step=3)), vars(buffer.sample(20, n_step=3)))
         collector_of(loaded, range(4, 8)).collect(steps=12)
@@ -705,8 +705,7 @@ def test_a_version_1_checkpoint_opens_and_a_bad_one_is_named(cluster, tmp_path):
     ("options", "error", "message"),
     [
         ({"num_shards": 0}, ValueError, "num_shards must be at least 1"),
-        ({"num_shards": 10**9, "capacity": 10**9}, ValueError, "num_shards"),
-        ({"num_shards": 10**5, "capacity": 10**9}, MemoryError, "num_shards=100000 needs"),
+        ({"num_shards": 10**9, "capacity": 10**9}, MemoryError, "num_shards=1000000000 needs"),
         ({"capacity": 1}, ValueError, "capacity must be at least 2"),
         ({"chunk_size": 0.5}, TypeError, "chunk_size"),
         ({"timeout": 0}, ValueError, "timeout"),

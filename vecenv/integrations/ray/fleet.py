@@ -38,19 +38,19 @@ class Fleet:
             raise MemoryError(
                 f"num_shards={count} needs as many processes, but the cluster has memory for under {most}"
             )
-        for index, own in enumerate(options):
-            _require_node(index, own)
+        for index in range(count):
+            _require_node(index, options(index))
         fleet, remote = cls([], timeout), ray.remote(Shard)
 
         def place(index: int) -> Any:
             nodes = sorted(node for node, room in placement.room_for({"CPU": 1e-4}).items() if room)  # with any CPU
-            defaults = {"num_cpus": 0} | placement.spread(index, options[index], nodes, weightless=True)
-            return remote.options(**defaults | options[index] | placement.FIXED_OPTIONS).remote(index, count)
+            defaults = {"num_cpus": 0} | placement.spread(index, options(index), nodes, weightless=True)
+            return remote.options(**defaults | options(index) | placement.FIXED_OPTIONS).remote(index, count)
 
         try:
             fleet.actors.extend(map(place, range(count)))
             for index in range(count):
-                fleet.names.append(f"shard {index} (on {fleet._host(index, place, options[index])})")
+                fleet.names.append(f"shard {index} (on {fleet._host(index, place, options(index))})")
         except BaseException:
             fleet.close()
             raise
@@ -197,11 +197,12 @@ def _own(error: Any, name: str) -> BaseException:
     return cause
 
 
-def _each_shards(actor_options: Any, count: int) -> list[dict[str, Any]]:
-    each = (
-        [actor_options or {}] * count if actor_options is None or isinstance(actor_options, Mapping) else actor_options
-    )
-    if not isinstance(each, (list, tuple)) or len(each) != count or not all(isinstance(own, Mapping) for own in each):
+def _each_shards(actor_options: Any, count: int) -> Callable[[int], dict[str, Any]]:
+    """A function from a shard's index to its options."""
+    shared = actor_options is None or isinstance(actor_options, Mapping)
+    each = [actor_options or {}] if shared else actor_options
+    listed = isinstance(each, (list, tuple)) and all(isinstance(own, Mapping) for own in each)
+    if not (listed and (shared or len(each) == count)):
         raise ValueError(
             f"actor_options must be a dict of Ray's actor options, or a list of {count} of them, got {actor_options!r}"
         )
@@ -211,7 +212,7 @@ def _each_shards(actor_options: Any, count: int) -> list[dict[str, Any]]:
                 f"actor_options cannot set {name}={own[name]!r}: a shard must be a new actor that runs each call "
                 "once, in order, and it cannot be rebuilt with its rows. Leave it out"
             )
-    return [dict(own) for own in each]
+    return lambda index: dict(each[0 if shared else index])
 
 
 def _require_node(index: int, options: dict[str, Any]) -> None:

@@ -58,9 +58,11 @@ class _SharedSeeds(NamedTuple):
 
     fleet: Fleet
 
-    def claim(self, seed: int, count: int) -> int:
-        answers = self.fleet.run_all(lambda buffer: buffer.seeds.claim(seed, count))
-        return int(answers[min(answers)])
+    def unseen(self, seed: int, count: int) -> int:
+        return int(max(self.fleet.run_all(lambda buffer: buffer.seeds.unseen(seed, count)).values()))
+
+    def note(self, seed: int, count: int) -> None:
+        self.fleet.run_all(lambda buffer: buffer.seeds.note(seed, count))
 
 
 class ShardedReplay:
@@ -95,7 +97,7 @@ class ShardedReplay:
 
     def _configure(self, num_shards: int, options: dict[str, Any], chunk_size: int | None) -> None:
         """Check everything before an actor is started."""
-        self._num_shards = count = integer("num_shards", num_shards, 1, 100_000)
+        self._num_shards = count = integer("num_shards", num_shards)
         capacity, config = integer("capacity", options["capacity"], count), Config(**options)
         self._config = dataclasses.replace(config, on_evict=None)  # it travels with every copy of the handle
         self._largest_shard = dataclasses.replace(self._config, capacity=-(-capacity // count), limiter=None)

@@ -17,6 +17,7 @@ from typing import IO, Any, NamedTuple, cast
 
 import numpy as np
 import ray
+from ray.experimental import get_object_locations
 
 from vecenv import system
 from vecenv.buffers import Batch, ReplayBuffer, filters
@@ -32,7 +33,6 @@ from vecenv.buffers.ring.runs import Kind, Window
 from vecenv.errors import NotEnoughData
 
 ENV_BITS = 32  # a stored env id is `sender << ENV_BITS | env id`
-_SWEEP_SECONDS = 1.0  # between two looks for senders that were killed
 
 
 @dataclass
@@ -51,16 +51,15 @@ class Survey:
 class Owner(NamedTuple):
     """A sender's process, which cannot say goodbye if it is killed."""
 
-    token: Any  # an object that it put in Ray, which goes when it does, unless its node goes too
+    token: Any  # an object that it put in Ray, whose place only it can tell
     node: str
 
     def gone(self, nodes: set[str]) -> bool:
+        """It is asked twice, since a connection may break. One that is merely slow is not gone."""
         try:
-            ray.get(self.token, timeout=0)
-        except ray.exceptions.RayError as error:
-            if isinstance(error, ray.exceptions.OwnerDiedError):
-                return True
-        return self.node not in nodes
+            return self.node not in nodes or not any(get_object_locations([self.token], 100) for _ in range(2))
+        except ray.exceptions.GetTimeoutError:
+            return False
 
 
 class Drawn(NamedTuple):
@@ -121,11 +120,12 @@ class Shard:
         self._owners.pop(sender, None)
 
     def _sweep(self) -> None:
-        if self._owners and time.monotonic() > self._next_sweep:
+        """Forget senders that were killed: at most once a second, and in a hundredth of the shard's time."""
+        if self._owners and (start := time.monotonic()) > self._next_sweep:
             nodes = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
             for sender in [sender for sender, owner in self._owners.items() if owner.gone(nodes)]:
                 self.forget(sender)
-            self._next_sweep = time.monotonic() + _SWEEP_SECONDS
+            self._next_sweep = start + min(max(1.0, 100 * (time.monotonic() - start)), 30.0)
 
     # Reading
 
