@@ -101,8 +101,8 @@ def test_a_resumed_collector_goes_on_with_the_same_legal_moves():
 
     first, second = collector(0), collector(1)
     first.collect(steps=12)
+    second.buffer.load_state_dict(first.buffer.state_dict())
     second.load_state_dict(first.state_dict())
-    first.buffer.clear()
     for one in (first, second):
         one.collect(steps=60)
     rows, again = (one.buffer.get(one.buffer.ids()) for one in (first, second))

@@ -233,6 +233,22 @@ def test_an_agent_that_leaves_with_no_flag_has_terminated():
     assert [team.step([0, 0])[0]["terminated"].tolist() for _ in range(3)] == [[1, 0], [0, 0], [0, 1]]
 
 
+def test_targets_stop_where_an_agent_leaves():
+    """Each is paid 1 a step. Agent 0 terminates after 2 steps, 1 is truncated after 3, and 2 terminates after 5."""
+    envs = vecenv.make(lambda: Team(Altered(pay=lambda i: 1.0, lifetimes=(2, 3, 5))), backend="dummy")
+    both = envs.single_observation_space, envs.single_action_space
+    rollout = vecenv.RolloutBuffer(*both, reward_space=envs.single_reward_space)
+    decision = vecenv.Decision(np.zeros((1, 3), int), {"value": np.full((1, 3), 10.0)})
+    vecenv.Collector(envs, lambda obs: decision, rollout).collect(episodes=1)
+    rollout.compute_advantages(lambda batch: np.full((len(batch), 3), 10.0), gamma=1, gae_lambda=1)
+    rows = rollout.get(rollout.ids())
+    targets = [rows.value_target[rows.obs["alive"][:, i], i].tolist() for i in range(3)]
+    assert targets == [[2, 1], [13, 12, 11], [5, 4, 3, 2, 1]]
+    batch = rollout.get(rollout.ids(), n_step=4, gamma=1)
+    target = batch.reward + batch.discount[:, None] * ~batch.next_obs["terminated"] * 10  # the manual's
+    assert target[:2, 0].tolist() == [2, 1] and target[:3, 1].tolist() == [12, 11, 11]
+
+
 def test_a_step_is_linear_in_the_number_of_agents():
     class Name(str):
         comparisons = 0

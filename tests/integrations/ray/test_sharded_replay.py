@@ -300,8 +300,8 @@ def test_draws_and_weights_follow_the_priorities_of_the_whole(sharded):
     buffer.update_priorities(ids, priorities)
     chance, row_of = priorities**0.5 / (priorities**0.5).sum(), {i: row for row, i in enumerate(ids.tolist())}
     counts = np.zeros(40)
-    for call in range(100):
-        batch = buffer.sample(2 if call % 2 else 64)
+    for call in range(30):
+        batch = buffer.sample(2 if call % 2 else 218)
         rows = [row_of[i] for i in batch.id.tolist()]
         np.add.at(counts, rows, 1)
         np.testing.assert_allclose(batch.weight, (chance.min() / chance[rows]) ** min(0.5 + call / 20, 1), rtol=1e-5)
@@ -584,7 +584,8 @@ def test_every_not_yet_raises_the_cause_of_a_dead_feeder(sharded, limited):
             while True:
                 with contextlib.suppress(vecenv.NotEnoughData):
                     ask()
-        collector.stop()
+        with pytest.raises(ZeroDivisionError):
+            collector.stop()
 
 
 def test_an_admitted_draw_waits_for_the_rows_of_a_live_feeder(sharded):
