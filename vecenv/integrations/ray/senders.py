@@ -23,7 +23,7 @@ from vecenv.arguments import env_id_list
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.chunks import Chunk, ChunkSink
 from vecenv.buffers.config import Config
-from vecenv.buffers.destinations import Destination, Inlet
+from vecenv.buffers.destinations import ActorReceiver, Destination
 from vecenv.buffers.priorities import checked_priorities
 from vecenv.buffers.ring.lineage import in_turn
 from vecenv.errors import ShardLost
@@ -190,10 +190,10 @@ class ShardedDestination(Destination):
         super().__init__(sender.sink.core, config, shared=False)
         self._sender = sender
 
-    def store(self, inlet: Inlet, chunk: Chunk, version: int | None) -> None:
+    def store(self, receiver: ActorReceiver, chunk: Chunk, version: int | None) -> None:
         self._sender.wait(IN_FLIGHT - 1)
         self._sender.admit(len(chunk))
-        inlet.add(chunk)
+        receiver.add(chunk)
         self._sender.send(len(self._sender.sink), version=version)
 
     def flush(self) -> None:
