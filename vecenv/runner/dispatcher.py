@@ -340,6 +340,10 @@ class Dispatcher:
         """Raise it, and refuse all later calls."""
         self._recovery.fail(failure)
 
+    def survivors(self) -> list[Worker]:
+        """After a failure, drop every request. Returns the workers that can still be asked for their state."""
+        return self._recovery.survivors()
+
     def _recover(self) -> None:
         """After an interrupt, bring every worker back to having nothing in hand."""
         stuck = self._recovery.replace_stuck()

@@ -32,6 +32,10 @@ class Turns:
                     pass
         return self._lock  # type: ignore[no-any-return]
 
+    def held(self) -> bool:
+        """Whether this thread has the turn, as it does in a signal handler that runs within a call."""
+        return bool(self._lock._is_owned())
+
     def wait_out(self, seconds: float) -> None:
         """Until another thread's turn is over, or the time is up."""
         if not self._lock._is_owned():

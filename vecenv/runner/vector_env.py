@@ -213,8 +213,9 @@ class VectorEnv(gym.vector.VectorEnv):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data from which other envs go on: with `resumable` from this very step, and else from new episodes."""
+        within_call = self._dispatcher.turns.held()
         with self._dispatcher.turns.take():
-            return self._states.save()
+            return self._states.save(within_call)
 
     def load_state_dict(self, state: dict[str, Any], *, allow_pickle: bool = False) -> tuple[Any, dict[str, Any]]:
         """Go on from a state of the same envs, on any backend. Returns the observations and info to go on from.
