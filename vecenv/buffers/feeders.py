@@ -6,7 +6,6 @@ stop. If it fails, a learner that would otherwise be told "not yet" gets that fa
 
 from __future__ import annotations
 
-import functools
 import os
 import threading
 import weakref
@@ -53,7 +52,7 @@ class Feeder:
         self.stopping = False
         self.failure: BaseException | None = None
         self.reported = False  # whether the failure has been raised to the user
-        self._group: Feeders = getattr(buffer, "feeders", None) or _feeders_at(gate_of(buffer))
+        self._group: Feeders = getattr(buffer, "feeders", None) or Feeders()  # a collector may have no buffer
         self._group.add(self)
 
     def take_over_thread(self) -> None:
@@ -78,16 +77,3 @@ class Feeder:
 
 def current_feeder() -> Feeder | None:
     return getattr(_thread, "feeder", None)
-
-
-def _feeders_at(gate: Any) -> Any:
-    return Feeders() if gate is None else vars(gate).setdefault("feeders", Feeders())
-
-
-def require_fed(gate: Any) -> None:
-    _feeders_at(gate).require_fed()
-
-
-@functools.singledispatch
-def gate_of(buffer: Any) -> Any:
-    return None
