@@ -236,6 +236,9 @@ def test_steps_that_a_limiter_held_back_stay_with_their_buffer(actors_of, amount
     fill(actors) if change == "buffer" else actors.reset()
     taken = actors.get_attr("taken")
     assert np.bincount(true_rows(old).env_id).tolist() == list(taken) and actors.poll().steps == len(old) > admitted
+    if change == "buffer" and "episodes" in amount:
+        actors.collect(steps=4)
+        assert not true_rows(actors.buffer).obs[:, 2].any()
 
 
 @pytest.mark.parametrize("fault", ["idle", "restarted"])

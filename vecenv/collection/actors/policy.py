@@ -105,7 +105,8 @@ class _Globals:
     def __init__(self, policy: Any) -> None:
         function = inspect.unwrap(getattr(policy, "func", policy))  # of a partial, and beneath decorators
         owner = getattr(function, "__self__", function)
-        methods = [inspect.unwrap(one) for one in vars(type(owner)).values() if inspect.isfunction(one)]
+        members = [one for base in type(owner).__mro__ for one in vars(base).values()]
+        methods = [inspect.unwrap(one) for one in members if inspect.isfunction(one)]
         waiting = [function] if inspect.isfunction(function) else methods
         self._space = waiting[0].__globals__ if waiting else {}
         self._names: dict[str, None] = {}

@@ -129,9 +129,10 @@ class Scheduler:
             with self._watched():
                 # What a limiter refused is of older episodes.
                 self._finish(totals if goal.episodes is None else Totals())
-                self._aim(goal, resets or goal.steps != 0)
-                self._pump(goal, totals)
-                self._finish(totals)
+                if not goal.halted():
+                    self._aim(goal, resets or goal.steps != 0)
+                    self._pump(goal, totals)
+                    self._finish(totals)
         except RateLimited:
             if goal.episodes is not None:
                 self._reset = Reset()
@@ -270,7 +271,8 @@ class Scheduler:
     # Running
 
     def _pump(self, goal: Goal, totals: Totals) -> None:
-        while not goal.halted() and any(actor.quota for actor in self._actors):
+        """Every actor hears of its quota, and so of any reset in it, however soon the goal is halted."""
+        while any(actor.quota for actor in self._actors):
             with self._dispatcher.turns.take():
                 if self._needs_repair():  # by what another thread did meanwhile
                     self._repair()
@@ -279,6 +281,8 @@ class Scheduler:
                     while self._wants_request(actor):
                         self._request(actor)
             self._store_or_wait(totals)
+            if goal.halted():
+                return
 
     def _finish(self, totals: Totals) -> None:
         while self._unfinished():
