@@ -19,7 +19,7 @@ import numpy as np
 
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Core
-from vecenv.buffers.flat import Flat
+from vecenv.buffers.flat import Flat, Key
 from vecenv.buffers.ring import sharing
 from vecenv.buffers.ring.rows import MID_EPISODE, action_fields, opaque
 from vecenv.buffers.ring.store import Leaving
@@ -40,6 +40,7 @@ class Chunk:
     frames: dict[int, sharing.Exported]  # by leaf
     numbers: list[np.ndarray]  # for each group of leaves: [obs or next_obs, row, place in the stack]
     rejoins: tuple[int, ...] = ()  # envs whose first row here goes on from the receiver's last, of an earlier sink
+    listed: tuple[Key, ...] = ()  # extras that were given as lists, whose rows may vary in shape
 
     def __len__(self) -> int:
         return len(self.env_id)
@@ -100,7 +101,8 @@ class ChunkSink:
         values.update({name: rows.field[name].take(slots, 0) for name in action_fields(store.actions)})
         sparse = [{key: held for key, held in table.read(slots).items() if held[1].any()} for table in rows.sparse]
         env_id = records["env_id"].astype(np.min_scalar_type(records["env_id"].max()))
-        return Chunk(number, env_id, previous.astype(np.int32), values, sparse, frames, numbers)
+        listed = tuple(rows.sparse.extras.listed)
+        return Chunk(number, env_id, previous.astype(np.int32), values, sparse, frames, numbers, listed=listed)
 
 
 class ChunkReceiver:
@@ -195,7 +197,8 @@ class ChunkReceiver:
         records["version"] = version = rows.version if version is None else min(version, rows.version)
         rows.ordered &= version == rows.version
         flats = [{key: (detached(column), mask) for key, (column, mask) in flat.items()} for flat in chunk.sparse]
-        rows.sparse.extras.require_shapes("extras", flats[2])
+        _, _, extras = flats
+        rows.sparse.extras.require_shapes("extras", {key: extras[key] for key in extras if key not in chunk.listed})
         store.commit(opaque(records), values, flats, leaving)
         streams.field["previous"][places] = ids[last]
         return ids

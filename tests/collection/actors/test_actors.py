@@ -494,6 +494,17 @@ def test_close_ends_a_background_that_hangs_and_frees_every_descriptor(actors_of
     assert open_files() == before
 
 
+def test_lists_in_extras_may_vary_between_chunks(actors_of):
+    def policy(obs):
+        return vecenv.Decision(obs[:, 2], {"path": [list(range(t + 1)) for t in obs[:, 2]]})
+
+    actors = actors_of(lambda actor: policy, backend="dummy", num_envs=1)
+    buffer = fill(actors)
+    for _ in range(3):
+        actors.collect(steps=1)
+    assert [list(path) for path in buffer.get(buffer.ids()).extras["path"]] == [[0], [0, 1], [0, 1, 2]]
+
+
 def test_returns_are_those_beneath_normalize_reward(actors_of):
     actors = actors_of(backend="dummy", wrappers=[gym.wrappers.NormalizeReward], num_envs=1)
     assert actors.collect(episodes=3).episode_returns == pytest.approx([6.03] * 3)

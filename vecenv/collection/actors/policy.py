@@ -73,11 +73,12 @@ class HostedPolicy:
             with _no_gradients():
                 self.function.load_state_dict(saved["own"])
         self._globals.read()
-        missed = {*self._tracker.restore(saved["snapshot"], settings=False)} - {*saved["snapshot"]["unsaved"]}
+        missed = self._tracker.restore(saved["snapshot"], settings=False)
         self._globals.write()
         self._remembers, self._drew = saved["remembers"], saved["drew"]
         self._checksums = _checksums(self._take())
-        return not (missed and (self._remembers or self._drew))
+        expected = bool(saved["snapshot"]["unsaved"])  # what holds those parts is missed with them
+        return expected or not (missed and (self._remembers or self._drew))
 
     def load_generators(self, saved: Mapping[str, Any]) -> bool:
         """From a state of release 0.2, which holds nothing else of a policy. Says whether it has them all."""

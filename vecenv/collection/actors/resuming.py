@@ -73,7 +73,7 @@ class ActorStates:
 
     def _load(self, content: Mapping[str, Any], envs: Mapping[str, Any], weights: WeightSet | None) -> list[str]:
         dispatcher, scheduler, actors = self._dispatcher, self._scheduler, _unpacked(content)
-        shipped = weights and weights.shipped()
+        shipped = None if weights is None else weights.shipped()
         with dispatcher.turns.take():
             scheduler.forget()
             restored = self._envs.restore(envs)
@@ -143,7 +143,9 @@ def _remade(remade: Mapping[range, SavedActor], num_workers: int) -> str | None:
 def _packed(actors: Actors) -> dict[tuple[int, int], dict[str, Any]]:
     """Their policies mostly hold the same weights, which only the first then has."""
     first, *others = (_nodes(one) for one in actors.values())
-    packed = {ends: one._asdict() | {"as_in_first": []} for ends, one in actors.items()}
+    packed: dict[tuple[int, int], dict[str, Any]] = {
+        ends: one._asdict() | {"as_in_first": []} for ends, one in actors.items()
+    }
     for nodes, saved in zip(others, list(packed.values())[1:], strict=True):
         for place, (node, original) in enumerate(zip(nodes, first, strict=False)):
             if node[0] == original[0] and node[0] in ("array", "tensor") and _equal(node[_DETAIL], original[_DETAIL]):
