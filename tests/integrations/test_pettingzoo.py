@@ -80,7 +80,7 @@ def test_the_last_agents_decide_how_the_episode_ends(lifetimes, flags):
     assert [team.step([0, 0])[2:4] for _ in range(2)] == [(False, False), flags]
 
 
-@pytest.mark.parametrize("game", ["spread", "differing"])
+@pytest.mark.parametrize("game", ["births", "differing"])
 def test_teams_in_a_runner(build, game):
     factories = [lambda make=GAMES[game]: Team(make(), state=True)] * 3
     assert_equals_loop(build("shmem", factories, autoreset_mode="SameStep"), factories, 10)

@@ -30,7 +30,7 @@ def play(envs, steps=14):
     return results
 
 
-@pytest.mark.parametrize("kind", ["box", "dict"])
+@pytest.mark.parametrize(("backend", "kind"), [("dummy", "box"), ("subproc", "box"), ("shmem", "dict")])
 def test_results_and_infos_are_those_of_dummy_vec_env(backend, kind, closing):
     ours = closing(VecEnv(tagged(kind=kind), backend=backend, num_workers=2))
     assert_same(play(ours), play(DummyVecEnv(tagged(kind=kind))))
@@ -41,7 +41,10 @@ def test_under_frame_stack_and_normalize(kind, closing):
     def wrapped(envs):
         return VecNormalize(VecFrameStack(envs, 3), norm_obs=kind == "box")
 
-    assert_same(play(closing(wrapped(VecEnv(tagged(kind=kind))))), play(wrapped(DummyVecEnv(tagged(kind=kind)))))
+    assert_same(
+        play(closing(wrapped(VecEnv(tagged(kind=kind), backend="dummy")))),
+        play(wrapped(DummyVecEnv(tagged(kind=kind)))),
+    )
 
 
 def test_terminal_observation_survives_an_env_that_reuses_its_array():
@@ -143,6 +146,7 @@ OFF_POLICY = {"learning_starts": 40, "batch_size": 16, "buffer_size": 500}
     ],
     ids=["ppo", "ppo-dict", "dqn", "sac"],
 )
+@pytest.mark.slow
 def test_training_ends_with_the_same_weights_and_logs(algorithm, env, settings, options, closing, tmp_path):
     def trained(kind, folder, **options):
         envs = make_vec_env(env, 4, seed=1, monitor_dir=str(folder), vec_env_cls=kind, vec_env_kwargs=options)

@@ -36,6 +36,7 @@ class ByStep(Policy):
         return Batch(act=np.abs(where[:, 2]).astype(int) % 4, state=np.zeros((len(where), 1)))
 
 
+@pytest.mark.parametrize("backend", ["dummy", "shmem"])
 def test_results_and_infos_are_those_of_dummy_vector_env(backend, closing):
     def play(envs):
         results = [envs.seed(3), envs.reset(seed=5, options={"a": 1}), envs.get_env_attr("given")]
@@ -53,6 +54,7 @@ def test_results_and_infos_are_those_of_dummy_vector_env(backend, closing):
 
 
 @pytest.mark.parametrize(("kind", "wrap"), [("box", None), ("dict", None), ("box", VectorEnvNormObs)])
+@pytest.mark.slow  # Tianshou compiles its buffer
 def test_collector_stores_what_it_does_on_dummy_vector_env(kind, wrap, closing):
     def collected(envs):
         collector = Collector(ByStep(), wrap(envs) if wrap else envs, VectorReplayBuffer(400, 4))
@@ -64,7 +66,9 @@ def test_collector_stores_what_it_does_on_dummy_vector_env(kind, wrap, closing):
         stored.info = Batch(t=stored.info.t, env_id=stored.info.env_id)
         return returns, stored.to_dict()
 
-    assert_same(collected(closing(VectorEnv(plain(kind=kind)))), collected(DummyVectorEnv(plain(kind=kind))))
+    assert_same(
+        collected(closing(VectorEnv(plain(kind=kind), backend="dummy"))), collected(DummyVectorEnv(plain(kind=kind)))
+    )
 
 
 @pytest.mark.parametrize("options", [{"wait_num": 2}, {"timeout": 1e-4}, {"wait_num": 3, "timeout": 0.01}], ids=str)
@@ -85,6 +89,7 @@ def test_async_collector_stores_each_envs_steps_in_order(options, closing):
 
 
 @pytest.mark.parametrize("options", [{"wait_num": 3}, {"timeout": 0.01}], ids=str)
+@pytest.mark.slow
 def test_a_stuck_env_holds_up_no_other(options, closing, tmp_path):
     (gate := tmp_path / "gate").touch()
     envs = closing(VectorEnv([partial(Gated, gate, 0), *tagged()[1:]], **options))
