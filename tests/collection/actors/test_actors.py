@@ -16,9 +16,8 @@ from tests.collection.actors.support import fill, true_rows
 from tests.collection.policies import Indexed, Marking, Pictured, weights_of
 from tests.interrupts import each_interrupt
 from tests.support import alive, assert_same, eventually, printed, run_script, start_script
-from tests.systems import GUARDS, KILL, SHARES_FILES, open_files
+from tests.systems import GUARDS, KILL, open_files
 
-SHARED = "Shared" if SHARES_FILES else "Plain"
 STACKED = {"frame_stack": {"stack": 3}}
 
 
@@ -81,8 +80,8 @@ def test_a_seed_gives_one_buffer_however_the_actors_are_delayed(actors_of):
 @pytest.mark.parametrize(
     ("backend", "options", "memory"),
     [
-        ("shmem", {}, [SHARED, "Plain", SHARED, "Objects"]),
-        ("shmem", STACKED | {"sampler": vecenv.Prioritized()}, [SHARED, "Plain", "Objects", SHARED]),
+        ("shmem", {}, ["Shared", "Plain", "Shared", "Objects"]),
+        ("shmem", STACKED | {"sampler": vecenv.Prioritized()}, ["Shared", "Plain", "Objects", "Shared"]),
         ("shmem", STACKED | {"compress": True}, ["Compressed", "Plain", "Objects", "Compressed"]),
         ("shmem", {"directory": True}, ["OnDisk"] * 3 + ["Objects"]),
         ("subproc", {}, ["Plain"] * 3 + ["Objects"]),
@@ -110,7 +109,7 @@ def test_a_buffer_keeps_its_rows_when_its_frames_become_shared_and_after_a_load(
     state, second.buffer = buffer.state_dict(), buffer
     for actors in (second, first, second):
         actors.collect(steps=20)
-    assert len(true_rows(buffer, gaps=True)) == 100 and SHARED in memory_of(buffer)
+    assert len(true_rows(buffer, gaps=True)) == 100 and "Shared" in memory_of(buffer)
     buffer.load_state_dict(state)
     second.collect(steps=20)
     with second.running():
@@ -135,7 +134,6 @@ def test_actors_let_go_of_a_replaced_buffers_memory(actors_of):
 
 
 @pytest.mark.posix
-@pytest.mark.skipif(not SHARES_FILES, reason="frames are not shared here")
 def test_a_forked_copy_reads_shared_frames_until_they_change(tmp_path):
     source = """
         import os, vecenv

@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import math
 import os
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -25,6 +24,7 @@ from vecenv.buffers.ring.frames import FramePool
 from vecenv.buffers.ring.storage import Blobs, Plain, Storage
 from vecenv.buffers.ring.store import Store
 from vecenv.machine import available_memory
+from vecenv.system.shared_array import SharedArray
 
 # A smaller frame costs less to send along with its row than to keep account of.
 SMALLEST_SHARED = 4096
@@ -46,13 +46,14 @@ class Shared(Storage):
 
     def __init__(self, size: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         super().__init__(shape, dtype)
-        self._file, self._owner = system.anonymous_file(), os.getpid()
-        weakref.finalize(self, os.close, self._file)
-        self.handle = system.share_file(self._file)
-        self.grow(size)
+        self._shared, self._owner = SharedArray(_HEAD + size * self.frame_bytes, reserve=False), os.getpid()
+        self._array = _frames(self._shared.memory, shape, dtype)
         # A forked copy of the buffer gets its own rows but these same frames, so it has to know when they change.
-        self._changes = system.map_shared(self._file, _HEAD)
         self._changes_seen = 0
+
+    @property
+    def handle(self) -> Any:
+        return self._shared.handle
 
     @property
     def nbytes(self) -> int:
@@ -60,13 +61,13 @@ class Shared(Storage):
 
     def grow(self, size: int) -> None:
         self._require_owner()
-        system.extend_file(self._file, _HEAD + size * self.frame_bytes)
-        self._array = _frames(self._file, self.shape, self.dtype)
+        self._shared.grow(_HEAD + size * self.frame_bytes)
+        self._array = _frames(self._shared.memory, self.shape, self.dtype)
 
     def will_change(self) -> None:
         self._require_owner()
         self._changes_seen += 1
-        self._changes[:8] = self._changes_seen.to_bytes(8, "little")
+        self._shared.memory[:8] = self._changes_seen.to_bytes(8, "little")
 
     def put(self, indices: np.ndarray, frames: np.ndarray) -> None:
         self.will_change()
@@ -74,7 +75,7 @@ class Shared(Storage):
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         frames = self._array.take(indices, 0)
-        if int.from_bytes(self._changes[:8], "little") != self._changes_seen and os.getpid() != self._owner:
+        if int.from_bytes(self._shared.memory[:8], "little") != self._changes_seen and os.getpid() != self._owner:
             raise RuntimeError(f"the buffer was added to after this process forked, and {_FORKED}")
         return frames
 
@@ -87,8 +88,7 @@ _HEAD = 4096  # bytes before the frames, for the count of changes
 _FORKED = "its frames are in memory that was shared with Actors. Fork again, or give the process a pickled copy"
 
 
-def _frames(file: int, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    memory = system.map_shared(file, os.fstat(file).st_size)
+def _frames(memory: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
     count = (len(memory) - _HEAD) // (math.prod(shape) * dtype.itemsize)
     return np.ndarray((count, *shape), dtype, memory, _HEAD)
 
@@ -197,12 +197,11 @@ class Borrowed(Storage):
     def __init__(self, like: Storage, handle: Any, account: _Account, leads: bool) -> None:
         super().__init__(like.shape, like.dtype)
         self._account, self._leads = account, leads
-        self._file = system.open_shared(handle)
-        weakref.finalize(self, os.close, self._file)
+        self._shared = SharedArray.open(handle)
         self._map()
 
     def _map(self) -> None:
-        self._array = _frames(self._file, self.shape, self.dtype)
+        self._array = _frames(self._shared.memory, self.shape, self.dtype)
         self._written = np.zeros(len(self._array), bool)  # through this mapping
 
     @property
@@ -219,6 +218,7 @@ class Borrowed(Storage):
             account.slots[indices], account.free = account.free[: len(indices)], account.free[len(indices) :]
         slots = account.slots[indices].tolist()
         if max(slots, default=0) >= len(self._array):  # the pool has grown
+            self._shared.remap()
             self._map()
         for slot, frame in zip(slots, frames, strict=True):
             if self.frame_bytes >= _POPULATED_FROM and not self._written[slot]:

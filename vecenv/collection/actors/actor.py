@@ -6,7 +6,6 @@ It stands between the worker's message loop and the group, to which it passes ev
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,7 +13,6 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv import system
 from vecenv.collection import action_masks
 from vecenv.collection.actors.group_env import EnvsFailed, GroupEnv
 from vecenv.collection.actors.messages import (
@@ -189,7 +187,7 @@ class Actor:
 
     # The policy
 
-    def _prepare(self, request: Prepare) -> tuple[bool, bool]:
+    def _prepare(self, request: Prepare) -> bool:
         try:
             self._ready_policy(request.actor, request.weights)
         except Exception:
@@ -197,7 +195,7 @@ class Actor:
             if self._driver is not None:
                 self._reset = self._reset or Reset()  # its memory of the episodes goes with it
             raise
-        return self._policy is not None and hasattr(self._policy.function, "load_state_dict"), _can_open(request.probe)
+        return self._policy is not None and hasattr(self._policy.function, "load_state_dict")
 
     def _ready_policy(self, index: int, weights: Shipped | None) -> None:
         if self._blueprint.make_policy is None:
@@ -345,11 +343,3 @@ class Actor:
 
 def _derived(seed: int | None, *key: int) -> int:
     return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
-
-
-def _can_open(handle: Any) -> bool:
-    try:
-        os.close(system.open_shared(handle))
-    except (OSError, TypeError):
-        return False
-    return True

@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium as gym
 
-from vecenv import arguments, system
+from vecenv import arguments
 from vecenv.buffers.destinations import destination_of, require_destination
 from vecenv.collection import memory, probing, resuming
 from vecenv.collection.actors.actor import Actor
@@ -106,9 +105,7 @@ class Actors(Collecting):
         self.single_reward_space = agreed.single_reward_space
         self.num_workers = len(dispatcher.workers)
         self._require_fit(buffer)
-        with _probe(backend == "shmem") as probe:
-            takes_weights, opened = zip(*self._prepare(probe=probe), strict=True)
-        self._takes_weights, self._shared = all(takes_weights), all(opened)
+        self._takes_weights, self._shared = all(self._prepare()), backend == "shmem"
         layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
         dispatcher.attach(ResultBlock(BlockPlan(*layouts, 1, 1, self.single_reward_space.shape)))  # for its layouts
         if self._seed is not None:
@@ -293,13 +290,3 @@ def _shipped(make_policy: Any) -> bytes | None:
             (),
             "policy",
         ) from error
-
-
-@contextlib.contextmanager
-def _probe(wanted: bool) -> Iterator[Any]:
-    """The handle of a file, to find out whether the actors can open this process's."""
-    file = system.anonymous_file()
-    try:
-        yield system.share_file(file) if wanted else None
-    finally:
-        os.close(file)

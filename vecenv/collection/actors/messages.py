@@ -33,10 +33,9 @@ class Blueprint(NamedTuple):
 
 
 class Prepare(NamedTuple):
-    """Make the policy, and load these weights. The answer is whether it takes weights, and whether `probe` opened."""
+    """Make the policy, and load these weights. The answer is whether it takes weights."""
 
     actor: int  # its index
-    probe: Any = None  # the handle of a shared file
     weights: Shipped | None = None
 
 

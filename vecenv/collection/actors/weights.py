@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import io
 import math
-import os
 import pickle
 import sys
 import weakref
@@ -18,10 +17,10 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from vecenv import system
 from vecenv.interrupts import new_lock
 from vecenv.layout import path_name
 from vecenv.machine import MEMORY_VARIABLE, available_memory, describe_bytes
+from vecenv.system.shared_array import SharedArray
 
 _ALIGN = 64
 
@@ -37,27 +36,16 @@ class Shipped(NamedTuple):
 
     def load(self) -> Any:
         """The weights, as copies that the policy may keep. Tensors come as tensors, on the CPU."""
-        memory: Any = self.data
-        if memory is None:
-            file = system.open_shared(self.handle)
-            try:
-                memory = system.map_shared(file, os.fstat(file).st_size)
-            finally:
-                os.close(file)
+        memory: Any = SharedArray.open(self.handle).memory if self.data is None else self.data
         return _Unpickler(np.frombuffer(memory, np.uint8), self.skeleton).load()
 
 
 class _Slot:
     def __init__(self, size: int, shared: bool) -> None:
-        self.handle: Any = None
         self.user: Any = lambda: None  # a weak reference to the set that is in it
-        if not shared:
-            self.memory = np.empty(size, np.uint8)
-            return
-        file = system.anonymous_file()
-        weakref.finalize(self, os.close, file)
-        system.reserve(file, size)
-        self.memory, self.handle = np.frombuffer(system.map_shared(file, size), np.uint8), system.share_file(file)
+        self._shared = SharedArray(size) if shared else None
+        self.handle = self._shared.handle if self._shared else None
+        self.memory = np.frombuffer(self._shared.memory, np.uint8) if self._shared else np.empty(size, np.uint8)
 
 
 class WeightSet:
