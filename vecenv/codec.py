@@ -119,6 +119,14 @@ def encode(value: Any) -> Any:
         raise TypeError(f"a {name} cannot be saved, as it does not pickle: {error}") from error
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it can be saved without pickle."""
+    try:
+        return not any(pickled_classes(encode(value)))
+    except TypeError:
+        return False
+
+
 def pickled_classes(data: Any) -> Iterator[str]:
     """The names of the classes that are pickled in an encoded value."""
     if isinstance(data, dict) and "pickle" in data:

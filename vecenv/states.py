@@ -18,7 +18,7 @@ from gymnasium import spaces
 from vecenv import codec
 from vecenv.layout import Layout
 
-VERSION = 1
+VERSION = 2
 
 State = dict[str, Any]
 

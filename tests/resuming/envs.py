@@ -1,5 +1,6 @@
 """Envs whose every result depends on all that has happened to them, so that any slip in resuming shows."""
 
+import array
 import json
 import os
 from pathlib import Path
@@ -85,23 +86,20 @@ def carried(state):
     return json.loads(json.dumps(state))
 
 
-class Seeded(Walk):
-    """As `vecenv check` wants it."""
+class Simulated(Walk):
+    """Its position lies in an object that no snapshot can look into, as a physics engine's does."""
 
-    def reset(self, *, seed=None, options=None):
-        return super().reset(seed=seed, options=options)[0].copy(), {}
+    def __init__(self, ending=0.15):
+        super().__init__(ending)
+        self.engine = array.array("d", [0])
 
-    def step(self, action):
-        obs, reward, terminated, truncated, _ = super().step(action.copy())
-        return obs.copy(), float(reward), bool(terminated), bool(truncated), {}
+    def reset(self, **arguments):
+        self.engine[0] = 0
+        return super().reset(**arguments)
 
+    def noise(self):
+        self.engine[0] += super().noise()
+        return self.engine[0]
 
-class Levelling(Seeded):
-    """Each episode is harder, until the seed that it began with comes again."""
-
-    first = None
-
-    def reset(self, *, seed=None, options=None):
-        self.first = seed if self.first is None else self.first
-        self.level = 0 if seed in (self.first, 123, 456) and seed is not None else self.level + 1
-        return super().reset(seed=seed, options=options)
+    def kick(self):
+        self.engine[0] += 5

@@ -12,11 +12,11 @@ from gymnasium import spaces, wrappers
 
 import vecenv
 from tests.envs import Sampler
-from tests.resuming.envs import Fragile, Saving, Walk, Wild, carried
+from tests.resuming.envs import Fragile, Saving, Simulated, Walk, Wild, carried
 from tests.support import MODES, assert_same, eventually, slow
 from tests.support import alive as is_alive
 from tests.systems import KILL
-from vecenv.workers.resuming import journal
+from vecenv.resume import journal
 
 NEXT, SAME, DISABLED = MODES
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -48,11 +48,12 @@ def local(build):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_run_goes_on_from_every_step(local, mode):
-    unbroken, stopped = local(Walk, autoreset_mode=mode), local(Walk, autoreset_mode=mode)
+@pytest.mark.parametrize("env", [Walk, Simulated])
+def test_a_run_goes_on_from_every_step(local, env, mode):
+    unbroken, stopped = local(env, autoreset_mode=mode), local(env, autoreset_mode=mode)
     assert_same(stopped.reset(seed=3, options={"offset": 9}), unbroken.reset(seed=3, options={"offset": 9}))
     for step in range(25):
-        state, stopped = carried(stopped.state_dict()), local(Walk, autoreset_mode=mode)
+        state, stopped = carried(stopped.state_dict()), local(env, autoreset_mode=mode)
         stopped.load_state_dict(state)
         assert_same(play(stopped, 1, step), play(unbroken, 1, step))
 
@@ -275,15 +276,23 @@ class Lives(gym.Wrapper):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_game_that_goes_on_through_resets_is_played_again_from_its_start(local, mode):
-    unbroken, stopped, other = (local(lambda: Lives(Walk(0.4)), autoreset_mode=mode) for _ in range(3))
+@pytest.mark.parametrize("env", [Walk, Simulated])
+def test_a_game_goes_on_through_resets(local, env, mode):
+    unbroken, stopped, other = (local(lambda: Lives(env(0.4)), autoreset_mode=mode) for _ in range(3))
     assert_same(stopped.reset(seed=3), unbroken.reset(seed=3))
     for step in range(25):
         other.load_state_dict(carried(stopped.state_dict()))
         stopped, other = other, stopped
         assert_same(play(stopped, 1, step), play(unbroken, 1, step))
-    play(stopped, 400)
-    assert len(str(stopped.state_dict())) < 10_000  # games that are over are forgotten
+
+
+def test_episodes_that_are_over_are_forgotten(local, monkeypatch):
+    monkeypatch.setattr(journal, "MOST_STEPS", 2000)
+    envs = local(lambda: Lives(Simulated(0.4)), 1)
+    envs.reset(seed=0)
+    play(envs, 3000)
+    assert len(str(envs.state_dict())) < 50_000
+    assert_goes_on(envs, local(lambda: Lives(Simulated(0.4)), 1))
 
 
 class Adjustable(Walk):
@@ -300,17 +309,18 @@ def test_a_setter_that_returns_something_outlasts_its_episode(local):
     assert_goes_on(first, local(Adjustable))
 
 
-class Bonus(gym.RewardWrapper):
-    count = 0
-
+class Noisy(gym.RewardWrapper):
     def reward(self, reward):
-        self.count += 1
-        return reward + self.count
+        return reward + np.random.random()
+
+
+class WildEngine(Wild, Simulated):
+    pass
 
 
 @pytest.mark.parametrize(
     ("odd", "why"),
-    [(Wild, "did not come back"), (lambda: Bonus(Walk()), "another reward"), (lambda: Scaling(Wild()), "did not come")],
+    [(Wild, "did not come back"), (WildEngine, "did not come back"), (lambda: Scaling(Wild()), "did not come")],
 )
 def test_an_env_that_comes_back_different_is_named_and_starts_afresh(build, odd, why):
     first, second = (build("dummy", [Walk, odd, Walk], resumable=True) for _ in range(2))
@@ -322,6 +332,14 @@ def test_an_env_that_comes_back_different_is_named_and_starts_afresh(build, odd,
     assert len(caught) == 1 and info["resumed"].tolist() == [True, False, True]
     assert obs[1, 1] == 0 and obs[1, 2] not in seen and second.get_attr("wind") == (2.0,) * 3
     assert_same(play(second, 9)[-3][0][::2], play(first, 9)[-3][0][::2])
+
+
+def test_a_wrapper_that_draws_from_a_global_generator_is_not_reported_as_resumed(build):
+    first, second = (build("subproc", [Walk, lambda: Noisy(Walk(0))], resumable=True, num_workers=1) for _ in range(2))
+    first.reset(seed=0)
+    play(first, 5)
+    with pytest.warns(UserWarning, match="^env 1 cannot go on.*another reward"):
+        assert second.load_state_dict(first.state_dict())[1]["resumed"].tolist() == [True, False]
 
 
 def test_without_resumable_episodes_start_afresh_with_seeds_not_used_before(local):
@@ -342,24 +360,26 @@ def test_without_resumable_episodes_start_afresh_with_seeds_not_used_before(loca
         local(Walk).load_state_dict(state)
 
 
-def test_an_endless_episode_is_dropped_at_the_limit(local, monkeypatch):
+def test_an_endless_episode_that_must_be_played_again_is_dropped_at_the_limit(local, build, monkeypatch):
     monkeypatch.setattr(journal, "MOST_STEPS", 300)
-    first = local(partial(Walk, 0), 1)
+    make = partial(build, "dummy", [partial(Simulated, 0), partial(Walk, 0)], resumable=True)
+    first = make()
     first.reset(seed=0)
-    play(first, 299)
-    assert_goes_on(first, local(partial(Walk, 0), 1), 1)
+    play(first, 298)
+    assert_goes_on(first, make(), 1)
     first.set_attr("wind", 3.0)
-    for _ in range(1500):
+    for _ in range(500):
         play(first, 1)
         first.call("push", 1)
-    record = copy.deepcopy(first._backend.workers[0].group.journal[0])
-    state = first.state_dict()
-    assert len(record.actions) + len(record.orders) <= 300 and len(str(state)) < 2000
-    second = local(partial(Walk, 0), 1)
-    with pytest.warns(UserWarning, match="env 0.*too long"):
-        second.load_state_dict(state)
-    assert second.get_attr("steps") == (0,) and second.get_attr("wind") == (3.0,)
-    assert_goes_on(second, local(partial(Walk, 0), 1))
+    with pytest.warns(UserWarning, match="^env 0 will not.*too long"):
+        state = first.state_dict()
+    assert len(str(state)) < 5000
+    second = make()
+    with pytest.warns(UserWarning, match="^env 0 cannot.*too long"):
+        obs, _ = second.load_state_dict(state)
+    assert obs[:, 1].tolist() == [0, 799] and second.get_attr("steps") == (799, 799)
+    assert second.get_attr("wind") == (3.0, 3.0)
+    assert_goes_on(second, make())
 
 
 def test_a_state_from_before_the_first_reset_and_one_after_a_failure(local):
@@ -370,7 +390,7 @@ def test_a_state_from_before_the_first_reset_and_one_after_a_failure(local):
     first.set_attr("ending", "no number", env_ids=[0])
     with pytest.raises(TypeError):
         play(first, 1)
-    with pytest.warns(UserWarning, match="no open episode"):
+    with pytest.warns(UserWarning, match="will not go on.*had failed"):
         state = first.state_dict()
     with pytest.warns(UserWarning, match="had failed"):
         obs, _ = second.load_state_dict(state)
@@ -404,7 +424,7 @@ def _edited(state):
         ({}, _edited, "damaged"),
         ({}, lambda state: {key: state[key] for key in state if key != "envs"}, "damaged"),
         ({}, lambda state: state | {"envs": np.zeros(3)}, "damaged"),
-        ({}, lambda state: state | {"version": 2}, "version 2, newer"),
+        ({}, lambda state: state | {"version": 3}, "version 3, newer"),
         ({}, lambda state: {"weight": 1}, "keys.*weight"),
         ({}, lambda state: [state], "got a list"),
     ],

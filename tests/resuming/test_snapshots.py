@@ -118,6 +118,7 @@ def test_a_net_and_its_optimiser_train_on():
     def train(it):
         it.net(torch.ones(2)).sum().backward()
         it.optimiser.step()
+        it.memory["shape"] = it.net.weight.shape
         it.memory["h"] = it.memory.get("h", torch.zeros(2, dtype=torch.bfloat16)) + 1
 
     first, second = moved(make, train)

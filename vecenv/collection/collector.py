@@ -72,6 +72,7 @@ class Collector(Collecting):
             initial_state=initial_state,
         )
         super().__init__(self._driver)
+        self._tracker = resuming.track(envs)
         self._warned = False
         self._next_check = 0.0
         self.buffer = buffer
@@ -125,7 +126,7 @@ class Collector(Collecting):
             self._next_check = time.monotonic() + _CHECK_SECONDS
 
     def _save(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        return resuming.save(self._driver, self._collecting)
+        return resuming.save(self._driver, self._tracker, self._collecting)
 
     def _loader(self, content: Mapping[str, Any], allow_pickle: bool) -> resuming.Loader:
-        return resuming.loader(self._driver, content, allow_pickle)
+        return resuming.loader(self._driver, self._tracker, content, allow_pickle)

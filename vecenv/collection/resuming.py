@@ -11,9 +11,10 @@ from vecenv import states
 from vecenv.buffers.base import Buffer
 from vecenv.collection import memory
 from vecenv.collection.driver import Driver
+from vecenv.resume import layers, version1
+from vecenv.resume.snapshots import Tracker, saves_itself
 from vecenv.runner import VectorEnv
 from vecenv.runner.vector_env import loader_of, state_within_run
-from vecenv.workers.resuming import layers
 
 Loader = Callable[[], list[str]]  # loads what has been checked, and returns what the user must be told
 
@@ -43,25 +44,29 @@ def other_buffer(buffer: Any, saved: dict[str, int] | None) -> list[str]:
     ]
 
 
-def save(driver: Driver, collecting: bool) -> tuple[dict[str, Any], states.State | None]:
+def track(envs: Any) -> Tracker:
+    """Of the vector wrappers, and of another library's envs if they save themselves."""
+    return layers.tracker(_saved_layers(envs), outside=[envs.unwrapped])
+
+
+def save(driver: Driver, tracker: Tracker, collecting: bool) -> tuple[dict[str, Any], states.State | None]:
     """The content of a `Collector`'s state, and the state of its runner."""
     envs = driver.envs
-    base, saved_layers = envs.unwrapped, _saved_layers(envs)
+    base = envs.unwrapped
     content = {
         "identity": _identity(envs),
         "progress": driver.progress(),
-        "turn": driver.turn(with_obs=bool(saved_layers)),
+        "turn": driver.turn(with_obs=bool(tracker.roots)),
         "segments": driver.recorder.saved(),
         "buffer": fingerprint(driver.buffer),
-        "layers": layers.save(saved_layers),
-        "unsaved": layers.unsaved(saved_layers),
+        "layers": tracker.take(),
     }
     if not isinstance(base, VectorEnv):
         return content, None
     return content, state_within_run(base) if collecting else base.state_dict()
 
 
-def loader(driver: Driver, content: Mapping[str, Any], allow_pickle: bool) -> Loader:
+def loader(driver: Driver, tracker: Tracker, content: Mapping[str, Any], allow_pickle: bool) -> Loader:
     """Refuses a state of other envs before anything has changed."""
     envs = driver.envs
     states.require_same(content["identity"], _identity(envs), "this Collector")
@@ -75,7 +80,7 @@ def loader(driver: Driver, content: Mapping[str, Any], allow_pickle: bool) -> Lo
             obs, restored = load_runner()
             exact, infos, notes = restored.exact, restored.infos, [restored.warning] if restored.warning else []
         else:
-            obs, (same, notes) = turn["obs"], _load_layers(driver, content, load_runner)
+            obs, (same, notes) = turn["obs"], _load_layers(driver, tracker, content, load_runner)
             exact, infos = np.full(envs.num_envs, same), [{}] * envs.num_envs
             progress = [one | {"whole": one["whole"] and same and obs is not None} for one in progress]
         mismatch = other_buffer(driver.buffer, content["buffer"])
@@ -86,15 +91,21 @@ def loader(driver: Driver, content: Mapping[str, Any], allow_pickle: bool) -> Lo
     return load
 
 
-def _load_layers(driver: Driver, content: Mapping[str, Any], load_runner: Any) -> tuple[bool, list[str]]:
+def _load_layers(
+    driver: Driver, tracker: Tracker, content: Mapping[str, Any], load_runner: Any
+) -> tuple[bool, list[str]]:
     """Under vector wrappers, or another library's envs. Says whether the episodes go on, which all do or none."""
     envs, own = driver.envs, _saved_layers(driver.envs)
-    asked = load_runner is None and layers.saves_itself(envs.unwrapped)
+    asked = load_runner is None and saves_itself(envs.unwrapped)
     if content["progress"][0]["seed"] is None:  # else the run had yet to begin, with that seed
         driver.reset_unseen(content["turn"]["last_seed"])  # wrappers and other libraries refuse a step before a reset
-    layers.load(own, content["layers"])
+    if content["version"] == 1:
+        version1.load_layers(own, content["layers"])
+        left = [*content["unsaved"], *sorted(own.keys() ^ content["layers"].keys())]
+    else:
+        left = sorted({*content["layers"]["unsaved"], *tracker.restore(content["layers"])})
     notes = []
-    if left := [*content["unsaved"], *sorted(own.keys() ^ content["layers"].keys())]:
+    if left:
         notes.append(
             f"the state does not cover {', '.join(left)}. Give a wrapper state_dict and load_state_dict methods"
         )
@@ -113,7 +124,7 @@ def _load_layers(driver: Driver, content: Mapping[str, Any], load_runner: Any) -
 
 
 def _saved_layers(envs: Any) -> layers.Layers:
-    asked = not isinstance(envs.unwrapped, VectorEnv) and layers.saves_itself(envs.unwrapped)
+    asked = not isinstance(envs.unwrapped, VectorEnv) and saves_itself(envs.unwrapped)
     return layers.of(envs) if asked else layers.wrappers(envs)
 
 

@@ -27,7 +27,7 @@ from vecenv.tensors import to_numpy
 FIXTURE, DISPLAY, OPAQUE = "fixture", "display", "opaque"  # has no state; only draws frames; cannot be looked into
 
 _FIXTURE_MODULES = frozenset({"logging", "csv", "_csv", "re", "_thread", "weakref", "typing"})
-_FIXTURE_CLASSES = frozenset({"builtins.module", "builtins.object", "builtins.ellipsis", "torch.device", "torch.dtype"})
+_FIXTURE_CLASSES = frozenset({"builtins.module", "builtins.ellipsis", "torch.device", "torch.dtype"})
 _DISPLAYS = frozenset({"pygame.Surface", "pygame.Clock", "pygame.Font", "gymnasium.MujocoRenderer"})
 _PLAIN_STDLIB = frozenset({"builtins", "types", "collections", "argparse"})
 _BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
@@ -113,12 +113,16 @@ def _kind_of_class(cls: type) -> str:
             return kind
     if cls in _VALUES:
         return "value"
+    if cls is object:  # it may stand for anything
+        return OPAQUE
     if short in _DISPLAYS:
         return DISPLAY
     if short in _FIXTURE_CLASSES or package in _FIXTURE_MODULES:
         return FIXTURE
     if short in ("mujoco.MjModel", "mujoco.MjOption"):
         return "properties"
+    if short == "torch.Size":
+        return "tuple"
     if short == "jaxlib.ArrayImpl":
         return "jax"
     if (base := native_base(cls)) not in _CONTAINERS:

@@ -11,12 +11,12 @@ import gymnasium as gym
 from vecenv import arguments
 from vecenv.errors import name_envs
 from vecenv.packing import Packed
+from vecenv.resume.journal import set_attr as set_attr
 from vecenv.runner import inputs
 from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.inputs import EnvIds
 from vecenv.runner.jobs import Job, Posts
 from vecenv.workers.protocol import Call, Phase, Request, Verb
-from vecenv.workers.resuming.journal import set_attr as set_attr
 
 
 class Calls:
@@ -90,7 +90,7 @@ class Calls:
             raise TypeError(f"name must be a string, got {name!r}")
         packed = self._pack(f"the arguments of {name}", (function, args))
         whole = Call(_phase(name), name, packed, {})
-        if function is _assign and self._dispatcher.backend.options.resumable:
+        if function is _assign:
             whole = whole._replace(assign=args[1])
         elif function is call and self._dispatcher.backend.options.resumable:
             whole = whole._replace(arguments=self._pack(name, args[1:]))

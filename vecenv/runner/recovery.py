@@ -100,6 +100,7 @@ class Recovery:
     def replace_stuck(self) -> list[Worker]:
         """After an interrupt, drop every request. Returns the workers that had to be replaced for that."""
         silent = self._backend.resync()
+        self._log.note_dropped_replies()
         stuck = [worker for worker in self._queues if worker in silent or worker in self._unfinished]
         for unanswered in self._queues.values():
             unanswered.clear()

@@ -13,10 +13,10 @@ from vecenv import infos
 from vecenv.errors import name_envs
 from vecenv.layout import object_array
 from vecenv.packing import Packed, Packer, snapshot, unpack
+from vecenv.resume.journal import INTERRUPTED, RESTARTING, Journal, set_attr
 from vecenv.workers.options import Options
 from vecenv.workers.protocol import WRITES_ROWS, RebuildSpec, Request, Verb
 from vecenv.workers.results import ResultBlock
-from vecenv.workers.resuming.journal import Journal, copied, set_attr
 
 
 class RestartLog:
@@ -92,7 +92,12 @@ class RestartLog:
     def bystanders(self, ids: Iterable[int], culprits: list[int]) -> list[int]:
         """Those of a lost worker's envs that can be played back to where they were."""
         journal = self.journal
-        return [] if journal is None else [i for i in ids if i not in culprits and not journal[i].gap]
+        return [] if journal is None else [i for i in ids if i not in culprits and not journal[i].unresumable_reason]
+
+    def note_dropped_replies(self) -> None:
+        """The journal lacks what they held, until each env's next checkpoint."""
+        if self.journal is not None:
+            self.journal.forget(range(len(self._seeds)), INTERRUPTED)
 
     def rebuild_request(self, ids: list[int], pack: Packer, announce: bool, spared: Sequence[int] = ()) -> Request:
         self.restarts += announce * (len(ids) - len(spared))
@@ -106,8 +111,8 @@ class RestartLog:
         spec = RebuildSpec(self.unused_seed(i), self._attributes[i], self._reset_options.get(i), announce)
         if self.journal is not None:
             if not spared:
-                self.journal[i].forget("was being restarted")  # now, since the new worker may die before it answers
-            spec = spec._replace(record=copied(self.journal[i]))
+                self.journal[i].forget(RESTARTING)  # now, since the new worker may die before it answers
+            spec = spec._replace(record=self.journal[i].copy())
         if not self._observed[i]:
             return spec
         last_obs = pack(self._block.plan.observations.unflatten([column[i] for column in self._last_obs]))
@@ -127,17 +132,18 @@ class RestartLog:
 
     # Saving and loading
 
-    def attributes(self, i: int) -> Mapping[str, tuple[Callable[..., Any], Packed]]:
-        return self._attributes[i]
-
     def reset_options(self, i: int) -> Packed | None:
         return self._reset_options.get(i)
 
     def saved(self, i: int) -> dict[str, Any]:
         options = self._reset_options.get(i)
-        return {"reset_options": None if options is None else unpack(options), "new_seeds": self._seeds[i].state}
+        return {
+            "attributes": {name: unpack(value) for name, (_, value) in self._attributes[i].items()},
+            "reset_options": None if options is None else unpack(options),
+            "new_seeds": self._seeds[i].state,
+        }
 
-    def load(self, i: int, saved: Mapping[str, Any], attributes: Mapping[str, Packed], pack: Packer) -> None:
+    def load(self, i: int, saved: Mapping[str, Any], pack: Packer) -> None:
         """The env counts as never reset, until `note_seeds` says otherwise."""
         self._reset_options[i] = None if saved["reset_options"] is None else pack(saved["reset_options"])
         self._seeds[i] = _sequence(saved["new_seeds"])
@@ -145,8 +151,8 @@ class RestartLog:
         self._observed[i] = self._mid_episode[i] = False
         if self._resumable:  # the worker then builds the env anew if it has had any
             self._attributes[i] = {}
-        for name, value in attributes.items():
-            self.note_attribute(i, name, set_attr, value)
+        for name, value in saved["attributes"].items():
+            self.note_attribute(i, name, set_attr, pack(value))
 
 
 def _sequence(state: Any) -> np.random.SeedSequence:

@@ -1,4 +1,4 @@
-"""A slice of envs stepped in a row. With its subclasses in `resuming`, the only code that calls or resets an env."""
+"""A slice of envs stepped in a row. With its recorder, the only code that calls or resets an env."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import itertools
 import random
 import sys
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +21,6 @@ from vecenv.packing import (
     Packed,
     Packer,
     Unsendable,
-    copy_data,
     pack_copy,
     pack_data,
     pack_for_parent,
@@ -28,6 +28,8 @@ from vecenv.packing import (
     snapshot,
     unpack,
 )
+from vecenv.resume.recorder import Position, Recorder, Resumption
+from vecenv.resume.tracked import opened
 from vecenv.workers import foreign, rewards
 from vecenv.workers.failures import Failure
 from vecenv.workers.protocol import (
@@ -42,7 +44,7 @@ from vecenv.workers.protocol import (
     Verb,
     read_mark,
 )
-from vecenv.workers.results import ResultBlock
+from vecenv.workers.results import SPARE, ResultBlock
 
 # What an env's next step has to deal with first.
 _RUNNING = 0
@@ -51,6 +53,26 @@ _ENDED = 2
 _LOST = 3  # it failed in mid-episode, and the caller has yet to be told
 
 NOTHING = object()  # as the last observation of an env that has given none
+
+
+def make_group(ids: range, factories: Any, rules: Rules, status: Any, remote: bool) -> Any:
+    """What answers a worker's requests: an env group, or the actor that drives it."""
+    group = EnvGroup(ids, factories, rules, status, remote)
+    served = group if rules.host is None else unpack(rules.host)(group, rules, status, remote)
+    return served if group.journal.outbox is None else _Reporting(served, group.journal)
+
+
+class _Reporting:
+    """Sends the journal's new entries with each reply, so that the parent's copy outlives this worker."""
+
+    def __init__(self, served: Any, journal: Any) -> None:
+        self._served, self._journal = served, journal
+        self.ids, self.envs, self.attach, self.close = served.ids, served.envs, served.attach, served.close
+
+    def handle(self, request: Request) -> Reply | None:
+        reply = self._served.handle(request)
+        entries, self._journal.outbox = self._journal.outbox, []
+        return (reply or Reply())._replace(journal=entries) if entries else reply  # type: ignore[no-any-return]
 
 
 class EnvGroup:
@@ -73,10 +95,14 @@ class EnvGroup:
         self._state = [_RUNNING] * len(ids)
         # The env's own object: slots cannot serve, since the caller may have written to the one that held it.
         self._last_obs: list[Any] = [NOTHING] * len(ids)
-        self._reset_options: list[Packed | None] = [None] * len(ids)
+        self._last_info: list[Any] = [{}] * len(ids)
+        self.reset_options: list[Packed | None] = [None] * len(ids)
         self._specs: dict[int, RebuildSpec] = {}
         self._never_reset: set[int] = set()  # of the rebuilt envs
         self._taps: dict[int, rewards.Tap] = {}  # of the envs whose rewards are normalised
+        # A weak reference, so that the block's views go with the group.
+        self.recorder = Recorder(weakref.proxy(self), rules.most_steps, self._pack_result, remote, rules.keep_going)
+        self.journal, self._resumable = self.recorder.journal, self.recorder.resumable
         self._handlers: Any = {verb: getattr(type(self), verb.name.lower(), None) for verb in Verb}
 
     @property
@@ -87,9 +113,9 @@ class EnvGroup:
     def attach(self, block: ResultBlock, rows: slice) -> None:
         """Write results to, and read actions from, these rows of the block."""
         self._block, self._own = block, rows
-        self._observations, self._action_layout = block.plan.observations, block.plan.actions
+        self.observations, self.actions = block.plan.observations, block.plan.actions
         self._columns = [[column[rows] for column in columns] for columns in block.columns]
-        self._writers = [self._observations.writer(columns) for columns in self._columns]
+        self._writers = [self.observations.writer(columns) for columns in self._columns]
         self._rewards, self._unscaled = block.reward[rows], block.unscaled[rows]
         self._usual_rewards = rewards.rows(self._rewards)
         self._terminated: Any = block.terminated[rows].data  # memoryviews are quicker than arrays for one item
@@ -99,7 +125,11 @@ class EnvGroup:
     def handle(self, request: Request) -> Reply | None:
         verb, payload, ids, slot = request
         rows = self._rows if ids is None else [i - self.ids.start for i in ids]
-        reply: Reply | None = self._handlers[verb](self, slot, rows, payload)
+        try:
+            reply: Reply | None = self._handlers[verb](self, slot, rows, payload)
+        except BaseException:
+            self.recorder.interrupted()
+            raise
         self._status[0] = 0
         return reply
 
@@ -130,7 +160,7 @@ class EnvGroup:
     def apply(self, slot: int, rows: Sequence[int], call: Call) -> Reply | None:
         def run(k: int) -> Any:
             if k in self._never_reset:  # the caller had reset it, and may rely on that to render, say
-                self._enter(k, Phase.RESET).reset(seed=self._specs[k].seed, options=opened(self._reset_options[k]))
+                self._enter(k, Phase.RESET).reset(seed=self._specs[k].seed, options=opened(self.reset_options[k]))
                 self._never_reset.remove(k)
             return self._call(k, self._enter(k, call.phase), call)
 
@@ -138,20 +168,35 @@ class EnvGroup:
 
     def set_reset_options(self, slot: int, rows: Sequence[int], options: Mapping[int, Packed | None]) -> Reply | None:
         for k in rows:
-            self._reset_options[k] = options[self.ids[k]]
+            self.reset_options[k] = options[self.ids[k]]
         return None
 
     def rebuild(self, slot: int, rows: Sequence[int], specs: Mapping[int, RebuildSpec]) -> Reply | None:
         """Discard envs. Each is built again by the next request for it, which then owns any failure to do so."""
         for k in rows:
             spec = self._specs[k] = specs[self.ids[k]]  # first: an interrupt must not leave neither env nor spec
-            self._close(k)  # it has failed already, so a second failure is no news
-            self._reset_options[k] = spec.reset_options
+            self.discard(k)  # it has failed already, so a second failure is no news
+            self.reset_options[k] = spec.reset_options
             self._last_obs[k] = NOTHING if spec.last_obs is None else unpack(spec.last_obs)
             self._terminated[k], self._truncated[k] = spec.flags
             self._state[k] = _LOST if spec.mid_episode else _ENDED
             self._never_reset.add(k)
+            if spec.record is not None:
+                last = None if spec.last_obs is None else Position(self._last_obs[k], 0.0, *spec.flags)
+                self._specs[k] = spec._replace(attributes={})  # the journal has them in their places
+                try:
+                    self.recorder.recover(k, spec.record, last)
+                finally:
+                    if k in self._specs:
+                        self._specs[k] = spec
         return None
+
+    def capture(self, slot: int, rows: Sequence[int], reason: str | None) -> Reply | None:
+        return self._each(rows, lambda k: self.recorder.save(k, reason), "its state", "state_dict")
+
+    def restore(self, slot: int, rows: Sequence[int], envs: Mapping[int, Resumption]) -> Reply | None:
+        """A reset that names none of the envs then gives their observations."""
+        return self._each(rows, lambda k: self.recorder.load(k, envs[self.ids[k]]), "its info", "load_state_dict")
 
     def reset(self, slot: int, rows: Sequence[int], args: ResetArgs) -> Reply | None:
         seeds, options = args.seeds, args.options
@@ -163,7 +208,7 @@ class EnvGroup:
                     continue
                 if self._remote and (seed := seeds[self.ids[k]]) is not None:
                     seed_global_streams(seed)
-                own = self._reset_options[k] if args.standing else None
+                own = self.reset_options[k] if args.standing else None
                 info = self._reset(k, slot, Phase.RESET, seeds[self.ids[k]], own or options)
                 self._set_outcome(k, False, False)
                 self._state[k] = _RUNNING
@@ -177,20 +222,25 @@ class EnvGroup:
     def step(self, slot: int, rows: Sequence[int], parts: Sequence[ActionPart] | None) -> Reply | None:
         envs, state, last_obs, usual_rewards = self.envs, self._state, self._last_obs, self._usual_rewards
         status, marks, write, first = self._status, self._step_marks, self._writers[slot], self.ids.start
-        sifted = self._sifted
+        sifted, last_info = self._sifted, self._last_info
         notes: list[tuple[int, Any]] = []
         failures: list[Failure] = []
         for tap in self._taps.values():
             tap.total = 0.0
         plain = parts is self._plain[0] and rows is self._rows
-        for k, action in zip(rows, self._plain[1].copy() if plain else self._actions(rows, parts)):  # noqa: B905
+        if self._resumable and parts is not None:  # first, since an env may change its action
+            columns = (self._plain[1].copy(),) if plain else snapshot(self._action_columns(rows, parts))
+            self.journal.add_actions(self.ids if rows is self._rows else [self.ids[k] for k in rows], columns)
+            if self.recorder.to_watch:
+                self.recorder.watch(k for k in rows if state[k] in (_RUNNING, _FLAGGED))
+        for k, action in zip(rows, self._plain[1].copy() if plain else self._own_actions(rows, parts)):  # noqa: B905
             try:
                 if state[k] and self._step_border(k, slot, notes):
                     continue
                 status[0] = marks[k]
                 obs, reward, terminated, truncated, info = envs[k].step(action)
                 write(k, obs)
-                last_obs[k] = obs
+                last_obs[k], last_info[k] = obs, info
                 try:
                     usual_rewards[k] = reward
                 except (TypeError, ValueError):
@@ -207,7 +257,7 @@ class EnvGroup:
                     break
         if self._taps:
             self._write_unscaled(rows)
-        if not failures and self._observations.fixed:
+        if not failures and self.observations.fixed:
             if not notes:
                 return None
             if len(notes) == len(rows):
@@ -223,9 +273,36 @@ class EnvGroup:
         return Reply(finished=time.perf_counter()) if reply is None else reply
 
     def close(self) -> list[Failure]:
-        failures = [failure for k in self._rows if (failure := self._close(k))]
+        failures = [failure for k in self._rows if (failure := self.discard(k))]
         self._status[0] = 0
         return failures
+
+    # For the recorder
+
+    def use(self, k: int, phase: str) -> Any:
+        """The env, for one call. That has `env_timeout` to itself."""
+        self._status[1] += 1
+        return self._enter(k, Phase[phase.upper()])
+
+    def position(self, k: int) -> Position | None:
+        """None before its first reset, or its first since it was rebuilt."""
+        if k in self._specs or self._last_obs[k] is NOTHING:
+            return None
+        flags = bool(self._terminated[k]), bool(self._truncated[k])
+        return Position(self._last_obs[k], self._rewards[k].tolist(), *flags, self._kept(self._last_info[k] or {}))
+
+    def place(self, k: int, position: Position | None) -> None:
+        """Take the env to have just given this result, or none yet."""
+        self._specs.pop(k, None)
+        self._never_reset.discard(k)
+        self._last_obs[k], reward, terminated, truncated, self._last_info[k] = position or Position(NOTHING)
+        self._set_outcome(k, terminated, truncated)
+        if position is not None and np.any(reward):
+            self._rewards[k] = rewards.conformed(reward, self._rewards.shape[1:])
+        self._state[k] = _RUNNING if not (terminated or truncated) else _FLAGGED if self._same_step else _ENDED
+
+    def start_episode(self, k: int, seed: int) -> None:
+        self._reset(k, SPARE, Phase.RESET, seed, self.reset_options[k])
 
     # One env
 
@@ -241,9 +318,11 @@ class EnvGroup:
                     f"the factories of envs {i} and {self.ids[k]} returned the same env object. Each call must make "
                     "a new one: `lambda: gym.make(...)`, not `lambda: env`"
                 )
+        self.recorder.constructed(k, env)
         if k in self._specs:
             for name, (assign, value) in self._specs[k].attributes.items():
                 assign(env, opened(value), name)
+                self.recorder.assigned(k, name, assign, value)
         if tap := rewards.Tap.of(env):
             self._taps[k] = tap
         self.envs[k] = env
@@ -257,9 +336,18 @@ class EnvGroup:
     def _call(self, k: int, env: Any, call: Call) -> Any:
         function, args = opened(call.function)
         own = [opened(call.own[self.ids[k]])] if self.ids[k] in call.own else []
-        return function(env, *own, *args)
+        if call.arguments is not None:
+            if not callable(attribute := env.get_wrapper_attr(call.name)):
+                return attribute
+            args, kwargs = opened(call.arguments)
+            with self.recorder.calling(k, call.name, call.arguments):
+                return attribute(*args, **kwargs)
+        result = function(env, *own, *args)
+        if call.assign is not None:
+            self.recorder.assigned(k, call.name, call.assign, call.own[self.ids[k]])
+        return result
 
-    def _close(self, k: int) -> Failure | None:
+    def discard(self, k: int) -> Failure | None:
         if self.envs[k] is None:
             return None
         env, self.envs[k] = self._enter(k, Phase.CLOSE), None
@@ -277,13 +365,17 @@ class EnvGroup:
         # As in Gymnasium, an autoreset with nothing to pass calls a bare reset().
         bare = phase == Phase.AUTORESET and seed is None and options is None
         paid = self._taps[k].total if k in self._taps else None
-        result = env.reset() if bare else env.reset(seed=seed, options=opened(options))
+        if self._resumable:
+            result = self.recorder.reset(k, seed, options, phase is Phase.AUTORESET and not self._same_step)
+        else:
+            result = env.reset() if bare else env.reset(seed=seed, options=opened(options))
         if paid is not None:
             self._taps[k].total = paid  # steps that a wrapper takes within a reset are no episode's
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise TypeError(f"reset() must return (observation, info), got a {type(result).__name__}")
         self._writers[slot](k, result[0])
         self._last_obs[k], info = result[0], self._kept(result[1])
+        self._last_info[k] = info
         if spec:
             del self._specs[k]
             self._never_reset.discard(k)
@@ -296,7 +388,7 @@ class EnvGroup:
         if self._last_obs[k] is not NOTHING:
             self._writers[slot](k, self._last_obs[k])
             return
-        for column, blank in zip(self._columns[slot], self._observations.empty(1), strict=True):
+        for column, blank in zip(self._columns[slot], self.observations.empty(1), strict=True):
             column[k] = blank[0]
 
     def _step_border(self, k: int, slot: int, notes: list[tuple[int, Any]]) -> bool:
@@ -307,7 +399,7 @@ class EnvGroup:
         if state == _FLAGGED:
             return False
         if state == _ENDED:
-            info = self._reset(k, slot, Phase.AUTORESET, None, self._reset_options[k])
+            info = self._reset(k, slot, Phase.AUTORESET, None, self.reset_options[k])
         else:
             self._enter(k, Phase.STEP)
             self._repeat(k, slot)
@@ -325,7 +417,7 @@ class EnvGroup:
         # Copied first: an env may reuse one array and one dict for its reset.
         final = {"final_obs": snapshot(self._last_obs[k]), "final_info": snapshot(info)}
         self._state[k] = _FLAGGED
-        return final | self._reset(k, slot, Phase.AUTORESET, None, self._reset_options[k])
+        return final | self._reset(k, slot, Phase.AUTORESET, None, self.reset_options[k])
 
     def _write_unscaled(self, rows: Sequence[int]) -> None:
         for k in self._taps.keys() & rows:
@@ -333,11 +425,6 @@ class EnvGroup:
 
     def _set_outcome(self, k: int, terminated: bool, truncated: bool) -> None:
         self._rewards[k], self._terminated[k], self._truncated[k] = 0.0, terminated, truncated
-
-    def _settle(self, k: int, obs: Any, terminated: bool, truncated: bool) -> None:
-        """Take the env to have just given this result."""
-        self._last_obs[k], self._terminated[k], self._truncated[k] = obs, terminated, truncated
-        self._state[k] = _RUNNING if not (terminated or truncated) else _FLAGGED if self._same_step else _ENDED
 
     def _kept(self, info: Any) -> dict[Any, Any]:
         if type(info) is not dict:
@@ -353,24 +440,24 @@ class EnvGroup:
 
     # Arguments and replies
 
-    def _actions(self, rows: Sequence[int], parts: Sequence[ActionPart] | None) -> Iterator[Any]:
+    def _own_actions(self, rows: Sequence[int], parts: Sequence[ActionPart] | None) -> Iterator[Any]:
         """Each env's action, its own to keep."""
         if parts is None:  # only envs that were just rebuilt, which ignore theirs
             return itertools.repeat(None)
-        return self._action_layout.values(self._action_columns(rows, parts), len(rows))
+        return self.actions.values(self._action_columns(rows, parts), len(rows))
 
     def _action_columns(self, rows: Sequence[int], parts: Sequence[ActionPart]) -> list[Iterable[Any]]:
         columns: list[Iterable[Any]] = []
         for index, part in enumerate(parts):
             if isinstance(part, str):
                 shared = self._block.actions(index, part)[self._own]
-                if not self._action_layout.nested:
+                if not self.actions.nested:
                     self._plain = (parts, shared)
                 columns.append(shared.copy() if rows is self._rows else shared[rows])
             elif part[0] is None:
                 columns.append(unpack(part[1]))
             else:
-                shape = (len(rows), *self._action_layout.leaves[index].shape)
+                shape = (len(rows), *self.actions.leaves[index].shape)
                 columns.append(np.ndarray(shape, part[0], part[1]).copy())
         return columns
 
@@ -387,13 +474,15 @@ class EnvGroup:
         self, slot: int, rows: Sequence[int], notes: list[tuple[int, Any]], failures: list[Failure], phase: str
     ) -> Reply | None:
         self._status[0] = 0
+        if failures and not self._rules.keep_going:  # the envs after the one that failed were passed over
+            self.recorder.interrupted()
         try:
             objects = {
                 index: [
                     pack_of_env(self._pack, column[k], self.ids[k], f"the observation {leaf.name}".strip())
                     for k in rows
                 ]
-                for index, (leaf, column) in enumerate(zip(self._observations.leaves, self._columns[slot], strict=True))
+                for index, (leaf, column) in enumerate(zip(self.observations.leaves, self._columns[slot], strict=True))
                 if not leaf.fixed
             }
             return Reply(infos.pack(notes, self._pack), objects, tuple(failures), None, time.perf_counter())
@@ -420,11 +509,6 @@ def seed_global_streams(seed: int) -> None:
     np.random.seed(own)
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.manual_seed(own)
-
-
-def opened(packed: Packed | None) -> Any:
-    """A copy for one env to keep."""
-    return None if packed is None else copy_data(unpack(packed))
 
 
 class _Reserved(Exception):

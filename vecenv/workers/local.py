@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from vecenv.packing import pack_copy, pack_data
 from vecenv.workers.base import Answer, Backend, Report, Worker
+from vecenv.workers.env_group import make_group
 from vecenv.workers.failures import Failure
 from vecenv.workers.protocol import Request
 from vecenv.workers.results import ResultBlock
-from vecenv.workers.resuming.groups import make_group
 
 
 class LocalWorker(Worker):

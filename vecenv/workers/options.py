@@ -11,8 +11,8 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments, infos
+from vecenv.resume import journal
 from vecenv.workers.protocol import Rules
-from vecenv.workers.resuming import journal
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class Verb(IntEnum):
     SAVE_ACTOR = 12
     LOAD_ACTOR = 13
     # For saving and loading the envs.
-    CAPTURE = 14  # None
+    CAPTURE = 14  # why no episode may go on, or None
     RESTORE = 15  # env id -> Resumption
 
 
@@ -132,7 +132,7 @@ class Call(NamedTuple):
     name: str  # what errors call it
     function: Packed  # with its args
     own: Mapping[int, Packed]
-    # For the journal, if there is one.
+    # For the recorder.
     assign: Callable[..., None] | None = None  # it sets the attribute `name` to the env's own value, in this way
     arguments: Packed | None = None  # it reads the attribute `name`, and calls a method with these (args, kwargs)
 
@@ -155,15 +155,6 @@ class RebuildSpec(NamedTuple):
     flags: tuple[bool, bool] = (False, False)  # terminated and truncated, of its last result
     mid_episode: bool = False
     record: Any = None  # from the journal, of an env that is to be played back to where it was
-
-
-class Resumption(NamedTuple):
-    """What an env is loaded from."""
-
-    saved: Packed  # its part of a state
-    reset_options: Packed | None
-    seed: int  # for a fresh episode, should it not come back
-    harmful: bool = False  # an attempt to bring it back has ended a worker
 
 
 class Setup(NamedTuple):

@@ -38,7 +38,6 @@ from vecenv.workers.env_group import EnvGroup
 from vecenv.workers.failures import Failure
 from vecenv.workers.protocol import Collected, Phase, RebuildSpec, Reply, Request, Rules, Verb
 from vecenv.workers.results import BlockPlan, ResultBlock
-from vecenv.workers.resuming.groups import ResumableGroup
 
 
 class Actor:
@@ -116,7 +115,7 @@ class Actor:
             self._seed_builds()
         self._most_rounds = 1.0
         self._env.rebuild(specs)
-        saved = [spec.record and spec.record.rider for spec in specs.values()]
+        saved = [spec.record and spec.record.actor_state for spec in specs.values()]
         if self._driver is None and len(saved) == len(self.ids) and all(one and one["whole"] for one in saved):
             self._go_on(saved, self._env.came_back(), [{}] * len(saved))
             self._rejoined_quota = saved[0]["quota"]
@@ -179,11 +178,11 @@ class Actor:
 
     def _annotate(self) -> None:
         """Have the parent's copy of the journal hold all that a new worker needs."""
-        if self._rules.keep_going and isinstance(self._group, ResumableGroup):
+        if self._rules.keep_going and self._rules.most_steps:
             quota = max(self._quota.number, self._rejoined_quota)
             # A new worker has a new policy, which must not inherit an episode that the last one knew more of.
             cut = {"whole": False} if self._policy is not None and self._policy.remembers() else {}
-            self._group.annotate([one | {"quota": quota} | cut for one in self._progress()])
+            self._group.recorder.annotate([one | {"quota": quota} | cut for one in self._progress()])
 
     # The policy
 

@@ -44,8 +44,8 @@ class GroupEnv:
         lost = {i: spec._replace(mid_episode=True, last_obs=blank) for i, spec in specs.items()}
         self._group.handle(Request(Verb.REBUILD, lost, list(specs)))
         self.broken = {i: failure for i, failure in self.broken.items() if i not in specs}
-        journal = getattr(self._group, "journal", None)
-        self._rebuilt.update(i for i in specs if journal is None or journal[i].gap)  # the others were played back
+        journal = self._group.journal
+        self._rebuilt.update(i for i in specs if journal[i].unresumable_reason)  # the others were played back
 
     def came_back(self) -> np.ndarray:
         """After `rebuild`, the mask of the envs that are where they were."""

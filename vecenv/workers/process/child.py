@@ -20,6 +20,7 @@ import threadpoolctl
 
 from vecenv import system
 from vecenv.packing import unpack
+from vecenv.workers.env_group import make_group
 from vecenv.workers.failures import Failure
 from vecenv.workers.process.channel import EMPTY, Channel, frame
 from vecenv.workers.process.origin import Origin
@@ -28,7 +29,6 @@ from vecenv.workers.process.status import BEGUN, DOING, StatusFile
 from vecenv.workers.process.waiting import Waiter
 from vecenv.workers.protocol import CONTROL, WRITES_ROWS, Reply, Request, Setup, Verb
 from vecenv.workers.results import SPARE, BlockPlan, ResultBlock
-from vecenv.workers.resuming.groups import make_group
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
