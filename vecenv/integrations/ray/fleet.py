@@ -14,6 +14,7 @@ from vecenv.integrations.ray.shard import Shard
 from vecenv.interrupts import new_lock
 from vecenv.workers.ray import placement
 
+LOST = object()  # in place of the answer of a shard that is lost
 _CLOSE_SECONDS = 2
 _PROCESS_BYTES = 32 << 20  # less than any of Ray's workers takes
 
@@ -100,6 +101,11 @@ class Fleet:
 
     def result(self, index: int, call: Any, *, patient: bool = False) -> Any:
         """What a call returned. It raises `ShardLost`, a `TimeoutError`, or what the shard raised."""
+        if (answer := self.answer(index, call, patient=patient)) is LOST:
+            raise ShardLost(self.lost.get(index, self.names[index]))
+        return answer
+
+    def answer(self, index: int, call: Any, *, patient: bool = False) -> Any:
         try:
             return ray.get(call, timeout=None if patient else self.timeout)
         except ray.exceptions.RayTaskError as error:
@@ -111,17 +117,13 @@ class Fleet:
             ) from None
         except (ray.exceptions.RayActorError, ray.exceptions.ObjectLostError, ray.exceptions.OutOfMemoryError) as error:
             self._lose(index, error)
-            raise ShardLost(self.lost.get(index, self.names[index])) from error
+            return LOST
 
     def ask(self, method: str, arguments: Mapping[int, Sequence[Any]], *, patient: bool = False) -> dict[int, Any]:
         """Call some shards at once, each with its own arguments. Those that are lost meanwhile are left out."""
-        results = {}
-        for index, call in [(index, self.call(index, method, *args)) for index, args in arguments.items()]:
-            try:
-                results[index] = self.result(index, call, patient=patient)
-            except ShardLost as error:
-                if not self.explains(error):
-                    raise
+        calls = {index: self.call(index, method, *args) for index, args in arguments.items()}
+        answers = {index: self.answer(index, call, patient=patient) for index, call in calls.items()}
+        results = {index: answer for index, answer in answers.items() if answer is not LOST}
         if len(results) < len(arguments):
             self.live()
         return results
@@ -146,11 +148,6 @@ class Fleet:
             with self._lock:
                 for index in self.lost:
                     self._missed.setdefault(index, {})[function] = args
-
-    @staticmethod
-    def explains(error: ShardLost) -> bool:
-        """False for the warning itself, which a filter of the user's has made an error."""
-        return error.__cause__ is not None
 
     def close(self) -> None:
         if not self.closed:

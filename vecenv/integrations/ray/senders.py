@@ -26,8 +26,7 @@ from vecenv.buffers.config import Config
 from vecenv.buffers.destinations import ActorReceiver, Destination
 from vecenv.buffers.priorities import checked_priorities
 from vecenv.buffers.ring.lineage import in_turn
-from vecenv.errors import ShardLost
-from vecenv.integrations.ray.fleet import Fleet
+from vecenv.integrations.ray.fleet import LOST, Fleet
 from vecenv.integrations.ray.limits import SharedGate
 from vecenv.integrations.ray.shard import ENV_BITS, Owner
 from vecenv.interrupts import deferred, new_lock
@@ -64,13 +63,14 @@ class Sender:
         self._routes: dict[int, int] = {}  # env id -> the shard that holds its open segment
         self._sent = [0] * len(fleet.actors)  # chunks, to each shard
         self._flying: deque[list[tuple[int, Any, np.ndarray]]] = deque()  # rounds of (shard, call, rows)
-        self._given: dict[int, np.ndarray] = {}  # its first row here -> the ids that the shards gave its rows
 
     @property
     def full(self) -> int:
         return self._chunk_size * max(len(self.fleet.actors) - len(self.fleet.lost), 1)
 
     def admit(self, count: int) -> None:
+        """Wait until the shards have caught up, and the limiter lets this many steps go."""
+        self.wait(IN_FLIGHT - 1)
         if self._gate is not None:
             self._gate.admit(count)
 
@@ -87,13 +87,12 @@ class Sender:
                 priority = checked_priorities("priority", priority, steps.count, config.sampler, config.capacity)
             self.admit(steps.count)
             ids, end = np.full(steps.count, -1), core.store.rows.end
-            self._given = {end: ids}
             try:
                 core.add(steps, repeats=True)
                 while left := len(self.sink):
-                    self.wait(IN_FLIGHT - 1)
                     self.send(min(left, self.full), None if priority is None else priority[-left:])
-                self.wait(0)
+                    for own, given in self.wait(IN_FLIGHT - 1 if len(self.sink) else 0):
+                        ids[own - end] = given
             except BaseException:
                 # The caller has the error, so nothing of this batch may leave or be reported later.
                 self._flying.clear()
@@ -124,27 +123,32 @@ class Sender:
                 self._flying[-1].append((shard, self.fleet.call(shard, "store", sender, *load, version), own))
             self._routes = routes
 
-    def wait(self, rounds: int) -> None:
-        """Wait until at most this many rounds are unanswered. This is what slows a sender down."""
+    def wait(self, rounds: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Wait until at most this many rounds are unanswered. Returns stored rows' ids here, and in their shard."""
         self.fleet.require_open()
+        stored = []
         while len(self._flying) > rounds:
             calls = self._flying[0]
             while calls:
                 shard, call, own = calls[-1]
                 try:
-                    ids = self.fleet.result(shard, call)
-                    for first, given in self._given.items():
-                        given[own - first] = ids
+                    ids = self.fleet.answer(shard, call)
                 except Exception as error:
-                    if isinstance(error, TimeoutError) and error.__cause__ is None:
-                        raise  # not the shard's own: the call stands, and the next wait takes it up
-                    self._routes = {env: target for env, target in self._routes.items() if target != shard}
-                    if not (isinstance(error, ShardLost) and self.fleet.explains(error)):
+                    if not isinstance(error, TimeoutError) or error.__cause__:  # else the next wait takes it up
+                        self._unroute(shard)
                         calls.pop()
-                        raise
+                    raise
+                if ids is LOST:
+                    self._unroute(shard)
+                else:
+                    stored.append((own, ids))
                 calls.pop()
             self._flying.popleft()
         self.fleet.live()
+        return stored
+
+    def _unroute(self, shard: int) -> None:
+        self._routes = {env: target for env, target in self._routes.items() if target != shard}
 
     def release(self) -> None:
         """Let the shards drop the observations that they keep for this sender."""
@@ -191,7 +195,6 @@ class ShardedDestination(Destination):
         self._sender = sender
 
     def store(self, receiver: ActorReceiver, chunk: Chunk, version: int | None) -> None:
-        self._sender.wait(IN_FLIGHT - 1)
         self._sender.admit(len(chunk))
         receiver.add(chunk)
         self._sender.send(len(self._sender.sink), version=version)
@@ -253,7 +256,6 @@ class ShardWriter:
 
     def _send(self) -> None:
         if count := len(self._sender.sink):
-            self._sender.wait(IN_FLIGHT - 1)
             self._sender.admit(count)
             self._sender.send(count)
         self._due = time.monotonic() + _LINGER_SECONDS
