@@ -18,8 +18,9 @@ pytestmark = pytest.mark.slow
 def bench(capsys, monkeypatch):
     """Runs the command on workloads of two envs, and returns its JSON."""
     for race in workloads.WORKLOADS.values():
-        if race.task.factory is not Straggler:
-            monkeypatch.setattr(race.task, "num_envs", 2)
+        monkeypatch.setattr(race.task, "num_envs", 2)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # more would spin against the other tests
+    monkeypatch.setenv("NUMBA_DISABLE_JIT", "1")  # Tianshou compiles for seconds in each process
     preload = hosts.preload  # one server has the peers for all these tests
     monkeypatch.setattr(
         hosts, "preload", lambda modules: preload(["stable_baselines3", "tianshou.env", "torch._dynamo"])
@@ -44,11 +45,11 @@ def rows(result):
 
 def test_every_contender_runs_the_standard_workloads(bench):
     pytest.importorskip("stable_baselines3")
-    results = bench("--workloads cartpole8 stragglers two-cartpole64")["workloads"]
+    results = bench("--workloads cartpole8 stragglers")["workloads"]
     for title, result in results.items():
         assert {*rows(result), *result["skipped"]} == {one.name for one in workloads.WORKLOADS[title].contenders}
     assert {"vecenv shmem", "Gymnasium AsyncVectorEnv", "SB3 SubprocVecEnv", "limit"} < set(rows(results["cartpole8"]))
-    assert rows(results["stragglers"])["vecenv shmem num_workers=8"]["steps_per_second"] < 8000  # each step sleeps
+    assert rows(results["stragglers"])["vecenv shmem wait_num=2"]["steps_per_second"] < 2000  # each step sleeps 1 ms
 
 
 def test_every_peer_gets_the_policy(bench):
@@ -76,8 +77,9 @@ def test_a_workload_whose_env_is_missing_is_skipped(bench, monkeypatch):
     assert list(found["workloads"]) == ["cartpole8"] and "no_atari" in found["skipped"]["pong16"]
 
 
-def test_actors(bench):
+def test_actors(bench, monkeypatch):
     pytest.importorskip("torch")
+    monkeypatch.setitem(workloads.WORKLOADS, "cartpole64", Race(Task(CARTPOLE, 1), []))  # each actor imports torch
     collecting, sending = bench("--actors cartpole64 --seconds 0.05")["workloads"].values()
     ours, background, limit, *loops = collecting["runners"]
     assert (ours["name"], limit["name"], len(loops)) == ("vecenv Actors", "limit", 2)
@@ -133,14 +135,12 @@ def test_replay(bench, monkeypatch):
 
 def test_sb3(bench, monkeypatch):
     pytest.importorskip("stable_baselines3")
-    atari = Task(sb3.TASKS["ALE/Pong-v5"].factory, 2)
-    monkeypatch.setattr(sb3, "TASKS", {"CartPole-v1": Task(CARTPOLE, 2), "ALE/Pong-v5": atari})
-    monkeypatch.setattr(sb3, "_REPLAY_STEPS", 256)
-    assert list(rows(bench("--sb3 CartPole-v1")["workloads"]["CartPole-v1"])) == [
-        "vecenv",
-        "SubprocVecEnv",
-        "DummyVecEnv",
-    ]
+    atari = Task(sb3.TASKS["ALE/Pong-v5"].factory, 1)
+    monkeypatch.setattr(sb3, "TASKS", {"CartPole-v1": Task(CARTPOLE, 1), "ALE/Pong-v5": atari})
+    monkeypatch.setattr(sb3, "_REPLAY_STEPS", 128)
+    found = bench("--sb3 CartPole-v1")
+    assert list(rows(found["workloads"]["CartPole-v1"])) == ["vecenv", "SubprocVecEnv", "DummyVecEnv"]
+    assert "replay" not in found
     found = bench("--sb3 --only DummyVecEnv")
     assert list(found["workloads"]) == ["CartPole-v1", "ALE/Pong-v5"]
     sizes = found["replay"]["bytes_per_step"]

@@ -84,7 +84,7 @@ def _replay(task: Task) -> tuple[dict[str, Any], str]:
 
     from vecenv.integrations import sb3
 
-    with contextlib.closing(_make(task, "vecenv", atari=True)) as envs:
+    with contextlib.closing(_make(task, "DummyVecEnv", atari=True)) as envs:
         shared = (_REPLAY_STEPS, envs.observation_space, envs.action_space, "cpu", task.num_envs)
         buffers = {
             "SB3": ReplayBuffer(*shared),
