@@ -21,7 +21,6 @@ import numpy as np
 import psutil
 
 import vecenv
-from vecenv.buffers.base import core_of
 
 ENV_TIMEOUT = 1.0
 REPEATS = 128
@@ -85,7 +84,7 @@ def wrong_rows(buffer, ids):
     for obs in (one.obs, one.next_obs):
         right &= (obs.reshape(len(ids), -1, 4) == obs[:, None, :4]).all(axis=(1, 2))
     if "seen" in one.extras:
-        versions = core_of(buffer).store.rows.field["version"][ids % buffer.capacity]
+        versions = buffer.core.store.rows.field["version"][ids % buffer.capacity]
         right &= (one.extras["seen"] == versions[:, None]).all(axis=1)
     return int((~right).sum())
 

@@ -264,9 +264,13 @@ def _with_goals(task: Task, rows: int, add: Callable[..., object], sample: Calla
         time = next(times)
         add(episode[time], episode[time + 1], action, reward, np.full(_ENVS, time == _EPISODE - 1))
 
+    def step_and_sample() -> None:
+        step()
+        sample()
+
     for _ in range(rows // _ENVS):
         step()
-    return _Filled(sample, lambda: (step(), sample()))
+    return _Filled(sample, step_and_sample)
 
 
 def _timesteps(task: Task, frames: np.ndarray) -> _Filled:
