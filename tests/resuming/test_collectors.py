@@ -1,6 +1,8 @@
+import collections
 import contextlib
 import io
 import json
+import types
 from functools import partial
 
 import gymnasium as gym
@@ -44,7 +46,7 @@ def rows(buffer, env=None):
     ids = buffer.ids()
     ids = ids if env is None else ids[buffer.get(ids).env_id == env]
     one, three = buffer.get(ids), buffer.get(ids, n_step=3)
-    stored = vecenv.buffers.base.core_of(buffer).store.rows
+    stored = buffer.core.store.rows
     previous, first = (stored.field[name][ids % stored.capacity] for name in ("previous", "first"))
     names = ("env_id", "obs", "action", "reward", "next_obs", "terminated", "truncated", "info", "next_info", "extras")
     links = previous if env is None else np.minimum(previous, 0)
@@ -195,16 +197,29 @@ def test_another_buffer_is_noticed_and_cut(seed):
     assert_same(rows(second.buffer)["obs"][-4:], rows(first.buffer)["obs"][-4:])
 
 
-def test_only_an_env_that_does_not_come_back_is_cut():
-    factories = [partial(Walk, 0), partial(Wild, 0)]
-    first = vecenv.Collector(vecenv.DummyVectorEnv(factories, resumable=True), None, replay(), seed=0)
-    first.collect(steps=6)
-    second = vecenv.Collector(vecenv.DummyVectorEnv(factories, resumable=True), None, copy_of(first.buffer))
-    with pytest.warns(UserWarning, match="^env 1 cannot go on") as caught:
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda envs: envs,
+        vector.RecordEpisodeStatistics,
+        partial(vector.TransformReward, func=np.negative),
+        vector.NormalizeReward,
+    ],
+)
+def test_only_an_env_that_does_not_come_back_is_cut_unless_a_wrapper_ties_them(wrap):
+    def make(buffer):
+        envs = vecenv.DummyVectorEnv([partial(Walk, 0), partial(Wild, 0)], resumable=True)
+        return vecenv.Collector(wrap(envs), None, buffer, seed=0)
+
+    (first := make(replay())).collect(steps=6)
+    second, tied = make(copy_of(first.buffer)), wrap is vector.NormalizeReward
+    with pytest.warns(UserWarning) as caught:
         second.load_state_dict(first.state_dict())
+    assert "env 1 cannot go on" in str(caught[-1 - tied].message)
     second.collect(steps=2)
     stored = rows(second.buffer)
-    assert len(caught) == 1 and stored["links"][0][-2:].tolist() == [4, -1] and stored["obs"][-2:, 1].tolist() == [3, 0]
+    assert stored["links"][0][-2:].tolist() == [-1 if tied else 4, -1]
+    assert stored["obs"][-2:, 1].tolist() == [0 if tied else 3, 0]
 
 
 def sync():
@@ -218,12 +233,9 @@ def test_without_resumable_no_episode_is_stored_twice(make):
     collector = vecenv.Collector(make(), None, replay(), seed=0)
     for _ in range(4):
         collector.collect(steps=30)
-        state, collector = (
-            carried(collector.state_dict()),
-            vecenv.Collector(make(), None, copy_of(collector.buffer), seed=0),
-        )
+        saver, collector = collector, vecenv.Collector(make(), None, copy_of(collector.buffer), seed=0)
         with pytest.warns(UserWarning, match="cannot be saved") if make is sync else contextlib.nullcontext():
-            collector.load_state_dict(state)
+            collector.load_state_dict(carried(saver.state_dict()))
     stored = rows(collector.buffer)
     starts = stored["obs"][stored["links"][1]]
     assert (starts[:, 1] == 0).all() and len(np.unique(starts[:, 2])) == len(starts)
@@ -238,19 +250,38 @@ def test_vector_wrappers_statistics_are_saved():
     assert_unbroken(make, replay(), AMOUNTS)
 
 
-class Opaque(gym.vector.VectorWrapper):
-    def __init__(self, env):
+class Bonus(gym.vector.VectorWrapper):
+    """Pays by counts that it keeps deep within itself."""
+
+    def __init__(self, env, opaque=False):
         super().__init__(env)
-        self.tracker = object()
+        self.deep = {"visits": collections.Counter(), "clock": types.SimpleNamespace(steps=np.zeros(1))}
+        self.draws = (n for n in range(9)) if opaque else None
+
+    def step(self, actions):
+        obs, reward, *rest = self.env.step(actions)
+        self.deep["visits"].update(obs[:, 1].tolist())
+        self.deep["clock"].steps += 1
+        return obs, reward + self.deep["visits"][1] / self.deep["clock"].steps, *rest
+
+
+def test_a_vector_wrappers_state_is_saved_at_any_depth():
+    assert_unbroken(lambda buffer: vecenv.Collector(Bonus(walkers()), None, buffer, seed=0), replay(), AMOUNTS)
 
 
 @pytest.mark.parametrize(
-    ("make", "message"), [(sync, "SyncVectorEnv cannot be saved"), (lambda: Opaque(walkers()), "Opaque.tracker")]
+    ("make", "message"), [(sync, "SyncVectorEnv cannot be saved"), (lambda: Bonus(walkers(), True), "Bonus.draws")]
 )
-def test_what_cannot_be_saved_is_named(make, message):
+def test_what_cannot_be_saved_is_named_at_once_and_costs_only_the_open_episodes(make, message):
     (first := vecenv.Collector(make(), seed=0)).collect(steps=9)
     with pytest.warns(UserWarning, match=message):
-        vecenv.Collector(make()).load_state_dict(first.state_dict())
+        state = first.state_dict()
+    with pytest.warns(UserWarning, match=message):
+        (second := vecenv.Collector(make())).load_state_dict(state)
+    assert make is sync or second.envs.deep["visits"] == first.envs.deep["visits"]
+    second.buffer = replay()
+    second.collect(steps=1)
+    assert not rows(second.buffer)["obs"][:, 1].any()
 
 
 @pytest.mark.parametrize("seed", [3, 4, 1])

@@ -71,8 +71,8 @@ class Collector(Collecting):
             pass_context=pass_context,
             initial_state=initial_state,
         )
+        self._states = resuming.CollectorStates(self._driver)
         super().__init__(self._driver)
-        self._tracker = resuming.track(envs)
         self._warned = False
         self._next_check = 0.0
         self.buffer = buffer
@@ -126,7 +126,7 @@ class Collector(Collecting):
             self._next_check = time.monotonic() + _CHECK_SECONDS
 
     def _save(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
-        return resuming.save(self._driver, self._tracker, self._collecting)
+        return self._states.save(self._collecting)
 
     def _loader(self, content: Mapping[str, Any], allow_pickle: bool) -> resuming.Loader:
-        return resuming.loader(self._driver, self._tracker, content, allow_pickle)
+        return self._states.loader(content, allow_pickle)

@@ -16,6 +16,7 @@ import numpy as np
 
 from vecenv import infos
 from vecenv.collection import schedules
+from vecenv.collection.autoreset import patched
 from vecenv.collection.envs import adapted
 from vecenv.collection.memory import Memory, saved_state
 from vecenv.collection.policies import Context, Decision, checked
@@ -223,6 +224,14 @@ class Driver:
         """Reset the envs with a seed that follows from the last, and leave the random actions as they are."""
         self._last_seed = int(np.random.SeedSequence(last_seed, spawn_key=(0,)).generate_state(1)[0] >> 2)
         self._envs.reset(self._last_seed, None)
+
+    def reset_lost(self, obs: Any, lost: np.ndarray) -> tuple[Any, list[dict[str, Any]]]:
+        """Reset the envs of this mask through the wrappers. Returns `obs` with their rows replaced, and infos."""
+        self._envs.watch.claim()
+        ids = np.flatnonzero(lost)
+        fresh, info = self._envs.reset_some(ids)
+        own = {i: infos.row(info, row) for row, i in enumerate(ids.tolist())}
+        return patched(self._envs.observations, obs, ids, fresh), [own.get(i, {}) for i in range(len(lost))]
 
     def go_on(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from vecenv.buffers.base import Buffer
 from vecenv.collection import memory
 from vecenv.collection.driver import Driver
 from vecenv.resume import layers, version1
-from vecenv.resume.snapshots import Tracker, saves_itself
+from vecenv.resume.snapshots import differences, saves_itself
 from vecenv.runner import VectorEnv
 from vecenv.runner.vector_env import loader_of, state_within_run
 
@@ -44,88 +45,103 @@ def other_buffer(buffer: Any, saved: dict[str, int] | None) -> list[str]:
     ]
 
 
-def track(envs: Any) -> Tracker:
-    """Of the vector wrappers, and of another library's envs if they save themselves."""
-    return layers.tracker(_saved_layers(envs), outside=[envs.unwrapped])
+class CollectorStates:
+    """Saves and loads a `Collector`. The layers are its vector wrappers, and another library's env that saves itself."""
 
+    def __init__(self, driver: Driver) -> None:
+        self._driver, envs = driver, driver.envs
+        self._base = base = envs.unwrapped
+        self._runner = base if isinstance(base, VectorEnv) else None
+        self._asked = self._runner is None and saves_itself(base)
+        self._layers = layers.of(envs) if self._asked else layers.wrappers(envs)
+        self._tracker = layers.tracker(self._layers, outside=[driver] if self._asked else [driver, base])
+        self._as_made = self._tracker.take()
 
-def save(driver: Driver, tracker: Tracker, collecting: bool) -> tuple[dict[str, Any], states.State | None]:
-    """The content of a `Collector`'s state, and the state of its runner."""
-    envs = driver.envs
-    base = envs.unwrapped
-    content = {
-        "identity": _identity(envs),
-        "progress": driver.progress(),
-        "turn": driver.turn(with_obs=bool(tracker.roots)),
-        "segments": driver.recorder.saved(),
-        "buffer": fingerprint(driver.buffer),
-        "layers": tracker.take(),
-    }
-    if not isinstance(base, VectorEnv):
-        return content, None
-    return content, state_within_run(base) if collecting else base.state_dict()
+    def save(self, collecting: bool) -> tuple[dict[str, Any], states.State | None]:
+        """The content of the state, and the state of the runner."""
+        driver, snapshot = self._driver, self._tracker.take()
+        for note in self._shortfalls(snapshot["unsaved"]):
+            warnings.warn(note, stacklevel=4)
+        changed = {path.split(".")[0] for path in differences(self._as_made, snapshot)}
+        content = {
+            "identity": _identity(driver.envs),
+            "progress": driver.progress(),
+            "turn": driver.turn(with_obs=bool(self._layers)),
+            "segments": driver.recorder.saved(),
+            "buffer": fingerprint(driver.buffer),
+            "snapshot": snapshot,
+            # Whether the wrappers let one env start afresh without any effect on the others.
+            "independent": changed <= {"RecordEpisodeStatistics"},
+        }
+        if self._runner is None:
+            return content, None
+        return content, state_within_run(self._runner) if collecting else self._runner.state_dict()
 
+    def loader(self, content: Mapping[str, Any], allow_pickle: bool) -> Loader:
+        """Refuses a state of other envs before anything has changed."""
+        driver = self._driver
+        states.require_same(content["identity"], _identity(driver.envs), "this Collector")
+        memory.require_fit(driver.initial_state, content["progress"])
+        load_runner = None if self._runner is None else loader_of(self._runner, content["envs"], allow_pickle)
 
-def loader(driver: Driver, tracker: Tracker, content: Mapping[str, Any], allow_pickle: bool) -> Loader:
-    """Refuses a state of other envs before anything has changed."""
-    envs = driver.envs
-    states.require_same(content["identity"], _identity(envs), "this Collector")
-    memory.require_fit(driver.initial_state, content["progress"])
-    load_runner = None if content["envs"] is None else loader_of(envs.unwrapped, content["envs"], allow_pickle)
+        def load() -> list[str]:
+            progress, turn = content["progress"], content["turn"]
+            driver.forget()
+            if load_runner is not None and not self._layers and not _layer_names(content):
+                obs, restored = load_runner()
+                exact, infos, notes = restored.exact, restored.infos, [restored.warning] if restored.warning else []
+            else:
+                exact, notes = self._load_layers(content, load_runner)
+                obs, infos = turn["obs"], [{}] * len(exact)
+                if obs is None or not exact.any():
+                    progress = [one | {"whole": False} for one in progress]
+                elif not exact.all():
+                    obs, infos = driver.reset_lost(obs, ~exact)
+            mismatch = other_buffer(driver.buffer, content["buffer"])
+            notes = [*notes, *mismatch, *driver.recorder.load(content["segments"], exact, linked=not mismatch)]
+            driver.go_on(obs, progress, exact, infos, turn)
+            return notes
 
-    def load() -> list[str]:
-        progress, turn = content["progress"], content["turn"]
-        driver.forget()
-        if load_runner is not None and envs is envs.unwrapped:
-            obs, restored = load_runner()
-            exact, infos, notes = restored.exact, restored.infos, [restored.warning] if restored.warning else []
+        return load
+
+    def _load_layers(self, content: Mapping[str, Any], load_runner: Any) -> tuple[np.ndarray, list[str]]:
+        """Returns the mask of the envs whose episodes go on, and what the user must be told."""
+        if content["progress"][0]["seed"] is None:  # else the run had yet to begin, with that seed
+            self._driver.reset_unseen(content["turn"]["last_seed"])  # wrappers and others refuse a step before a reset
+        if content["version"] > 1:
+            left = [*content["snapshot"]["unsaved"], *self._tracker.restore(content["snapshot"])]
         else:
-            obs, (same, notes) = turn["obs"], _load_layers(driver, tracker, content, load_runner)
-            exact, infos = np.full(envs.num_envs, same), [{}] * envs.num_envs
-            progress = [one | {"whole": one["whole"] and same and obs is not None} for one in progress]
-        mismatch = other_buffer(driver.buffer, content["buffer"])
-        notes = [*notes, *mismatch, *driver.recorder.load(content["segments"], exact, linked=not mismatch)]
-        driver.go_on(obs, progress, exact, infos, turn)
+            version1.load_layers(self._layers, content["layers"])
+            left = content["unsaved"]
+        notes = self._shortfalls([*dict.fromkeys([*left, *sorted(self._layers.keys() ^ _layer_names(content))])])
+        exact = np.full(self._base.num_envs, not notes)
+        if load_runner is not None:
+            restored = load_runner()[1]
+            exact &= restored.exact
+            notes += [restored.warning] if restored.warning else []
+        if exact.any() and not exact.all() and not content.get("independent"):
+            exact[:] = False
+            notes.append("a vector wrapper keeps state that all the envs share, so all of them start afresh")
+        return exact, notes
+
+    def _shortfalls(self, paths: list[str]) -> list[str]:
+        notes = []
+        if paths:
+            notes.append(
+                f"the state does not cover {', '.join(paths)}, so a run that loads it starts fresh episodes. Give the "
+                "vector wrapper state_dict and load_state_dict methods"
+            )
+        if self._runner is None and not self._asked:
+            notes.append(
+                f"{type(self._base).__name__} cannot be saved, so after a load its envs start afresh with new seeds, "
+                "without the attributes set on them or their own wrappers' running statistics. Use vecenv.make(..., "
+                "resumable=True)"
+            )
         return notes
 
-    return load
 
-
-def _load_layers(
-    driver: Driver, tracker: Tracker, content: Mapping[str, Any], load_runner: Any
-) -> tuple[bool, list[str]]:
-    """Under vector wrappers, or another library's envs. Says whether the episodes go on, which all do or none."""
-    envs, own = driver.envs, _saved_layers(driver.envs)
-    asked = load_runner is None and saves_itself(envs.unwrapped)
-    if content["progress"][0]["seed"] is None:  # else the run had yet to begin, with that seed
-        driver.reset_unseen(content["turn"]["last_seed"])  # wrappers and other libraries refuse a step before a reset
-    if content["version"] == 1:
-        version1.load_layers(own, content["layers"])
-        left = [*content["unsaved"], *sorted(own.keys() ^ content["layers"].keys())]
-    else:
-        left = sorted({*content["layers"]["unsaved"], *tracker.restore(content["layers"])})
-    notes = []
-    if left:
-        notes.append(
-            f"the state does not cover {', '.join(left)}. Give a wrapper state_dict and load_state_dict methods"
-        )
-    if load_runner is not None:
-        restored = load_runner()[1]
-        if restored.warning:
-            rest = ". Under a vector wrapper, so will all the others" * bool(restored.exact.any())
-            notes.append(restored.warning + rest)
-        return bool(restored.exact.all()), notes
-    if not asked:
-        notes.append(
-            f"{type(envs.unwrapped).__name__} cannot be saved, so its envs start afresh with new seeds, without the "
-            "attributes set on them or their own wrappers' running statistics. Use vecenv.make(..., resumable=True)"
-        )
-    return asked, notes
-
-
-def _saved_layers(envs: Any) -> layers.Layers:
-    asked = not isinstance(envs.unwrapped, VectorEnv) and saves_itself(envs.unwrapped)
-    return layers.of(envs) if asked else layers.wrappers(envs)
+def _layer_names(content: Mapping[str, Any]) -> set[str]:
+    return set(content["snapshot"]["roots"] if content["version"] > 1 else content["layers"])
 
 
 def _identity(envs: Any) -> dict[str, Any]:
