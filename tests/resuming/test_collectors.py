@@ -265,6 +265,40 @@ class Bonus(gym.vector.VectorWrapper):
         return obs, reward + self.deep["visits"][1] / self.deep["clock"].steps, *rest
 
 
+class Native(gym.vector.VectorEnv):
+    """Another library's batch of envs, which saves itself."""
+
+    metadata = {"autoreset_mode": NEXT}
+
+    def __init__(self):
+        self.runner, self.num_envs = walkers(), 4
+        self.single_observation_space, self.single_action_space = SPACES
+
+    def reset(self, **arguments):
+        return self.runner.reset(**arguments)
+
+    def step(self, actions):
+        return self.runner.step(actions)
+
+    def state_dict(self):
+        return self.runner.state_dict()
+
+    def load_state_dict(self, state):
+        self.runner.load_state_dict(state)
+
+
+def test_another_librarys_envs_go_on_if_they_save_themselves():
+    assert_unbroken(lambda buffer: vecenv.Collector(Native(), None, buffer, seed=0), replay(), AMOUNTS)
+
+
+def test_a_collector_under_vector_wrappers_goes_back_to_its_own_state():
+    collector = vecenv.Collector(vector.NormalizeObservation(Bonus(walkers())), steer, seed=0, pass_context=True)
+    collector.collect(steps=30)
+    state, first = collector.state_dict(), collector.collect(steps=200)
+    collector.load_state_dict(state)
+    assert_same(outcome(collector.collect(steps=200)), outcome(first))
+
+
 def test_a_vector_wrappers_state_is_saved_at_any_depth():
     assert_unbroken(lambda buffer: vecenv.Collector(Bonus(walkers()), None, buffer, seed=0), replay(), AMOUNTS)
 

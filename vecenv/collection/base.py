@@ -68,7 +68,7 @@ class Collecting:
                     self._unpolled.adopt(totals)
                 raise
             finally:
-                self._collecting = False
+                self.__dict__["_collecting"] = False  # past any `__setattr__`, in which an interrupt could land
         return totals.take()
 
     def start(self) -> None:

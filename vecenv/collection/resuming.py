@@ -46,7 +46,7 @@ def other_buffer(buffer: Any, saved: dict[str, int] | None) -> list[str]:
 
 
 class CollectorStates:
-    """Saves and loads a `Collector`. The layers are its vector wrappers, and another library's env that saves itself."""
+    """Saves and loads a `Collector`. Its layers are the vector wrappers, and a foreign env that saves itself."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver, envs = driver, driver.envs
