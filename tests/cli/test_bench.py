@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,9 +15,12 @@ QUICK = "--seconds 0.01 --rounds 1"
 
 
 @pytest.mark.slow
-def test_bench_ends_with_a_line_that_works(command, tmp_path):
-    out, err = command(f"bench mine:make {QUICK} --num-envs 2 --only vecenv --kwargs", '{"length": 7}').communicate()
-    assert "memory, MB" in out and "99%" in out and "mine:make: starting" in err, err
+@pytest.mark.parametrize("env", ["mine:make", "elsewhere/theirs.py"])
+def test_bench_ends_with_a_line_that_works(command, tmp_path, env):
+    (tmp_path / "elsewhere").mkdir()
+    shutil.copy(tmp_path / "mine.py", tmp_path / "elsewhere" / "theirs.py")
+    out, err = command(f"bench {env} {QUICK} --num-envs 2 --only num_workers=1 --kwargs", '{"length": 7}').communicate()
+    assert "memory, MB" in out and "99%" in out and f"{env}: starting" in err, err
     code = f"import vecenv; {out.splitlines()[-1]}".replace("vecenv.make", "envs = vecenv.make")
     printed = subprocess.check_output([sys.executable, "-c", f"{code}; print(envs.get_attr('length'))"], cwd=tmp_path)
     assert b"(7, 7)" in printed

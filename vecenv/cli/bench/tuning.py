@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -105,10 +106,12 @@ def _costs(env: Any, seconds: float) -> tuple[dict[str, dict[str, float]], float
 
 
 def _make_line(target: Target, num_envs: int, setting: dict[str, Any]) -> str:
-    env, lead = repr(target.env), ""
+    module, _, name = target.spelled_out().rpartition(":")
+    env, lead = repr(target.spelled_out()), ""
     if target.is_factory:
-        module, _, name = target.env.rpartition(":")
         env, lead = f"{module}.{name}", f"import {module}; "
+    if (file := target.reference.file()) and (root := file.parents[module.count(".")]) != Path.cwd():
+        lead = f"import sys; sys.path.insert(0, {str(root)!r}); {lead}"
     kwargs = target.env_kwargs()
     options = {"num_envs": num_envs, **setting, **({"env_kwargs": kwargs} if kwargs else {})}
     return f"{lead}vecenv.make({env}, {', '.join(f'{key}={value!r}' for key, value in options.items())})"
