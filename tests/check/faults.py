@@ -136,25 +136,21 @@ def singleton():
 
 
 class Forgetful(gym.Env):
-    """From its `late`-th episode on it pays by its count of episodes, which its state leaves out."""
+    """From its `late`-th episode on, it pays by its count of episodes, or if not `cleared` of all its resets."""
 
     observation_space = action_space = gym.spaces.Discrete(11)
 
-    def __init__(self, cleared=True, late=6):
-        self.cleared, self.late, self.time, self.episodes, self.ever = cleared, late, 0, 0, 0
+    def __init__(self, cleared=True, late=0):
+        self.cleared, self.late, self.time, self.resets = cleared, late, 0, 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        self.time, self.episodes, self.ever = 0, 0 if seed in (0, 123, 456) else self.episodes + 1, self.ever + 1
+        name = f"EPISODES_{id(self)}"  # outside Python, as a simulator's would be, so that no state can hold it
+        os.environ[name] = str(0 if seed in (0, 123, 456) else int(os.getenv(name, "0")) + 1)
+        self.time, self.resets = 0, self.resets + 1
         return 0, {}
 
     def step(self, action):
-        self.time += 1
-        pay = self.episodes if self.cleared else self.ever
-        return self.time, float(pay * (self.episodes >= self.late)), self.time == 10, False, {}
-
-    def state_dict(self):
-        return {"time": self.time}
-
-    def load_state_dict(self, state):
-        self.time = state["time"]
+        self.time, episodes = self.time + 1, int(os.environ[f"EPISODES_{id(self)}"])
+        pay = episodes if self.cleared else self.resets
+        return self.time, float(pay * (episodes >= self.late)), self.time == 10, False, {}

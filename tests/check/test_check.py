@@ -151,10 +151,10 @@ def test_an_unknown_id_is_told_of_modules(capfd):
 
 @pytest.mark.slow
 def test_an_env_that_resumes_wrongly_only_in_a_later_episode(check):
-    status, result = check(f"{FAULTS}:Forgetful", "--steps", "8")
+    status, result = check(f"{FAULTS}:Forgetful", "--steps", "300", late=50)
     (finding,) = result["findings"]
     assert (status, result["resumable"], finding["check"]) == (0, False, "resume")
-    assert re.search("came back, but gave other results .* when [1-9] more episodes had ended", finding["problem"])
+    assert re.search("came back, but gave other results .* when [12][0-9] more episodes had ended", finding["problem"])
 
 
 @pytest.mark.slow

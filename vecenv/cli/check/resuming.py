@@ -30,7 +30,7 @@ def finding(target: Target, steps: int, timeout: float) -> Finding | None:
         first.action_space.seed(0)
         before, _ = _play([first], steps)
         if not second.load_state_dict(first.state_dict(), allow_pickle=True)[1]["resumed"].all():
-            why = f"starts afresh ({'; '.join(dict.fromkeys(str(one.message) for one in caught[-1:]))})"
+            why = str(caught[-1].message).partition("(env 0: ")[2].rpartition("). ")[0] or "started afresh"
         elif (where := _play([first, second], steps)[1]) is not None:
             why = f"came back, but gave other results {where}"
         else:
