@@ -151,6 +151,6 @@ class Forgetful(gym.Env):
         return 0, {}
 
     def step(self, action):
-        self.time, episodes = self.time + 1, int(os.environ[f"EPISODES_{id(self)}"])
+        self.time, episodes = self.time + 1, int(os.getenv(f"EPISODES_{id(self)}", "0"))
         pay = episodes if self.cleared else self.resets
         return self.time, float(pay * (episodes >= self.late)), self.time == 10, False, {}
