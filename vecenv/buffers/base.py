@@ -13,6 +13,7 @@ from vecenv.buffers.core import Core
 from vecenv.buffers.feeders import Feeders
 from vecenv.buffers.flat import flatten_for
 from vecenv.buffers.provenance import Seeds
+from vecenv.buffers.reads import require_readable
 from vecenv.buffers.ring import reading
 from vecenv.buffers.values import id_array
 from vecenv.buffers.writer import Writer
@@ -108,7 +109,7 @@ class Buffer(Generic[CoreT]):
     def get(self, ids: Any, *, n_step: int = 1, gamma: float = reading.GAMMA) -> Batch:
         """The transitions that start at these rows. This is not a draw: no limit applies, and nothing is counted."""
         ids, n_step, gamma = id_array(ids), integer("n_step", n_step), number("gamma", gamma, 0, 1)
-        self.core.require_readable(len(ids))
+        require_readable(self.core.config, len(ids))
         with self.core.lock:
             self.core.require_stored(ids)
             return reading.transitions(self.core.store, ids, n_step, gamma)
@@ -121,7 +122,3 @@ class Buffer(Generic[CoreT]):
         ids, flat = flatten_for("extras", extras, ids)
         with self.core.lock:
             self.core.update_extras(ids, flat)
-
-
-def core_of(buffer: Buffer[CoreT]) -> CoreT:
-    return buffer.core

@@ -1,9 +1,10 @@
-"""A buffer's options, checked once. The constructors, the budget, checkpoints, shards and chunks all work from them."""
+"""A buffer's options, checked once, and the size that they come to. Checkpoints, shards and chunks work from them."""
 
 from __future__ import annotations
 
 import dataclasses
 import os
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,15 +17,21 @@ from vecenv.buffers.batch import Batch
 from vecenv.buffers.limits import RateLimiter, require_compatible
 from vecenv.buffers.memory import assign_together
 from vecenv.buffers.priorities import Prioritized
+from vecenv.buffers.ring.frames import pool_size
 from vecenv.buffers.ring.groups import LeafGroup, groups_of
-from vecenv.buffers.ring.storage import lz4
+from vecenv.buffers.ring.rows import record_dtype
+from vecenv.buffers.ring.storage import BLOB_OVERHEAD, SMALLEST_COMPRESSED, lz4
+from vecenv.buffers.values import warn
 from vecenv.layout import Layout
+from vecenv.machine import MEMORY_VARIABLE, available_memory, describe_bytes
 
 Path = str | os.PathLike[str]
 OnEvict = Callable[[Batch], object] | None
 
 # The options that say what a row is. The others say where rows are kept, how they are drawn, and when they leave.
 _ROW_OPTIONS = ("observation_space", "action_space", "reward_space", "frame_stack", "stack_axis", "info_keys")
+_COMPRESSION = 20  # assumed: about what game screens give; camera images give far less
+_TREE_BYTES = 19  # a priority, a mass, and a row's share of the nodes above
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,3 +132,52 @@ def _layout(name: str, space: Any) -> Layout:
     if not isinstance(space, spaces.Space):
         raise TypeError(f"{name} must be one env's gymnasium.Space, such as envs.single_{name}, got {space!r}")
     return Layout(space)
+
+
+def estimate(config: Config, *, compress: bool = False, disk: bool = False) -> tuple[int, int]:
+    """Bytes in memory and on disk when full, with long episodes and no infos or extras. Keywords turn options on."""
+    row = record_dtype([group.stack for group in config.groups], config.reward_shape).itemsize
+    if config.needs_tree:
+        row += _TREE_BYTES
+    memory, on_disk = config.capacity * (row + config.actions.nbytes), 0
+    for group in config.groups:
+        sizes = group.frame_bytes(config.observations)
+        frames = pool_size(config.capacity, sum(sizes))
+        memory += 8 * frames
+        for place, size in zip(group.places, sizes, strict=True):
+            packed = (compress or config.compress) and size >= SMALLEST_COMPRESSED
+            held = size // _COMPRESSION if packed else size
+            if (disk or config.directory is not None) and config.observations.leaves[place].fixed:
+                memory, on_disk = memory + 16 * frames, on_disk + held * frames
+            else:
+                memory += (held + BLOB_OVERHEAD + 8 if packed else held) * frames
+    return memory, on_disk
+
+
+def require_room(config: Config) -> None:
+    """So that a replay buffer fails now, and not hours into a run."""
+    (memory, disk), available, folder = estimate(config), available_memory(), config.directory
+    needs = f"a ReplayBuffer of capacity={config.capacity} needs about"
+    size = f"{needs} {describe_bytes(memory)} of memory when full"
+    if memory > available:
+        ways = [*_ways_to_fit(config, available), f"a capacity below {config.capacity * available // memory}"]
+        raise MemoryError(
+            f"{size}, but {describe_bytes(available)} is available (if there is more, set the environment variable "
+            f"{MEMORY_VARIABLE} to its bytes). What would fit: {'; '.join(ways)}. "
+            "If an observation is a stack of frames, frame_stack= stores each frame once"
+        )
+    if memory > available / 5:
+        warn(f"{size}, {memory / available:.0%} of the {describe_bytes(available)} available")
+    if folder is not None and disk > (free := shutil.disk_usage(folder).free):
+        warn(
+            f"{needs} {describe_bytes(disk)} in directory={folder!r} when full, but {describe_bytes(free)} is free; "
+            "add will raise OSError when the disk fills"
+        )
+
+
+def _ways_to_fit(config: Config, available: int) -> list[str]:
+    sizes = {
+        f"compress=True (if frames shrink {_COMPRESSION} times, as game screens do)": estimate(config, compress=True),
+        "directory=... (frames on disk)": estimate(config, disk=True),
+    }
+    return [f"{way}, about {describe_bytes(size)}" for way, (size, _) in sizes.items() if size <= available]

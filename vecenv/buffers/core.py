@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from vecenv.buffers import budget, filters, forks, provenance
+from vecenv.buffers import filters, forks, provenance
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.config import Config
 from vecenv.buffers.episodes import Episodes
@@ -23,6 +23,7 @@ from vecenv.buffers.flat import Flat, sliced
 from vecenv.buffers.limits import Gate
 from vecenv.buffers.memory import assign_together
 from vecenv.buffers.priorities import checked_priorities
+from vecenv.buffers.reads import require_readable
 from vecenv.buffers.ring import reading
 from vecenv.buffers.ring.runs import Kind, Runs, Window
 from vecenv.buffers.ring.steps import Steps, StepValidator
@@ -53,7 +54,6 @@ class Core:
         self.feeders = Feeders() if self.gate is None else Feeders(self.gate.interrupt)
         self.seeds = provenance.Seeds()
         self.copies = 0  # made for other processes
-        self._unchecked_steps = budget.unchecked_steps(config)
         forks.watch(self)
 
     def __len__(self) -> int:
@@ -135,10 +135,6 @@ class Core:
 
     def require_stored(self, ids: np.ndarray) -> None:
         require_held(ids, range(self.store.rows.oldest, self.store.rows.end), "the buffer")
-
-    def require_readable(self, steps: int, window: Window | None = None) -> None:
-        if steps > self._unchecked_steps or window is not None:
-            budget.require_readable(self.config, steps, window)
 
     def fingerprint(self) -> dict[str, int]:
         with self.lock:
@@ -263,7 +259,7 @@ class ReplayCore(Core):
                 since = self._wait_for_rows(lack, since)
 
     def draw_episodes(self, count: int) -> list[np.ndarray]:
-        self.require_readable(count * _BATCH_STEPS)
+        require_readable(self.config, count * _BATCH_STEPS)
         since = None
         while True:
             try:
@@ -363,7 +359,7 @@ class ReplayCore(Core):
         self.sampler.catch_up()
         fresh = self.sampler.staleness.fresh(0, self.store.rows.end)
         episodes = self.episodes.choose(count, self.rng, fresh)
-        self.require_readable(sum(map(len, episodes)))
+        require_readable(self.config, sum(map(len, episodes)))
         return episodes
 
     def _steps_in_episodes(self, count: int) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from vecenv.buffers.ring.runs import Kind, Window
+from vecenv.buffers.ring.runs import Window
 from vecenv.buffers.samplers import Sampler, nothing_to_draw
 from vecenv.errors import NotEnoughData
 
@@ -50,22 +50,3 @@ def too_few(
     return NotEnoughData(
         f"cannot make {count} draws{where}: of {stored} stored rows, too few are eligible and start {window.explain()}"
     )
-
-
-def asked_window(length: int | None, padding: str | None, burn_in: int, cross: bool) -> Window | None:
-    """What `can_sample`'s arguments need around the row that is drawn."""
-    if length is not None and padding is not None:
-        return sequence_window(padding, length, burn_in, cross)
-    if padding is not None or burn_in or cross:
-        raise ValueError(
-            "to ask about sample_sequences, give can_sample both its length and its padding, such as padding='zero'; "
-            "length alone asks about sample_timesteps"
-        )
-    return None if length is None else Window(Kind.TIMESTEPS, length)
-
-
-def sequence_window(padding: str, length: int, burn_in: int, cross: bool) -> Window | None:
-    """What a sequence needs around the row that is drawn."""
-    if padding not in ("zero", "edge", "none"):
-        raise ValueError(f"padding must be 'zero', 'edge' or 'none' (only full sequences), got {padding!r}")
-    return Window(Kind.STREAMS if cross else Kind.SEGMENTS, length, burn_in) if padding == "none" else None

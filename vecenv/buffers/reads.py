@@ -5,10 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from vecenv.arguments import integer, number
-from vecenv.buffers.budget import require_readable
 from vecenv.buffers.config import Config
-from vecenv.buffers.filters import sequence_window
 from vecenv.buffers.ring.runs import Kind, Window
+from vecenv.machine import available_memory, describe_bytes
+
+_STEP_OVERHEAD = 160  # bytes for each step that is read: its record, ids, flags and the like
+_UNCHECKED_BYTES = 256 << 20  # a smaller read is not worth measuring the free memory for
 
 
 class Read(NamedTuple):
@@ -31,7 +33,9 @@ def sequences(
 ) -> Read:
     batch_size, length = integer("batch_size", batch_size), integer("length", length)
     burn_in, gamma = integer("burn_in", burn_in, 0), number("gamma", gamma, 0, 1)
-    window = sequence_window(padding, length, burn_in, bool(cross))
+    if padding not in ("zero", "edge", "none"):
+        raise ValueError(f"padding must be 'zero', 'edge' or 'none' (only full sequences), got {padding!r}")
+    window = Window(Kind.STREAMS if cross else Kind.SEGMENTS, length, burn_in) if padding == "none" else None
     require_readable(config, batch_size * (burn_in + length), window)
     options = {"length": length, "burn_in": burn_in, "gamma": gamma, "padding": padding}
     return Read("sample_sequences", batch_size, options, batch_size * length, window)
@@ -55,5 +59,21 @@ def asked(config: Config, batch_size: int, length: int | None, padding: str | No
         )
     if length is not None:
         return timesteps(config, batch_size, length)
-    batch_size = integer("batch_size", batch_size)
-    return Read("sample", batch_size, {}, batch_size)
+    return transitions(config, batch_size, 1, 1.0)
+
+
+def require_readable(config: Config, steps: int, window: Window | None = None) -> None:
+    """Refuse a read that no amount of waiting would make possible."""
+    if window is not None:
+        most = 2 * config.capacity if window.kind is Kind.TIMESTEPS else config.capacity  # each row may end an episode
+        if window.burn_in + window.length > most:
+            raise ValueError(
+                f"length={window.length} and burn_in={window.burn_in} are more than a buffer of capacity="
+                f"{config.capacity} can ever hold in a row; ask for a shorter length"
+            )
+    size = steps * (2 * config.observations.nbytes + config.actions.nbytes + _STEP_OVERHEAD)
+    if size > _UNCHECKED_BYTES and size > (available := available_memory()):
+        raise MemoryError(
+            f"a read of {steps} steps needs about {describe_bytes(min(size, 2**100))}, but "
+            f"{describe_bytes(available)} is available; ask for a smaller batch_size, count, length or burn_in"
+        )

@@ -10,19 +10,17 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv.arguments import integer, number
-from vecenv.buffers import forks
+from vecenv.buffers import forks, reads
 from vecenv.buffers.base import Buffer
 from vecenv.buffers.batch import Batch, Timesteps
-from vecenv.buffers.budget import require_room
 from vecenv.buffers.checkpoint import state as checkpoint
-from vecenv.buffers.config import Config, OnEvict, Path, require_unsaved
+from vecenv.buffers.config import Config, OnEvict, Path, require_room, require_unsaved
 from vecenv.buffers.core import ReplayCore
-from vecenv.buffers.filters import asked_window, sequence_window
 from vecenv.buffers.hindsight import Hindsight, draw_goals, plan_of, relabel
 from vecenv.buffers.limits import RateLimiter
 from vecenv.buffers.priorities import Prioritized
 from vecenv.buffers.ring import reading
-from vecenv.buffers.ring.runs import Kind, Window
+from vecenv.buffers.ring.runs import Kind
 from vecenv.buffers.stats import ReplayStats
 from vecenv.buffers.values import extremes, id_array, warn
 
@@ -121,7 +119,7 @@ class ReplayBuffer(Buffer[ReplayCore]):
             gamma = number("gamma", gamma, 0, 1)
         _require_slice(sample_range)
         core = self.core
-        core.require_readable(batch_size)
+        reads.require_readable(core.config, batch_size)
         if hindsight is not None:
             plan = plan_of(hindsight, core.config.observations, n_step)
         with core.lock:
@@ -149,26 +147,22 @@ class ReplayBuffer(Buffer[ReplayCore]):
         Where its stream has no row, `padding` is "zero", or "edge" for the nearest real step; with "none", only full
         sequences are drawn. `gamma` only fills `discount`.
         """
-        batch_size, length = integer("batch_size", batch_size), integer("length", length)
-        burn_in, gamma, cross = integer("burn_in", burn_in, 0), number("gamma", gamma, 0, 1), bool(cross_episodes)
-        window = sequence_window(padding, length, burn_in, cross)
+        read = reads.sequences(self.core.config, batch_size, length, burn_in, gamma, padding, cross_episodes)
         _require_slice(sample_range)
-        self.core.require_readable(batch_size * (burn_in + length), window)
         with self.core.lock:
-            ids, _, _, weight = self.core.draw(batch_size, batch_size * length, sample_range, window)
-            return reading.sequences(self.core.store, ids, weight, length, burn_in, cross, gamma, padding == "edge")
+            ids, _, _, weight = self.core.draw(read.batch_size, read.steps, sample_range, read.window)
+            return reading.sequences(self.core.store, ids, weight, cross=bool(cross_episodes), **read.options)
 
     def sample_timesteps(self, batch_size: int, length: int, *, sample_range: slice | None = None) -> Timesteps:
         """Draw runs of observations shaped `[batch_size, length, ...]`, final ones included, as a world model needs.
 
         Each starts at the `obs` of the row drawn, and goes on across episodes. None is padded, or crosses a cut.
         """
-        batch_size, window = integer("batch_size", batch_size), Window(Kind.TIMESTEPS, integer("length", length))
+        read = reads.timesteps(self.core.config, batch_size, length)
         _require_slice(sample_range)
-        self.core.require_readable(batch_size * window.length, window)
         with self.core.lock:
-            ids, _, _, weight = self.core.draw(batch_size, batch_size * window.length, sample_range, window)
-            return reading.timesteps(self.core.store, self.core.runs(Kind.TIMESTEPS), ids, weight, window.length)
+            ids, _, _, weight = self.core.draw(read.batch_size, read.steps, sample_range, read.window)
+            return reading.timesteps(self.core.store, self.core.runs(Kind.TIMESTEPS), ids, weight, **read.options)
 
     def episodes(self) -> list[np.ndarray]:
         """The ids of each whole episode, oldest first, for `get`. This is not a draw, and no limit applies."""
@@ -196,13 +190,10 @@ class ReplayBuffer(Buffer[ReplayCore]):
         With `length` it asks about `sample_timesteps`, and with `padding` as well about `sample_sequences`. If whatever
         fills the buffer in the background has failed, that failure is raised in place of False.
         """
-        batch_size, burn_in = integer("batch_size", batch_size), integer("burn_in", burn_in, 0)
-        length = None if length is None else integer("length", length)
-        window, steps = asked_window(length, padding, burn_in, bool(cross_episodes)), batch_size * (length or 1)
+        read = reads.asked(self.core.config, batch_size, length, padding, burn_in, cross_episodes)
         _require_slice(sample_range)
-        self.core.require_readable(steps + batch_size * burn_in, window)
         with self.core.lock:
-            return self.core.can_draw(batch_size, steps, sample_range, window)
+            return self.core.can_draw(read.batch_size, read.steps, sample_range, read.window)
 
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set rows' priorities. Ids that have left are skipped and counted; of a repeated id, the last value stays."""

@@ -14,6 +14,7 @@ from vecenv.buffers.batch import Batch
 from vecenv.buffers.checkpoint import rollouts
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Estimates, RolloutCore
+from vecenv.buffers.reads import require_readable
 from vecenv.buffers.ring import reading
 from vecenv.buffers.ring.lineage import climb
 from vecenv.buffers.values import per_row, spread
@@ -107,7 +108,7 @@ class RolloutBuffer(Buffer[RolloutCore]):
             if self.core.estimates is not None and self.core.estimates.stop != rows.end:
                 raise RuntimeError("rows were added after compute_advantages; call it again, or clear() before adding")
             if length is not None:
-                self.core.require_readable(length)
+                require_readable(self.core.config, length)
                 previous = rows.walk(ids, 1, backward=True)[1]
                 _, positions = climb(np.where(previous < 0, ids, previous) - rows.oldest)
                 ids = ids[positions % length == 0]
@@ -115,7 +116,7 @@ class RolloutBuffer(Buffer[RolloutCore]):
                 self.feeders.require_fed()
                 units = "rows" if length is None else f"sequences of length {length}"
                 raise NotEnoughData(f"count={count} minibatches need as many {units}, but the buffer has {len(ids)}")
-            self.core.require_readable(-(-len(ids) // count) * (length or 1))
+            require_readable(self.core.config, -(-len(ids) // count) * (length or 1))
             parts = np.array_split(self.core.rng.permutation(ids), count)
         return (self._minibatch(part.copy(), length) for part in parts)
 

@@ -49,7 +49,7 @@ def is_hdf5(path: str) -> bool:
 
 def write_file(path: str, header: dict[str, Any], arrays: Iterable[Array]) -> None:
     """`path` is always either the old file or the whole new one."""
-    write = _write_hdf5 if is_hdf5(path) else _write_zip
+    write = _write_hdf5 if is_hdf5(path) else write_zip
     # h5py swallows a KeyboardInterrupt, and zipfile turns one into another error. So it is raised between their calls.
     with deferred() as allow:
         arrays = (replace(array, pieces=allowing(allow, array.pieces)) for array in allowing(allow, arrays))
@@ -62,7 +62,7 @@ def write_file(path: str, header: dict[str, Any], arrays: Iterable[Array]) -> No
             raise OSError(error.errno, f"cannot save the buffer: {error.strerror}", path) from error
 
 
-def _write_zip(file: IO[bytes], header: bytes, arrays: Iterable[Array]) -> None:
+def write_zip(file: IO[bytes], header: bytes, arrays: Iterable[Array]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr("header.json", header)
         for array in arrays:

@@ -11,7 +11,7 @@ import dataclasses
 import errno
 import json
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -42,11 +42,14 @@ class Refused(ValueError):
     """A checkpoint is sound, but cannot be loaded here. The message is complete."""
 
 
-def save(core: ReplayCore, path: str) -> dict[str, str]:
-    """Returns where the file holds a pickle, each place with the name of a class."""
+def save(core: ReplayCore, target: str | IO[bytes]) -> dict[str, str]:
+    """To a path, or as a zip to an open file. Returns where it holds a pickle, each place with the name of a class."""
     with core.lock:
         header, contents = export(core)
-        containers.write_file(path, header, contents.arrays())
+        if isinstance(target, str):
+            containers.write_file(target, header, contents.arrays())
+        else:
+            containers.write_zip(target, json.dumps(header).encode(), contents.arrays())
     keys = {f"a key of {name}": header["contents"][name] for name in SPARSE}
     described = header["options"] | keys
     return {place: name for place, data in described.items() for name in codec.pickled_classes(data)} | contents.pickled

@@ -80,9 +80,9 @@ def sequences(
     burn_in: int,
     cross: bool,
     gamma: float,
-    edge: bool = False,
+    padding: str = "zero",
 ) -> Batch:
-    """The sequences whose first learned steps are `ids`. Padding is zeros, or with `edge` the nearest real step."""
+    """The sequences whose first learned steps are `ids`. Padding is zeros, or with "edge" the nearest real step."""
     rows = store.rows
     step_id = np.full((len(ids), burn_in + length), -1)
     ahead, behind = rows.walk(ids, length - 1, cross=cross), rows.walk(ids, burn_in, backward=True, cross=cross)
@@ -93,7 +93,7 @@ def sequences(
     nearest = np.where(np.arange(burn_in + length) < burn_in, earliest[:, None], latest[:, None])
     slots = np.where(mask, step_id, nearest) % rows.capacity
     records = rows.record.take(slots)
-    batch = _gather(store, slots, records, slots, records, None if edge else mask)
+    batch = _gather(store, slots, records, slots, records, None if padding == "edge" else mask)
     batch.discount = np.where(mask & ~batch.terminated, gamma, 0).astype(np.float32)
     batch.id, batch.steps = ids, mask.astype(np.int64)
     batch.weight = np.ones(len(ids), np.float32) if weight is None else weight
