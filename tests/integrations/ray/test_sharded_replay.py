@@ -622,7 +622,7 @@ def test_an_interrupted_flush_loses_no_step_and_cuts_no_episode(sharded):
 
 
 def test_overlapping_saves_do_not_mix(sharded, tmp_path, monkeypatch):
-    buffer, call = sharded(1), Fleet.call
+    buffer, call = sharded(1, directory=tmp_path / "frames"), Fleet.call
     buffer.extend(steps_of(0, [0], 3))
 
     def overtake(self, index, method, *args):
@@ -634,7 +634,7 @@ def test_overlapping_saves_do_not_mix(sharded, tmp_path, monkeypatch):
     monkeypatch.setattr(Fleet, "call", overtake)
     with pytest.raises(RuntimeError, match="another handle's save"):
         buffer.save(tmp_path / "replay")
-    assert not os.listdir(tmp_path)
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]  # nor has the other's snapshot a name
 
 
 def test_losing_every_shard_is_an_error(sharded):
@@ -773,6 +773,8 @@ def test_vector_rewards_and_pickled_extras_through_a_checkpoint(sharded, tmp_pat
     buffer.extend(batch)
     with pytest.warns(UserWarning, match=r"allow_pickle=True.*extras\['span'\]"):
         buffer.save(tmp_path / "file")
+    with pytest.raises(ValueError, match="allow_pickle"):
+        ShardedReplay.load(tmp_path / "file")
     with ShardedReplay.load(tmp_path / "file", allow_pickle=True) as loaded:
         drawn = loaded.sample(30, n_step=2, gamma=1.0)
         assert loaded.reward_space == buffer.reward_space

@@ -19,8 +19,8 @@ import numpy as np
 import ray
 from ray.experimental import get_object_locations
 
-from vecenv import system
 from vecenv.buffers import Batch, ReplayBuffer, filters
+from vecenv.buffers.checkpoint import containers
 from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.chunks import Chunk, ChunkReceiver
 from vecenv.buffers.config import Config, OnEvict
@@ -204,33 +204,38 @@ class Shard:
     def _evictor(self, on_evict: OnEvict) -> OnEvict:
         return None if on_evict is None else functools.partial(_report, on_evict, self._index, self._count)
 
-    # Checkpoints pass through a temporary file on this node, a piece at a time.
+    # Checkpoints pass through a nameless file on this node, a piece at a time.
 
     def snapshot(self, save: str) -> tuple[int, int, dict[str, str]]:
         """Make a checkpoint for `read`, and return its size, the count of senders, and where it holds a pickle."""
         self.discard(self._save)
-        with tempfile.TemporaryDirectory(dir=self._core.config.directory) as folder:
-            pickled = checkpoint.save(self._core, path := os.path.join(folder, "shard"))
-            self._file, self._save = system.open_to_read(path), save  # `discard` closes it
-            return os.path.getsize(path), self._senders, pickled
+        self._file, self._save = tempfile.TemporaryFile(dir=self._core.config.directory), save  # noqa: SIM115
+        pickled = checkpoint.save(self._core, self._file)
+        return self._file.seek(0, os.SEEK_END), self._senders, pickled
 
     def read(self, save: str, start: int, size: int) -> np.ndarray:
         if self._file is None or save != self._save:
             raise RuntimeError("another handle's save took this one's place; save from one handle at a time")
-        return np.frombuffer(system.read_at(self._file.fileno(), size, start), np.uint8)
+        self._file.seek(start)
+        return np.frombuffer(self._file.read(size), np.uint8)
 
     def write(self, piece: np.ndarray, directory: str | None) -> None:
         if self._file is None:
             if directory is not None:
                 os.makedirs(directory, exist_ok=True)
-            self._file = tempfile.NamedTemporaryFile(dir=directory)  # noqa: SIM115  (`discard` closes it)
+            self._file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115  (`discard` closes it)
         self._file.write(piece.data)
-        self._file.flush()
 
     def restore(self, options: dict[str, Any], shapes: list[Any], senders: int, allow_pickle: bool) -> None:
+        file = cast(IO[bytes], self._file)
+        file.seek(0)
         try:
-            options["on_evict"] = self._evictor(options["on_evict"])
-            self.buffer = ReplayBuffer.load(cast(IO[bytes], self._file).name, allow_pickle=allow_pickle, **options)
+            with checkpoint.explaining("its part of the file"), containers.open_file(file) as source:
+                saved = checkpoint.Saved(source, allow_pickle)
+                arguments = saved.arguments(options.pop("capacity")) | options
+                arguments["on_evict"] = self._evictor(options["on_evict"])
+                self.buffer = ReplayBuffer(**arguments)
+                saved.restore(self._core)
         finally:
             self.discard()
         if shapes_of(self._core.config) != shapes:
