@@ -10,7 +10,7 @@ import copy
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -19,6 +19,13 @@ Packed = bytes | tuple[Any]
 Packer = Callable[[Any], Packed]
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+
+
+class Bulk(NamedTuple):
+    """A value for the parent, with buffers that are sent as they are. They arrive as one."""
+
+    value: Any
+    data: Any
 
 
 class Unsendable(Exception):

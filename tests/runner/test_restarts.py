@@ -146,8 +146,8 @@ def test_a_rebuild_that_hangs_is_bounded(build, tmp_path, monkeypatch):
         (tmp_path / "built").touch()
         return Faulty(0, "step", "raise")
 
-    monkeypatch.setattr("vecenv.workers.base._REBUILD_FACTOR", 0)
-    monkeypatch.setattr("vecenv.workers.base._REBUILD_SECONDS", 0.5)
+    monkeypatch.setattr("vecenv.runner.restarts._REBUILD_FACTOR", 0)
+    monkeypatch.setattr("vecenv.runner.restarts._REBUILD_SECONDS", 0.5)
     envs = build("shmem", [factory], max_restarts=1, env_timeout=0.5)
     envs.reset()
     with pytest.raises(vecenv.EnvTimeout, match="env 0, in construct(?s:.*)in factory"):
@@ -180,7 +180,7 @@ def test_the_usual_step_after_a_fatal_call_is_not_given_the_rebuilds_reply(build
     with pytest.warns(RuntimeWarning, match="restarting"), pytest.raises(vecenv.WorkerDied):
         envs.call_at([3], "poke")
     # As after any quick call, so that the new worker answers through its mailbox.
-    waiter = envs._dispatcher.backend._processes.waiter
+    waiter = envs._dispatcher.pool._processes.waiter
     waiter._watch(True)
     assert eventually(waiter.unread)
     obs, _, _, truncated, info = envs.step(actions)

@@ -67,6 +67,7 @@ def test_a_vector_may_come_in_any_form(build):
     ("shape", "reward", "message"),
     [
         ((2,), 1.0, r"expected shape \(2,\), found shape \(\)"),
+        ((1,), 1.0, r"expected shape \(1,\), found shape \(\)"),
         ((2,), np.ones(1), r"found shape \(1,\)"),
         ((2,), np.array(["1", "2"]), "found array"),
         ((2,), [1, [2]], r"found \[1, \[2\]\]"),
@@ -86,55 +87,31 @@ def test_envs_must_agree_on_the_shape(build):
         build("dummy", [partial(declaring, (2,)), partial(declaring, (3,))])
 
 
-@pytest.mark.parametrize(("reward", "shape"), [(1.0, ()), (np.ones(1), (1,))])
-def test_an_env_that_declares_one_value_has_the_shape_that_it_returns(build, reward, shape):
+@pytest.mark.parametrize("shape", [(), (1,), (2,)])
+def test_no_env_is_spent_on_finding_the_shape(build, shape):
+    made = []
+
     def factory():
-        env = declaring((1,))
-        env.reward = reward
+        made.append(env := Vectored(0))
+        env.reward_space = spaces.Box(0, 1, shape)
+        return gym.wrappers.TransformReward(env, made.append)
+
+    assert build("dummy", [factory]).single_reward_space.shape == shape
+    assert len(made) == 1 and not made[0].resets and not made[0].actions
+
+
+def test_a_wrapper_that_changes_the_shape_is_told_what_to_declare(build):
+    def summed(**declared):
+        env = gym.wrappers.TransformReward(Vectored(0), np.sum)
+        vars(env).update(declared)
         return env
 
-    envs = build("dummy", [factory])
+    envs = build("dummy", [summed])
     envs.reset()
-    assert envs.single_reward_space.shape == envs.step([0])[1].shape[1:] == shape
-
-
-def test_the_env_that_shows_a_wrappers_shape_is_not_the_one_that_runs(build):
-    factories = [lambda: gym.wrappers.TransformReward(Vectored(0), np.sum)] * 2
-    envs = build("dummy", factories)
-    assert envs.get_attr("resets") == ([], [])
-    assert_equals_loop(envs, factories, 8)
-
-
-class Through(gym.Wrapper):
-    """Counts its steps, and gives `function(wrapper, reward, info)` as the reward."""
-
-    def __init__(self, env, function):
-        super().__init__(env)
-        self.function, self.draws = function, []
-
-    def step(self, action):
-        obs, reward, *flags, info = self.env.step(action)
-        self.draws.append(np.random.random())
-        return obs, self.function(self, reward, info), *flags, info
-
-
-@pytest.mark.parametrize(
-    ("function", "shape"),
-    [
-        (lambda self, reward, info: reward.sum(), ()),
-        (lambda self, reward, info: reward * self.unwrapped.reward_space.high, (2, 3)),
-        (lambda self, reward, info: reward[0], (3,)),
-        (lambda self, reward, info: len(self.unwrapped.resets), ()),  # which the stand-in lacks
-    ],
-)
-def test_finding_a_wrappers_shape_leaves_no_trace(build, function, shape):
-    made = [gym.wrappers.TimeLimit(Through(Vectored(i), function), 9) for i in range(2)]
-    np.random.seed(0)
-    envs = build("dummy", [iter(made).__next__] * 2)
-    assert np.random.random() == np.random.RandomState(0).random()
-    assert envs.get_attr("resets") == envs.get_attr("draws") == ([], [])
-    envs.reset()
-    assert envs.single_reward_space.shape == envs.step([0, 0])[1].shape[1:] == shape
+    with pytest.raises(vecenv.SpaceMismatch, match=r"reward_space = gymnasium.spaces.Box\(-np.inf, np.inf, \(\)\)"):
+        envs.step([0])
+    factories = [partial(summed, reward_space=spaces.Box(-np.inf, np.inf, ()))] * 2
+    assert_equals_loop(build("dummy", factories), factories, 8)
 
 
 def mo_env(name, wrapper=None, **options):

@@ -126,7 +126,7 @@ def test_with_no_ray_the_runner_starts_one(tmp_path):
 
 
 def test_a_frozen_actor_is_timed_out_and_replaced(build, monkeypatch):
-    monkeypatch.setattr("vecenv.workers.ray.backend._FROZEN", 2.0)
+    monkeypatch.setattr("vecenv.workers.ray.pool._FROZEN", 2.0)
     envs = build("ray", counters([9]), env_timeout=0.5, max_restarts=1)
     envs.reset()
     worker = psutil.Process(envs.call("pid")[0])

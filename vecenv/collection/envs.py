@@ -13,11 +13,11 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv import infos
 from vecenv.collection.probing import Traits
+from vecenv.envs.rewards import Tap
 from vecenv.layout import Layout
 from vecenv.packing import snapshot
-from vecenv.runner.driving import as_autoreset
+from vecenv.runner.stepper import as_autoreset
 from vecenv.tensors import is_tensor, to_numpy
-from vecenv.workers.rewards import Tap
 
 Info = dict[str, Any]
 

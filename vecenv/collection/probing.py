@@ -16,14 +16,13 @@ from vecenv.buffers import RolloutBuffer
 from vecenv.collection.random_actions import Draw, sampled, sampled_by_env
 from vecenv.collection.watching import SharedWatch, Watch
 from vecenv.runner import VectorEnv
-from vecenv.runner.vector_env import calls_of, sender_of
 
 
 class Traits(NamedTuple):
     mode: AutoresetMode
     bare: bool  # our own, with no vector wrapper: it changes and keeps no action, and takes `env_ids`
     ours: bool  # its results are the caller's own
-    restarts: bool  # it marks rebuilt envs with info["restarted"]
+    kinds: Callable[[np.ndarray], np.ndarray] | None  # ids -> the `Kind` of their last results, where envs may be lost
     first_env: int = 0  # what policies and errors call its env 0, where it is one actor's slice of the envs
     draw: Draw | None = None  # samples the envs' own action spaces, where those can be reached
     reward_shape: tuple[int, ...] = ()  # as far as it is declared
@@ -36,7 +35,7 @@ def traits_of(envs: gym.vector.VectorEnv, autoreset_mode: AutoresetMode | str | 
     _require_single_spaces(envs)
     base, mode = envs.unwrapped, _mode(envs, autoreset_mode)
     runner = base if isinstance(base, VectorEnv) else None
-    normalised = runner is not None and sender_of(runner).unscaled_rewards(np.arange(1)) is not None
+    normalised = runner is not None and runner.stepper.unscaled_rewards(np.arange(1)) is not None
     if isinstance(base, gym.vector.AsyncVectorEnv) and any(_envs_with(base, "return_rms")):
         warnings.warn(
             "AsyncVectorEnv does not give the rewards from beneath its envs' NormalizeReward, so episode_returns are "
@@ -48,10 +47,10 @@ def traits_of(envs: gym.vector.VectorEnv, autoreset_mode: AutoresetMode | str | 
         mode,
         bare=envs is runner,
         ours=runner is not None,
-        restarts=runner is not None and runner.max_restarts > 0,
+        kinds=runner.stepper.kinds if runner is not None and runner.max_restarts else None,
         draw=_draw(envs),
         reward_shape=getattr(reward_space, "shape", None) or (),
-        unscaled=sender_of(runner).unscaled_rewards if runner is not None and normalised else None,
+        unscaled=runner.stepper.unscaled_rewards if runner is not None and normalised else None,
         summary_keys=tuple(vars(layer)["_stats_key"] for layer in wrappers(envs) if "_stats_key" in vars(layer)),
         watch=SharedWatch(envs),
     )
@@ -115,7 +114,7 @@ def _draw(envs: gym.vector.VectorEnv) -> Draw | None:
 
 
 def _draw_in_workers(runner: VectorEnv, ids: list[int], seeds: list[int]) -> Sequence[Any]:
-    return calls_of(runner).apply_each("action_space.sample", sampled_by_env, dict(zip(ids, seeds, strict=True)))
+    return runner.calls.apply_each("action_space.sample", sampled_by_env, dict(zip(ids, seeds, strict=True)))
 
 
 def _draw_from_attribute(runner: Any, ids: list[int], seeds: list[int]) -> Sequence[Any]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium.error import AlreadyPendingCallError
 
 from vecenv import states
 from vecenv.buffers.base import Buffer
@@ -15,7 +16,6 @@ from vecenv.collection.driver import Driver
 from vecenv.resume import layers, version1
 from vecenv.resume.snapshots import differences, saves_itself
 from vecenv.runner import VectorEnv
-from vecenv.runner.vector_env import loader_of, state_within_run
 
 Loader = Callable[[], list[str]]  # loads what has been checked, and returns what the user must be told
 
@@ -75,14 +75,19 @@ class CollectorStates:
         }
         if self._runner is None:
             return content, None
-        return content, state_within_run(self._runner) if collecting else self._runner.state_dict()
+        try:
+            return content, self._runner.state_dict()
+        except AlreadyPendingCallError:
+            if not collecting:
+                raise
+            return content, self._runner.states.save_unasked()  # its steps that are in flight are left alone
 
     def loader(self, content: Mapping[str, Any], allow_pickle: bool) -> Loader:
         """Refuses a state of other envs before anything has changed."""
         driver = self._driver
         states.require_same(content["identity"], _identity(driver.envs), "this Collector")
         memory.require_fit(driver.initial_state, content["progress"])
-        load_runner = None if self._runner is None else loader_of(self._runner, content["envs"], allow_pickle)
+        load_runner = None if self._runner is None else self._runner.state_loader(content["envs"], allow_pickle)
 
         def load() -> list[str]:
             progress, turn = content["progress"], content["turn"]

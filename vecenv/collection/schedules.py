@@ -6,6 +6,7 @@ After `RateLimited` none is in flight either, and the recorder holds the steps t
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +20,6 @@ from vecenv.collection.envs import OwnEnvs
 from vecenv.collection.policies import Decision, take_rows
 from vecenv.collection.transitions import Decided, Ready, Transitions
 from vecenv.errors import RateLimited
-from vecenv.runner.vector_env import sender_of
 
 # (the envs, whether those that ended are reset first) -> the real steps among them, and every row's action
 Decide = Callable[[Ready, bool], tuple[list[Decided], Any]]
@@ -90,7 +90,7 @@ class Lockstep(Schedule):
 class FirstReady(Schedule):
     def __init__(self, envs: OwnEnvs, transitions: Transitions, wait_num: int) -> None:
         super().__init__(envs, transitions)
-        self._wait_num, self._sender = wait_num, sender_of(envs.envs)
+        self._wait_num, self._stepper = wait_num, envs.envs.stepper
 
     def restart(self, ready: Ready) -> None:
         self._ready = deque([ready])
@@ -115,14 +115,14 @@ class FirstReady(Schedule):
             ready = self._some(ready, wanted)
         # A reset that the caller waits for would stall every other env, so under DISABLED it is a filler step too.
         decided, actions = decide(ready, False)
-        self._envs.watch.run(self._sender.send, actions, ready.ids.tolist())
+        self._envs.watch.run(self._stepper.send, actions, ready.ids.tolist())
         self._flying.update(dict.fromkeys(ready.ids.tolist()))
         for rows, decision in self._copied(decided, len(ready.ids)):
             ids = ready.ids if rows is None else ready.ids[rows]
             self._flying.update((i, (decision, row)) for row, i in enumerate(ids.tolist()))
 
     def _land(self, count: int | None) -> None:
-        listed, result = self._envs.watch.run(self._sender.receive, count)
+        listed, result = self._envs.watch.run(self._stepper.receive, count)
         by_decision: dict[int, tuple[Decision, list[int], list[int]]] = {}
         for row, i in enumerate(listed):
             if entry := self._flying.pop(i):
@@ -148,7 +148,7 @@ class Groups(Schedule):
 
     def __init__(self, envs: OwnEnvs, transitions: Transitions, count: int) -> None:
         super().__init__(envs, transitions)
-        self._count, self._sender = count, sender_of(envs.envs)
+        self._count, self._stepper = count, envs.envs.stepper
 
     def restart(self, ready: Ready) -> None:
         # A worker's envs are consecutive, so these are spread over all the workers.
@@ -173,7 +173,7 @@ class Groups(Schedule):
                     return
             ready = self._ready.popleft()
             decided, actions = decide(ready, False)
-            job = self._envs.watch.run(self._sender.send_together, actions, ready.ids.tolist())
+            [job] = self._envs.watch.run(self._stepper.send, actions, ready.ids.tolist(), True)
             self._flying.append((ready.ids, job, self._copied(decided, len(ready.ids))))
 
     def _may_be_reached(self) -> bool:
@@ -184,7 +184,7 @@ class Groups(Schedule):
 
     def _land(self) -> None:
         ids, job, decided = self._flying.popleft()
-        result = self._envs.watch.run(self._sender.receive_together, job)
+        _, result = self._envs.watch.run(self._stepper.receive, None, math.inf, job)
         self._ready.append(self._transitions.absorb(ids, result, decided))
 
     def _land_all(self) -> None:

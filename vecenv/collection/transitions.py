@@ -15,6 +15,7 @@ from vecenv.collection.memory import Memory
 from vecenv.collection.policies import Decision, take_rows
 from vecenv.collection.recorder import Recorder
 from vecenv.collection.stats import Tally
+from vecenv.envs.results import Kind
 from vecenv.packing import snapshot
 
 Decided = tuple[np.ndarray | None, Decision]  # rows of a batch (None for all) that took a real step, and its decision
@@ -33,7 +34,7 @@ class Transitions:
     """Counts steps in the tally and queues them in the recorder. It calls neither the policy nor an env's step."""
 
     def __init__(self, envs: OwnEnvs, memory: Memory | None) -> None:
-        self._envs, self._memory, self._restarts = envs, memory, envs.traits.restarts
+        self._envs, self._memory, self._kinds = envs, memory, envs.traits.kinds
         self._same_step = envs.traits.mode is AutoresetMode.SAME_STEP
         self.tally = Tally(envs.num_envs)
         self.recorder = Recorder(None, envs.observations, envs.num_envs, self.tally.count)
@@ -47,7 +48,7 @@ class Transitions:
         everyone = self.tally.everyone
         self.recorder.cut()
         self.tally.abandon(everyone)
-        self._note_restarts(everyone, info)
+        self._note_restarts(everyone)
         return Ready(everyone, obs, info)
 
     def reset_ended(self, ready: Ready, with_info: bool) -> Ready:
@@ -57,7 +58,7 @@ class Transitions:
         if not self._envs.traits.bare:
             obs = snapshot(obs)
         fresh, fresh_info = self._envs.reset_some(ids[rows])
-        self._note_restarts(ids[rows], fresh_info)
+        self._note_restarts(ids[rows])
         mixed: Info = {}
         if with_info or self.recorder.stores_info:
             new = {row: infos.row(fresh_info, n) for n, row in enumerate(rows.tolist())}
@@ -85,7 +86,7 @@ class Transitions:
             if self._same_step:
                 next_obs, next_info, last_info, info = self._split_final(obs, info, finished, len(ids))
                 step = next_obs, reward, terminated, truncated, next_info
-        lost = self._note_restarts(ids, info) if self._restarts else None
+        lost = self._note_restarts(ids) if self._kinds else None
         envs = self._envs
         if envs.were_reset is not None:
             lost = envs.were_reset
@@ -129,9 +130,9 @@ class Transitions:
             next_info = autoreset.patched_info(rest, count, {row: last_info(row) for row in finished.tolist()})
         return obs, next_info, last_info, rest
 
-    def _note_restarts(self, ids: np.ndarray, info: Info) -> np.ndarray | None:
+    def _note_restarts(self, ids: np.ndarray) -> np.ndarray | None:
         """The mask of rows whose env was rebuilt, if any was. Their episodes are lost, not finished."""
-        if not self._restarts or "restarted" not in info or not (lost := np.asarray(info["restarted"], bool)).any():
+        if self._kinds is None or not (lost := self._kinds(ids) == Kind.LOST).any():
             return None
         self.tally.abandon(ids[lost], restarted=True)
         self.recorder.cut(ids[lost])

@@ -9,7 +9,6 @@ from typing import Any
 import gymnasium as gym
 
 from vecenv.runner import VectorEnv
-from vecenv.runner.vector_env import sender_of
 
 # Gymnasium's methods that move envs, and those of ALE and EnvPool.
 _MOVING = ("reset", "step", "reset_async", "step_async", "send", "async_reset", "load_state_dict")
@@ -35,7 +34,7 @@ class SharedWatch(Watch):
 
     def __init__(self, envs: gym.vector.VectorEnv) -> None:
         base = envs.unwrapped
-        self._counter = sender_of(base) if isinstance(base, VectorEnv) else _Counter.of(base)
+        self._counter = base.stepper if isinstance(base, VectorEnv) else _Counter.of(base)
         self.claim()
 
     def moved(self) -> bool:

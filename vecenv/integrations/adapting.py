@@ -9,9 +9,9 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments, infos
+from vecenv.envs.foreign import old_gym_wrapper
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import runner_class
-from vecenv.workers.foreign import old_gym_wrapper
 
 
 def start(

@@ -17,7 +17,6 @@ from vecenv.buffers.hindsight import ACHIEVED, DESIRED, plan_of
 from vecenv.integrations import adapting
 from vecenv.layout import Layout, object_array
 from vecenv.runner.inputs import check_factories
-from vecenv.runner.vector_env import calls_of, settle
 
 arguments.require("stable_baselines3", "sb3", "vecenv.integrations.sb3")
 
@@ -62,7 +61,7 @@ class VecEnv(vec_env.VecEnv):
             options["info_keys"] = keys | {"episode", "is_success"}  # what SB3's logs are made of
         factories = [functools.partial(adapting.converting_old_gym, one) for one in check_factories(env_fns)]
         self._runner = runner = adapting.start(factories, backend, AutoresetMode.SAME_STEP, options)
-        self._calls = calls_of(runner)
+        self._calls = runner.calls
         try:
             if shape := runner.single_reward_space.shape:
                 raise TypeError(
@@ -83,7 +82,7 @@ class VecEnv(vec_env.VecEnv):
             obs, info = self._runner.reset(seed=seeds, options=options[0])
             self.reset_infos = adapting.own_infos(info, self.num_envs)
         else:
-            settle(self._runner)
+            self._runner.stepper.settle()
             layout = Layout(self.observation_space)
             values: list[Any] = []
             for i, one in enumerate(options):

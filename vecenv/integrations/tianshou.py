@@ -14,7 +14,6 @@ from vecenv import arguments
 from vecenv.integrations import adapting
 from vecenv.layout import Layout, Misfit, object_array
 from vecenv.runner.inputs import check_factories, seeds_by_env
-from vecenv.runner.vector_env import calls_of
 from vecenv.tensors import to_numpy
 
 arguments.require("tianshou", "tianshou", "vecenv.integrations.tianshou")
@@ -55,7 +54,7 @@ class VectorEnv(venvs.BaseVectorEnv):
         if self.is_async:
             options.setdefault("num_workers", count)
         self._runner = runner = adapting.start(env_fns, backend, AutoresetMode.DISABLED, options)
-        self._calls = calls_of(runner)
+        self._calls = runner.calls
         if isinstance(runner.single_observation_space, gym.spaces.Tuple):
             runner.close()
             raise TypeError(

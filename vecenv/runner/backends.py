@@ -1,8 +1,7 @@
-"""The four runners and `make`. Each runner only chooses a backend."""
+"""The four runners and `make`. Each runner only chooses a pool."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,15 +9,14 @@ from typing import Any
 
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
 from vecenv.runner.inputs import check_num_envs
+from vecenv.runner.options import Options, check_options
 from vecenv.runner.vector_env import VectorEnv
-from vecenv.workers.base import Backend
-from vecenv.workers.local import LocalBackend
-from vecenv.workers.options import Options, check_options
-from vecenv.workers.process.backend import ProcessBackend
+from vecenv.workers.local import LocalPool
+from vecenv.workers.pool import Pool, PoolOptions
+from vecenv.workers.process.pool import ProcessPool
 
 EnvSource = str | EnvSpec | Callable[..., gym.Env[Any, Any]]
 
@@ -29,21 +27,22 @@ _REGISTERED_BY = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigri
 class DummyVectorEnv(VectorEnv):
     """All envs in this process, one after another: for debugging, and for envs too cheap to send anywhere."""
 
-    def _make_backend(self, options: Options) -> Backend:
-        self._backend = LocalBackend(self.env_fns, options)
-        return self._backend
+    _shares_block = True
+
+    def _make_pool(self, options: PoolOptions) -> Pool:
+        return LocalPool(options)
 
     @property
     def envs(self) -> list[gym.Env[Any, Any]]:
         """The envs themselves, as in `SyncVectorEnv`."""
-        return list(self._backend.envs)
+        return list(self._dispatcher.pool.workers[0].hosted.object.group.envs)
 
 
 class SubprocVectorEnv(VectorEnv):
     """Envs in worker processes, with actions and results sent over sockets."""
 
-    def _make_backend(self, options: Options) -> Backend:
-        return ProcessBackend(self.env_fns, options, shared=False)
+    def _make_pool(self, options: PoolOptions) -> Pool:
+        return ProcessPool(options)
 
 
 class ShmemVectorEnv(VectorEnv):
@@ -53,6 +52,8 @@ class ShmemVectorEnv(VectorEnv):
     ends your process.
     """
 
+    _shares_block = True
+
     def __init__(
         self, env_fns: Iterable[Callable[[], gym.Env[Any, Any]]], *, caller_steps: bool = False, **options: Any
     ) -> None:
@@ -61,8 +62,8 @@ class ShmemVectorEnv(VectorEnv):
         self._caller_steps = caller_steps
         super().__init__(env_fns, **options)
 
-    def _make_backend(self, options: Options) -> Backend:
-        return ProcessBackend(self.env_fns, options, shared=True, caller_steps=self._caller_steps)
+    def _make_pool(self, options: PoolOptions) -> Pool:
+        return ProcessPool(options, self._caller_steps)
 
 
 class RayVectorEnv(VectorEnv):
@@ -82,17 +83,17 @@ class RayVectorEnv(VectorEnv):
         self._placement = actor_options, placement_timeout
         super().__init__(env_fns, **options)
 
-    def _make_backend(self, options: Options) -> Backend:
-        return _ray_backend(self.env_fns, options, *self._placement)
+    def _make_pool(self, options: PoolOptions) -> Pool:
+        return _ray_pool(options, *self._placement)
 
 
-def _ray_backend(factories: Sequence[Any], options: Options, actor_options: Any, placement_timeout: Any) -> Backend:
+def _ray_pool(options: PoolOptions, actor_options: Any = None, placement_timeout: Any = None) -> Pool:
     if placement_timeout is not None:
         placement_timeout = arguments.number("placement_timeout", placement_timeout, above=True)
     arguments.require("ray", "ray", "the Ray backend")
-    from vecenv.workers.ray.backend import RayBackend
+    from vecenv.workers.ray.pool import RayPool
 
-    return RayBackend(factories, options, dict(actor_options or {}), placement_timeout)
+    return RayPool(options, dict(actor_options or {}), placement_timeout)
 
 
 BACKENDS: dict[str, type[VectorEnv]] = {
@@ -126,17 +127,14 @@ def runner_class(backend: str) -> type[VectorEnv]:
     return BACKENDS[backend]
 
 
-def hosting_backend(backend: str, factories: Sequence[Any], host: bytes, options: dict[str, Any]) -> Backend:
-    """Workers whose env groups are driven by what `host` makes of them. No result leaves them, so they share no block.
-
-    The groups reset in the same step. That gives the same rows as any other mode, and batches of all their envs.
-    """
+def pool_of(backend: str, options: dict[str, Any]) -> tuple[Pool, Options]:
+    """The pool that a runner with these arguments would have, and its checked options."""
     kind = runner_class(backend)
     placement = [options.pop(name, None) for name in ("actor_options", "placement_timeout") if kind is RayVectorEnv]
-    checked = dataclasses.replace(check_options(**options), autoreset_mode=AutoresetMode.SAME_STEP, host=host)
+    checked = check_options(**options)
     if kind is RayVectorEnv:
-        return _ray_backend(factories, checked, *placement)
-    return LocalBackend(factories, checked) if kind is DummyVectorEnv else ProcessBackend(factories, checked, False)
+        return _ray_pool(checked.pool, *placement), checked
+    return (LocalPool if kind is DummyVectorEnv else ProcessPool)(checked.pool), checked
 
 
 def env_factories(

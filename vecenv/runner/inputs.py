@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from vecenv import arguments
+from vecenv.envs.arguments import ActionPart
+from vecenv.envs.results import ACTION_ITEMSIZE
 from vecenv.layout import Layout, Leaf, Misfit
 from vecenv.packing import Packed, Packer
 from vecenv.tensors import to_numpy
-from vecenv.workers.protocol import ActionPart
-from vecenv.workers.results import ACTION_ITEMSIZE
 
 EnvIds = Sequence[int] | np.ndarray | None
 

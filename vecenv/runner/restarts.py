@@ -1,7 +1,8 @@
-"""What the parent remembers of each env in order to rebuild it, and how many failures in a row it has had."""
+"""Rebuilding envs and replacing workers: what the parent remembers for that, and how many failures it still allows."""
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,36 +10,53 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv import infos
-from vecenv.errors import name_envs
+from vecenv.envs.arguments import RebuildSpec, Result
+from vecenv.envs.results import SPARE, Kind, ResultBlock
+from vecenv.errors import VecEnvError, name_envs
+from vecenv.failures import Failure
 from vecenv.layout import object_array
-from vecenv.packing import Packed, Packer, snapshot, unpack
+from vecenv.packing import Packed, snapshot, unpack
 from vecenv.resume.journal import INTERRUPTED, RESTARTING, Journal, set_attr
-from vecenv.workers.options import Options
-from vecenv.workers.protocol import WRITES_ROWS, RebuildSpec, Request, Verb
-from vecenv.workers.results import ResultBlock
+from vecenv.runner.jobs import Job
+from vecenv.runner.options import Options
+from vecenv.workers.messages import Request
+from vecenv.workers.pool import Pool, Worker
+
+# Beyond `env_timeout`, rebuilding an env may take this many times the runner's first start-up, and these seconds.
+_REBUILD_FACTOR, _REBUILD_SECONDS = 10, 10.0
+
+Unanswered = list[tuple[Job, Request]]
 
 
-class RestartLog:
-    def __init__(self, num_envs: int, options: Options) -> None:
-        n, self._limit, self._resumable = num_envs, options.max_restarts, options.resumable
-        self._same_step = options.autoreset_mode is AutoresetMode.SAME_STEP
+class Restarts:
+    """A part of the dispatcher, which is moving whenever this posts a request."""
+
+    def __init__(self, pool: Pool, options: Options, num_envs: int) -> None:
+        n, self._pool, self._options, self._created = num_envs, pool, options, time.monotonic()
+        self.on = False  # not while the envs are first built
+        self.count = 0  # envs rebuilt after a failure
+        self._own_failures = np.zeros(n, int)  # in a row
+        self._idle_failures = np.zeros(n, int)  # deaths of its worker that were no env's doing
+        self._unfinished: set[Worker] = set()  # being replaced: it may run, and not know what its envs were
         self._attributes: list[dict[str, tuple[Callable[..., Any], Packed]]] = [{} for _ in range(n)]
         self._reset_options: dict[int, Packed | None] = {}
         self._seeds = [np.random.SeedSequence() for _ in range(n)]
-        self._observed, self._mid_episode, self._flags = np.zeros(n, bool), np.zeros(n, bool), np.zeros((n, 2), bool)
         self._never_reset = set(range(n))
-        # The workers' journals, as of their last replies.
-        self.journal = Journal(range(n), options.rules.most_steps) if options.resumable and self._limit else None
-        self.restarts = 0  # envs rebuilt after a failure
-        self._own_failures = np.zeros(n, int)
-        self._idle_failures = np.zeros(n, int)  # deaths of its worker that were no env's doing
+        self._observed, self._flags = np.zeros(n, bool), np.zeros((n, 2), bool)
+        copies = options.resumable and options.max_restarts
+        self._journal = Journal(range(n), options.rules.most_steps) if copies else None  # as of the last replies
 
-    def watch(self, block: ResultBlock | None) -> None:
-        """Take the envs' results from this block. None lets it go."""
-        self._block: Any = block
+    def begin(self, attachment: Request, block: ResultBlock | None) -> None:
+        """The start-up is over. A new worker gets this request first, and the envs' results are in this block."""
+        self._pool.limit_construction(_REBUILD_FACTOR * (time.monotonic() - self._created) + _REBUILD_SECONDS)
+        self._attachment, self._block, self.on = attachment, block, self._options.max_restarts > 0
         # A copy of its own, since a failing worker may have half written the slot, or the caller may hold it.
-        self._last_obs = block.plan.observations.empty(block.plan.num_envs) if block and self._limit else []
+        self._last_obs = block.plan.observations.empty(block.plan.num_envs) if block and self.on else []
+
+    def end(self) -> None:
+        self._attachment, self._block, self._last_obs = Request(""), None, []
+
+    # What the envs have been told, and have done
 
     def note_seeds(self, seeds: Mapping[int, int | None]) -> None:
         """These envs are being reset."""
@@ -50,6 +68,10 @@ class RestartLog:
     def never_reset(self, ids: Iterable[int]) -> bool:
         return self._never_reset.issuperset(ids)
 
+    def unused_seed(self, i: int, spend: bool = True) -> int:
+        sequence = self._seeds[i] if spend else np.random.SeedSequence(**self._seeds[i].state)
+        return int(sequence.spawn(1)[0].generate_state(1)[0] >> 1)
+
     def note_attribute(self, i: int, name: str, assign: Callable[..., None], value: Packed) -> None:
         # A rebuilt env gets them in the order in which they were last set.
         others = {other: entry for other, entry in self._attributes[i].items() if other != name}
@@ -58,77 +80,93 @@ class RestartLog:
     def note_reset_options(self, options: Mapping[int, Packed | None]) -> None:
         self._reset_options.update(options)
 
-    def note_reply(self, request: Request, good: list[int], packed_infos: Any) -> None:
-        """The envs `good` have answered a reset or a step."""
-        if request.verb is Verb.RESET:
-            self.note_results([i for i in good if i in request.payload.seeds], request.slot, False, ())
-        else:
-            self.note_results(good, request.slot, True, infos.reporters(packed_infos, "restarted"))
-
-    def note_results(self, ids: list[int], slot: int, stepped: bool, restarted: Sequence[int]) -> None:
-        """Record the envs' good results. Called only where restarts are on."""
-        block = self._block
+    def note_results(self, ids: list[int], slot: int) -> None:
+        """These envs have good results in the block. Called only where restarts are on."""
+        block: Any = self._block
         for last, column in zip(self._last_obs, block.columns[slot], strict=True):
             last[ids] = object_array(snapshot(list(column[ids]))) if last.dtype == object else column[ids]
-        terminated, truncated = block.terminated[ids], block.truncated[ids]
-        self._flags[ids, 0], self._flags[ids, 1], self._observed[ids] = terminated, truncated, True
-        if stepped:
-            # Only a true step clears the count, or an env that can be built and reset but not stepped would never stop.
-            self.note_steps([i for i in ids if self._mid_episode[i] and i not in restarted])
-        self._mid_episode[ids] = self._same_step or ~(terminated | truncated)
+        self._flags[ids, 0], self._flags[ids, 1] = block.terminated[ids], block.truncated[ids]
+        self._observed[ids] = True
+        self.note_steps(np.array(ids, np.intp)[block.kind[ids] == Kind.STEP])
 
-    def note_steps(self, ids: list[int]) -> None:
-        """These envs have taken a real step, which clears their counts of failures in a row."""
+    def note_steps(self, ids: Any) -> None:
+        """Only a real step clears the counts, or an env that can be reset but not stepped would never stop."""
         self._own_failures[ids] = self._idle_failures[ids] = 0
+
+    def follow(self, entries: Any) -> None:
+        if self._journal is not None:
+            self._journal.follow(entries)
+
+    # Answering failures
 
     def charge(self, ids: list[int], phase: str) -> bool:
         """Count a failure, and say whether a restart may answer it."""
-        if phase == "close":  # of an env that is being discarded for a failure already counted
-            return self._limit > 0
+        if not self.on or phase == "close":  # that is of an env which is being discarded for a failure already counted
+            return self.on
         counts = self._idle_failures if phase == "idle" else self._own_failures
         counts[ids] += 1
-        return bool(counts[ids].max() <= self._limit)
+        return bool(counts[ids].max() <= self._options.max_restarts)
 
-    def bystanders(self, ids: Iterable[int], culprits: list[int]) -> list[int]:
-        """Those of a lost worker's envs that can be played back to where they were."""
-        journal = self.journal
-        return [] if journal is None else [i for i in ids if i not in culprits and not journal[i].unresumable_reason]
+    def rebuild(self, worker: Worker, failures: Sequence[Failure], again: Unanswered) -> None:
+        """Answer failures that have been charged, and that left their worker alive."""
+        if failed := [i for failure in failures for i in failure.env_ids]:
+            self._rebuild(worker, failed, again, failed, announce=True)
+        for failure in failures:
+            announce_restart(failure.env_ids, str(failure))
 
-    def note_dropped_replies(self) -> None:
-        """The journal lacks what they held, until each env's next checkpoint."""
-        if self.journal is not None:
-            self.journal.forget(range(len(self._seeds)), INTERRUPTED)
+    def replace(self, worker: Worker, error: VecEnvError | None) -> list[int]:
+        """A worker is dead or stuck; with no `error`, after an interrupt. Returns the envs that are played back."""
+        again, culprits = [*worker.unanswered], [*worker.ids]
+        for job, _ in again:
+            job.waiting -= 1
+        if error is not None:
+            culprits = error.env_ids if error.phase != "idle" else []
+            fatal = [entry for entry in again if entry[0].tried_once]
+            if fatal and error.phase in ("call", "render"):
+                again.remove(fatal[0])
+                fatal[0][0].note_error(culprits[0], error)
+        self._unfinished.add(worker)
+        self._pool.replace(worker)
+        _Preparing(()).post(self._pool, [(worker, self._attachment)])
+        spared = self._rebuild(worker, [*worker.ids], again, culprits, announce=error is not None)
+        self._unfinished.discard(worker)
+        return spared
 
-    def rebuild_request(self, ids: list[int], pack: Packer, announce: bool, spared: Sequence[int] = ()) -> Request:
-        self.restarts += announce * (len(ids) - len(spared))
-        return Request(Verb.REBUILD, {i: self._spec(i, pack, announce, i in spared) for i in ids}, ids)
+    def stuck(self) -> list[Worker]:
+        """After an interrupt, drop every request. Returns the workers that must be replaced for that."""
+        silent = self._pool.resync()
+        if self._journal is not None:  # it lacks what the replies held, until each env's next checkpoint
+            self._journal.forget(range(len(self._seeds)), INTERRUPTED)
+        return [worker for worker in self._pool.workers if worker in silent or worker in self._unfinished]
 
-    def unused_seed(self, i: int, spend: bool = True) -> int:
-        sequence = self._seeds[i] if spend else _sequence(self._seeds[i].state)
-        return int(sequence.spawn(1)[0].generate_state(1)[0] >> 1)
+    def _rebuild(
+        self, worker: Worker, ids: list[int], again: Unanswered, culprits: list[int], announce: bool
+    ) -> list[int]:
+        """Have these envs rebuilt, and ask again for what they still owe."""
+        journal = self._journal
+        spared = [] if journal is None else [i for i in ids if i not in culprits and not journal[i].unresumable_reason]
+        self.count += announce * (len(ids) - len(spared))
+        specs = {i: self._spec(i, announce, i in spared) for i in ids}
+        _Preparing(()).post(self._pool, [(worker, Request("rebuild", (specs,)))])
+        for job, request in again:
+            if repeated := job.again(request, culprits, spared):
+                job.post(self._pool, [(worker, repeated)])
+        return spared
 
-    def _spec(self, i: int, pack: Packer, announce: bool, spared: bool) -> RebuildSpec:
+    def _spec(self, i: int, announce: bool, spared: bool) -> RebuildSpec:
         spec = RebuildSpec(self.unused_seed(i), self._attributes[i], self._reset_options.get(i), announce)
-        if self.journal is not None:
+        if self._journal is not None:
             if not spared:
-                self.journal[i].forget(RESTARTING)  # now, since the new worker may die before it answers
-            spec = spec._replace(record=self.journal[i].copy())
-        if not self._observed[i]:
+                self._journal[i].forget(RESTARTING)  # now, since the new worker may die before it answers
+            spec = spec._replace(record=self._journal[i].copy())
+        if self._block is None or not self._observed[i]:
             return spec
-        last_obs = pack(self._block.plan.observations.unflatten([column[i] for column in self._last_obs]))
+        last_obs = self._block.plan.observations.unflatten([column[i] for column in self._last_obs])
         terminated, truncated = self._flags[i].tolist()
-        return spec._replace(last_obs=last_obs, flags=(terminated, truncated), mid_episode=bool(self._mid_episode[i]))
-
-    @staticmethod
-    def repeated(request: Request, culprits: list[int], spared: Sequence[int] = ()) -> Request:
-        """A request as it is made again of envs that have been rebuilt."""
-        if request.verb is Verb.RESET:  # the seed that an env was given may be what breaks it
-            seeds = {i: None if i in culprits else seed for i, seed in request.payload.seeds.items()}
-            return request._replace(payload=request.payload._replace(seeds=seeds))
-        if request.verb is Verb.RESTORE:
-            marked = {i: one._replace(harmful=True) for i, one in request.payload.items() if i in culprits}
-            return request._replace(payload=request.payload | marked)
-        return request._replace(payload=None) if request.verb in WRITES_ROWS and not spared else request
+        mid_episode = self._options.autoreset_mode is AutoresetMode.SAME_STEP or not (terminated or truncated)
+        return spec._replace(
+            last_obs=self._pool.pack_copy(last_obs), flags=(terminated, truncated), mid_episode=mid_episode
+        )
 
     # Saving and loading
 
@@ -143,20 +181,35 @@ class RestartLog:
             "new_seeds": self._seeds[i].state,
         }
 
-    def load(self, i: int, saved: Mapping[str, Any], pack: Packer) -> None:
+    def load(self, i: int, saved: Mapping[str, Any]) -> None:
         """The env counts as never reset, until `note_seeds` says otherwise."""
+        pack = self._pool.pack
         self._reset_options[i] = None if saved["reset_options"] is None else pack(saved["reset_options"])
-        self._seeds[i] = _sequence(saved["new_seeds"])
+        self._seeds[i] = np.random.SeedSequence(**saved["new_seeds"])
         self._never_reset.add(i)
-        self._observed[i] = self._mid_episode[i] = False
-        if self._resumable:  # the worker then builds the env anew if it has had any
+        self._observed[i] = False
+        if self._options.resumable:  # the worker then builds the env anew if it has had any
             self._attributes[i] = {}
         for name, value in saved["attributes"].items():
             self.note_attribute(i, name, set_attr, pack(value))
 
+    def note_loaded(self) -> None:
+        """The loaded envs' results are in the block."""
+        if self.on:
+            self.note_results([i for i in range(len(self._seeds)) if i not in self._never_reset], SPARE)
 
-def _sequence(state: Any) -> np.random.SeedSequence:
-    return np.random.SeedSequence(**state)
+
+class _Preparing(Job):
+    """Of a new worker, or of envs that are rebuilt. Nobody waits for it, so its failure goes to whoever is waiting."""
+
+    phase = "construct"
+
+    def receive(self, worker: Worker, request: Request, result: Result, rows: Any) -> None:
+        for failure in result.failures:
+            raise failure.exception()
+
+    def again(self, request: Request, culprits: list[int], spared: Sequence[int]) -> None:
+        """The next worker gets its own."""
 
 
 def announce_restart(ids: Iterable[int], cause: str, spared: Sequence[int] = ()) -> None:

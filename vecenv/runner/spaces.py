@@ -12,6 +12,7 @@ from gymnasium.spaces import Box
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces
 
+from vecenv.envs.arguments import Description
 from vecenv.errors import SpaceMismatch
 from vecenv.layout import Layout, Leaf
 
@@ -27,9 +28,9 @@ class Agreement:
     normalised: list[int]  # the envs whose rewards are
 
 
-def agree(runner: str, reports: Sequence[tuple[Any, ...]], observation_mode: Any) -> Agreement:
-    """Check each env's (observation space, action space, metadata, render mode, reward space, is normalised)."""
-    single, action_space, metadata, render_mode, reward_space, _ = reports[0]
+def agree(runner: str, reports: Sequence[Description], observation_mode: Any) -> Agreement:
+    """Check each env's description against the first."""
+    single, action_space, reward_space, metadata, render_mode, _ = reports[0]
     batched = None
     if isinstance(observation_mode, tuple):
         batched, single = observation_mode
@@ -38,28 +39,29 @@ def agree(runner: str, reports: Sequence[tuple[Any, ...]], observation_mode: Any
         if id(report) in checked:
             continue
         checked.add(id(report))
+        observations, actions, rewards = report[:3]
         # Programs match the first two messages, so they are worded as Gymnasium's.
-        if observation_mode == "same" and not _alike(report[0], single, exactly=True):
+        if observation_mode == "same" and not _alike(observations, single, exactly=True):
             problem = (
                 f"{runner}(..., observation_mode='same') however the sub-environments observation spaces are not "
-                f"equivalent. Env 0 has {single} and env {i} has {report[0]}. If this is intentional, use "
+                f"equivalent. Env 0 has {single} and env {i} has {observations}. If this is intentional, use "
                 "`observation_mode='different'` instead."
             )
-        elif not _alike(report[0], single, exactly=False):
+        elif not _alike(observations, single, exactly=False):
             problem = (
                 f"{runner}(..., observation_mode='different' or custom space) however the sub-environments observation "
-                f"spaces do not share a common shape and dtype. Expected {single}, and env {i} has {report[0]}."
+                f"spaces do not share a common shape and dtype. Expected {single}, and env {i} has {observations}."
             )
-        elif not _alike(report[1], action_space, exactly=True):
-            problem = f"all envs must have one action space, but env 0 has {action_space} and env {i} has {report[1]}."
-        elif report[4].shape != reward_space.shape:
-            problem = f"all rewards must have one shape, but env 0 has {reward_space} and env {i} has {report[4]}."
+        elif not _alike(actions, action_space, exactly=True):
+            problem = f"all envs must have one action space, but env 0 has {action_space} and env {i} has {actions}."
+        elif rewards.shape != reward_space.shape:
+            problem = f"all rewards must have one shape, but env 0 has {reward_space} and env {i} has {rewards}."
         else:
             continue
         raise SpaceMismatch(f"env {i}, in construct: {problem}", [i], "construct")
     if observation_mode == "different":
-        batched = batch_differing_spaces([report[0] for report in reports])
-    normalised = [i for i, report in enumerate(reports) if report[5]]
+        batched = batch_differing_spaces([report.observation_space for report in reports])
+    normalised = [i for i, report in enumerate(reports) if report.normalised]
     return Agreement(single, batched, action_space, copy.deepcopy(reward_space), metadata, render_mode, normalised)
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from vecenv import states
 from vecenv.errors import name_envs
-from vecenv.packing import pack_data
 from vecenv.resume import version1
 from vecenv.resume.journal import INTERRUPTED, NEVER_RESET
 from vecenv.resume.layers import name_of
@@ -18,10 +17,9 @@ from vecenv.resume.recorder import WITHOUT, Resumption, unsaved_reason
 from vecenv.runner import inputs
 from vecenv.runner.calls import Calls
 from vecenv.runner.dispatcher import Dispatcher
-from vecenv.runner.jobs import Job, Posts
-from vecenv.workers.base import Worker
-from vecenv.workers.protocol import Request, ResetArgs, Verb
-from vecenv.workers.results import SPARE
+from vecenv.runner.jobs import Job
+from vecenv.workers.messages import Request
+from vecenv.workers.pool import Worker
 
 _KIND = "VectorEnv"
 
@@ -41,7 +39,7 @@ class EnvStates:
 
     def __init__(self, dispatcher: Dispatcher, calls: Calls, owner: Any) -> None:
         """`owner` has the single spaces. No reference to it is kept."""
-        self._dispatcher, self._calls, self._options = dispatcher, calls, dispatcher.backend.options
+        self._dispatcher, self._calls, self._options = dispatcher, calls, dispatcher.options
         self._ids = range(dispatcher.num_envs)
         self._spaces = owner.single_observation_space, owner.single_action_space, owner.single_reward_space.shape
 
@@ -64,13 +62,14 @@ class EnvStates:
         elif within_call:
             captured = {}
         elif dispatcher.interrupted():
-            dispatcher.mend()
+            dispatcher.settle(reset_owed=False)
             try:
                 captured = self._capture(dispatcher.workers, INTERRUPTED)
             finally:
                 dispatcher.settle()  # a reset is still owed
         else:
-            captured = self._capture(dispatcher.survivors(), INTERRUPTED)
+            with dispatcher.survivors() as workers:
+                captured = self._capture(workers, INTERRUPTED)
         envs = self._completed(captured)
         if warning := _warning([_loss(env) for env in envs], "will not go on in mid-episode when this state is loaded"):
             warnings.warn(warning, stacklevel=3)
@@ -82,14 +81,15 @@ class EnvStates:
 
     def _capture(self, workers: list[Worker], reason: str | None) -> dict[int, dict[str, Any]]:
         ids = [i for worker in workers for i in worker.ids]
-        job = self._ask([(worker, Request(Verb.CAPTURE, reason)) for worker in workers])
-        return dict(zip(ids, job.unpacked(ids, "its state", "call"), strict=True))
+        job = self._dispatcher.run(_Capturing([(worker, Request("ask", ("capture", reason))) for worker in workers]))
+        return dict(zip(ids, job.unpacked(ids, "its state"), strict=True))
 
     def _completed(self, captured: Mapping[int, dict[str, Any]]) -> list[dict[str, Any]]:
-        log, envs = self._dispatcher.log, []
+        restarts, envs = self._dispatcher.restarts, []
         for i in self._ids:
-            reason = NEVER_RESET if log.never_reset([i]) else f"{INTERRUPTED}, and could not be asked for its state"
-            envs.append(captured.get(i, {"unresumable_reason": reason}) | log.saved(i))
+            unasked = f"{INTERRUPTED}, and could not be asked for its state"
+            reason = NEVER_RESET if restarts.never_reset([i]) else unasked
+            envs.append(captured.get(i, {"unresumable_reason": reason}) | restarts.saved(i))
         return envs
 
     def _sealed(self, envs: list[dict[str, Any]]) -> states.State:
@@ -102,7 +102,7 @@ class EnvStates:
         if content["version"] == 1:
             content["envs"] = [version1.upgraded(saved, allow_pickle) for saved in content["envs"]]
         if interrupted := dispatcher.interrupted():
-            dispatcher.mend()
+            dispatcher.settle(reset_owed=False)
         try:
             dispatcher.require_idle("load_state_dict", None)
             names = self._calls.apply(None, "load_state_dict", name_of)
@@ -115,36 +115,36 @@ class EnvStates:
         return content | {"allow_pickle": allow_pickle}
 
     def restore(self, content: Mapping[str, Any]) -> Restored:
-        dispatcher, log, pack = self._dispatcher, self._dispatcher.log, self._dispatcher.backend.pack_argument
+        dispatcher, restarts, pack = self._dispatcher, self._dispatcher.restarts, self._dispatcher.pool.pack
         dispatcher.settle()
         resumptions = {}
         for i, saved in enumerate(content["envs"]):
-            log.load(i, saved, pack)
-            packed, seed = inputs.packed(pack, "state", saved), log.unused_seed(i, spend=False)
-            resumptions[i] = Resumption(packed, log.reset_options(i), seed, content["allow_pickle"])
-        posts = [(one, Request(Verb.RESTORE, {i: resumptions[i] for i in one.ids})) for one in dispatcher.workers]
+            restarts.load(i, saved)
+            packed, seed = inputs.packed(pack, "state", saved), restarts.unused_seed(i, spend=False)
+            resumptions[i] = Resumption(packed, restarts.reset_options(i), seed, content["allow_pickle"])
+        posts = [(w, Request("ask", ("restore", {i: resumptions[i] for i in w.ids}))) for w in dispatcher.workers]
         try:
-            reasons, infos = zip(*self._ask(posts).unpacked(self._ids, "its info", "call"), strict=True)
+            reasons, infos = zip(*dispatcher.run(_Restoring(posts)).unpacked(self._ids, "its info"), strict=True)
         except Exception:
             if not dispatcher.unsound():
                 dispatcher.settle()  # some envs are loaded and some are not, so a reset is owed
             raise
-        log.note_seeds({i: None for i, reason in enumerate(reasons) if reason != NEVER_RESET})
+        restarts.note_seeds({i: None for i, reason in enumerate(reasons) if reason != NEVER_RESET})
         for i in (i for i, reason in enumerate(reasons) if reason not in (None, NEVER_RESET)):
-            log.unused_seed(i)
+            restarts.unused_seed(i)
         warning = _warning(reasons, "cannot go on in mid-episode, and will start afresh with new seeds")
         return Restored([*reasons], [*infos], warning if content["resumable"] or self._options.resumable else None)
 
-    def fetch(self) -> Job:
-        """After `restore`: bring the envs' observations and flags to the result block, as a reset of none does."""
-        dispatcher, request = self._dispatcher, Request(Verb.RESET, ResetArgs({}, pack_data(None)))
-        job = dispatcher.wait(dispatcher.submit(Job(), [(worker, request) for worker in dispatcher.workers]))
-        if self._options.max_restarts:
-            dispatcher.log.note_results([i for i in self._ids if not dispatcher.log.never_reset([i])], SPARE, False, ())
-        return job
 
-    def _ask(self, posts: Posts) -> Job:
-        return self._dispatcher.wait(self._dispatcher.submit(Job(), posts))
+class _Capturing(Job):
+    tried_once = True
+
+
+class _Restoring(Job):
+    def again(self, request: Request, culprits: list[int], spared: Sequence[int]) -> Request:
+        method, envs = request.args
+        marked = {i: one._replace(harmful=True) for i, one in envs.items() if i in culprits}
+        return Request(request.method, (method, envs | marked))
 
 
 def _loss(env: Mapping[str, Any]) -> str | None:

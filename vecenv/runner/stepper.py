@@ -1,29 +1,36 @@
-"""Resets and steps: from the caller's arguments to requests, and from the result block to the caller's results."""
+"""Resets and steps: from the caller's arguments to jobs, and from the result block to the caller's results."""
 
 from __future__ import annotations
 
+import contextvars
+import math
 import operator
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
+from vecenv.envs.arguments import ResetArgs
+from vecenv.envs.results import SPARE, BlockPlan, ResultBlock
 from vecenv.errors import VecEnvError, name_envs
+from vecenv.failures import Failure
 from vecenv.layout import Layout
+from vecenv.machine import available_memory, describe_bytes
 from vecenv.packing import Unsendable
 from vecenv.runner import inputs
 from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.jobs import Job, Posts, Values
-from vecenv.workers.failures import Failure
-from vecenv.workers.protocol import Request, ResetArgs, Verb
-from vecenv.workers.results import SPARE, BlockPlan
+from vecenv.runner.moves import Move, Resetting, Stepping
+from vecenv.runner.spaces import Agreement
+from vecenv.system.shared_array import SharedArray
+from vecenv.workers.messages import Request
 
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 
-# Set by `driving.as_autoreset`. An argument would not get through a vector wrapper's `reset`.
-AS_AUTORESET = ContextVar("as_autoreset", default=False)
+# An argument would not get through a vector wrapper's `reset`.
+_AS_AUTORESET = contextvars.ContextVar("as_autoreset", default=False)
 _FIRST = operator.itemgetter(0)
 
 
@@ -31,93 +38,139 @@ class EpisodeOver(ResetNeeded, VecEnvError, AssertionError):
     """An `AssertionError` too, since that is what `SyncVectorEnv` raises."""
 
 
-class Stepper:
-    """In every method, `ids` of None means all the envs."""
+def as_autoreset(reset: Callable[..., Any], **arguments: Any) -> Any:
+    """Call `reset`, of a runner or of any wrappers on it. If no options reach it, `set_reset_options` gives them."""
+    context = contextvars.copy_context()
+    context.run(_AS_AUTORESET.set, True)
+    return context.run(reset, **arguments)
 
-    def __init__(
-        self, dispatcher: Dispatcher, observations: Layout, actions: Layout, reward_shape: tuple[int, ...] = ()
-    ) -> None:
-        self._dispatcher, self._backend, self._actions = dispatcher, dispatcher.backend, actions
-        options, shared, self._all = self._backend.options, self._backend.shares_memory, range(dispatcher.num_envs)
+
+class Stepper:
+    """In every method, `ids` of None means all the envs. The caller of those that make or read a job holds the turn."""
+
+    def __init__(self, dispatcher: Dispatcher, agreed: Agreement, shared: bool) -> None:
+        """With `shared`, the groups write to this process's block. Otherwise their rows come with their replies."""
+        self._dispatcher, self._pool, self._shared = dispatcher, dispatcher.pool, shared
+        self._actions, self._normalised = Layout(agreed.single_action_space), agreed.normalised
+        self._all, options = range(dispatcher.num_envs), dispatcher.options
         self._format_infos, self._manual_resets = options.info_format, options.autoreset_mode is AutoresetMode.DISABLED
-        # Beside the block: the copy handed to the caller, the restart log's, and those of a transport.
+        self._way = "ask" if shared else "move"  # the method of `GroupHost`
+        self.moves = 0  # calls that have begun to reset, step or load envs: one for each, whoever made it
+        # Beside the block: the copy handed to the caller, the one kept for restarts, and those of a transport.
         copies = 1 + (options.max_restarts > 0) + 2 * (not shared)
-        plan = BlockPlan.fit(observations, actions, len(self._all), copies, reward_shape)
-        self._block: Any = self._backend.allocate(plan)
-        dispatcher.attach(self._block)
+        observations = Layout(agreed.single_observation_space)
+        plan = BlockPlan.fit(observations, self._actions, len(self._all), copies, agreed.single_reward_space.shape)
+        self._array = _shared_array(plan) if shared and not self._pool.in_process else None
+        self._block: Any = ResultBlock(plan, self._array and self._array.memory, shared=bool(self._array))
+        memory = self._array or (self._block.memory if shared else None)
+        dispatcher.attach(Request("attach", (plan, memory)), self._block)
         # The usual step is of all envs, with one array of actions. For each slot and dtype that it has come with:
-        # where its actions go, and its request.
-        self._usual: dict[tuple[int, Any], tuple[np.ndarray, Request]] = {}
-        one_array = shared and not actions.nested and actions.fixed
-        self.normalised: list[int] = []  # the envs whose rewards are
-        self.moves = 0  # resets, steps and loads that have begun
-        self._usual_shape = (len(self._all), *actions.leaves[0].shape) if one_array else None
+        # where its actions go, and its job.
+        self._usual: dict[tuple[int, Any], tuple[np.ndarray, Move]] = {}
+        one_array = shared and not self._actions.nested and self._actions.fixed
+        self._usual_shape = (len(self._all), *self._actions.leaves[0].shape) if one_array else None
 
     def release(self) -> None:
         """Let the block go, at close."""
+        if self._array:
+            self._array.close()
         self._block, self._usual = None, {}
 
-    def start_reset(self, seed: Any, options: Any, ids: list[int] | None, deferred: bool = False) -> Job:
+    def turn(self) -> Any:
+        """For `with`: no other thread reaches the envs meanwhile."""
+        return self._dispatcher.turns.take()
+
+    def settle(self) -> None:
+        """What a full reset does first, for an adapter that goes on to reset every env by itself."""
+        with self._dispatcher.turns.take():
+            self._dispatcher.settle(reset_owed=False)
+
+    # Resetting
+
+    def reset_job(self, seed: Any, options: Any, ids: list[int] | None, deferred: bool = False) -> Move:
         """`deferred` is for `reset_async`, which like Gymnasium's does not take the place of a pending call."""
-        dispatcher, pack = self._dispatcher, self._backend.pack_argument
-        each = inputs.options_by_env(options, self._all if ids is None else ids)
-        packed_each = {i: inputs.packed(pack, "options", one) for i, one in (each or {}).items()}
-        options = options if each is None else None
-        doubt = inputs.check_options(options)
+        dispatcher, listed = self._dispatcher, self._all if ids is None else ids
+        each = inputs.options_by_env(options, listed)
+        doubt = None if each is not None else inputs.check_options(options)
         mask, options = inputs.split_reset_mask(options, len(self._all))
         if mask is not None and ids is not None:
             raise ValueError(f"give either env_ids={ids} or options['reset_mask'], not both")
-        seeds = inputs.seeds_by_env(seed, self._all if ids is None else ids)
-        packed = inputs.packed(pack, "options", options)
+        seeds = inputs.seeds_by_env(seed, listed)
         if mask is not None:
             seeds = {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
+        if each is None:
+            packed = dict.fromkeys(seeds, inputs.packed(self._pool.pack, "options", options))
+        else:
+            packed = {i: inputs.packed(self._pool.pack, "options", one) for i, one in each.items()}
         if len(seeds) == len(self._all) and not (deferred and dispatcher.awaited()):
             dispatcher.settle()
         else:
             dispatcher.require_idle("reset", ids)
         self.moves += 1
-        dispatcher.log.note_seeds(seeds)
-        slot = self._block.free_slot() if ids is None else SPARE
-        if packed_each:  # a request has one set of options, so each env gets its own request
-            job = Job(ids, slot)
-            for i, options in packed_each.items():
-                request = Request(Verb.RESET, ResetArgs({i: seeds[i]}, options), [i], slot)
-                dispatcher.submit(job, [(dispatcher.worker_of[i], request)])
-            return job
-        args = ResetArgs(seeds, packed, doubt, AS_AUTORESET.get() and not doubt and not options)
-        posts = [(worker, Request(Verb.RESET, args, own, slot)) for worker, own, _ in dispatcher.divide(ids)]
-        return dispatcher.submit(Job(ids, slot), posts)
+        dispatcher.restarts.note_seeds(seeds)
+        args = ResetArgs(seeds, packed, _AS_AUTORESET.get() and not doubt and not options)
+        return self._resetting(ids, self._block.free_slot() if ids is None else SPARE, args, doubt)
 
-    def reset_result(self, job: Job) -> tuple[Any, dict[str, Any]]:
+    def _resetting(self, ids: list[int] | None, slot: int, args: ResetArgs, doubt: str | None = None) -> Move:
+        shares = self._dispatcher.divide(ids)
+        posts = [(one, Request(self._way, ("reset", own, slot, args))) for one, own, _ in shares]
+        return Resetting(self._dispatcher, posts, ids, slot, doubt)
+
+    def reset_result(self, job: Move) -> tuple[Any, dict[str, Any]]:
         rows = None if job.ids is None else np.array(job.ids, np.intp)
         return self._block.observations(job.slot, rows), self._info(job.values, job.ids, "reset")
 
+    def loaded(self) -> Any:
+        """The envs have been loaded. Returns their observations, which a reset of none brings to the block."""
+        self._dispatcher.run(job := self._resetting(None, SPARE, ResetArgs({}, {})))
+        self._dispatcher.restarts.note_loaded()
+        return self.reset_result(job)[0]
+
+    # Stepping
+
     def step(self, actions: Any, ids: list[int] | None) -> Step:
-        request = self._prepare(actions, ids)
-        if request is not None:
-            return self.step_result(None, self._dispatcher.step_all(request), request.slot)
-        job = self._dispatcher.wait(self._submit(actions, ids))
-        return self.step_result(ids, job.values, job.slot)
+        with self._dispatcher.turns.take():
+            if (job := self._prepare(actions, ids)) is None:
+                self._dispatcher.run(job := self._general_job(actions, ids))
+            elif self._dispatcher.broadcast(job, job.posts[0][1]):
+                if self._dispatcher.restarts.on:
+                    self._dispatcher.restarts.note_results([*self._all], job.slot)
+                return self.step_result(None, [], job.slot)
+            return self.step_result(ids, job.values, job.slot)
 
-    def start_step(self, actions: Any) -> Job:
-        request = self._prepare(actions, None)
-        if request is None:
-            return self._submit(actions, None)
-        return self._dispatcher.submit(Job(None, request.slot), [(one, request) for one in self._dispatcher.workers])
+    def step_job(self, actions: Any) -> Move:
+        if (usual := self._prepare(actions, None)) is None:
+            return self._general_job(actions, None)
+        return Stepping(self._dispatcher, usual.posts, None, usual.slot)
 
-    def send(self, actions: Any, ids: list[int]) -> None:
-        self._require_steppable(ids)
-        self._dispatcher.send(self.timed_requests(actions, ids, together=False))
+    def send(self, actions: Any, ids: list[int], together: bool = False) -> list[Move]:
+        """Leave steps in flight: as one job if `together`, and else so that each env is reported as it finishes.
 
-    def timed_requests(self, actions: Any, ids: list[int], together: bool) -> Posts:
-        """A request for each worker if `together`. Else one for each env, so that each is reported as it finishes."""
-        self.moves += 1
-        self._backend.before_step(len(ids))
-        worker_of = self._dispatcher.worker_of
-        shares = self._dispatcher.divide(ids) if together else [(worker_of[i], [i], [row]) for row, i in enumerate(ids)]
-        return self._requests(Verb.TIMED_STEP, SPARE, actions, ids, shares)
+        An env whose episode is over is reset in place of its step, even under DISABLED.
+        """
+        dispatcher = self._dispatcher
+        with dispatcher.turns.take():
+            dispatcher.require_idle("step", ids)
+            self.moves += 1
+            self._pool.before_work(len(ids))
+            if together:
+                shares = [(ids, self._posts(actions, ids, dispatcher.divide(ids), SPARE, True))]
+            else:
+                singly = [(dispatcher.worker_of[i], [i], [row]) for row, i in enumerate(ids)]
+                posts = self._posts(actions, ids, singly, SPARE, True)
+                shares = [([i], [post]) for i, post in zip(ids, posts, strict=True)]
+            jobs: list[Move] = [Stepping(dispatcher, posts, own, SPARE) for own, posts in shares]
+            dispatcher.send(jobs)
+            return jobs
 
-    def step_result(self, ids: list[int] | None, values: Values, slot: int = SPARE) -> Step:
+    def receive(self, count: int | None, deadline: float = math.inf, only: Job | None = None) -> tuple[list[int], Step]:
+        """The ids and results of steps that were sent: the first `count` to finish, or `only` that job's."""
+        with self._dispatcher.turns.take():
+            jobs = self._dispatcher.receive(count, deadline, only)
+            ids = [i for job in jobs for i in job.ids or ()]
+            return ids, self.step_result(ids, [value for job in jobs for value in job.values])
+
+    def step_result(self, ids: Sequence[int] | None, values: Values, slot: int = SPARE) -> Step:
         block = self._block
         info = self._info(values, ids, "step") if values else {}
         if ids is None:
@@ -125,10 +178,16 @@ class Stepper:
         rows = np.array(ids, np.intp)
         return block.observations(slot, rows), block.reward[rows], block.terminated[rows], block.truncated[rows], info
 
-    def unscaled_rewards(self) -> np.ndarray | None:
-        return self._block.unscaled_rewards(self.normalised)  # type: ignore[no-any-return]
+    def kinds(self, ids: np.ndarray) -> np.ndarray:
+        """The `Kind` of these envs' last results."""
+        return self._block.kind[ids]  # type: ignore[no-any-return]
 
-    def _require_steppable(self, ids: list[int] | None) -> None:
+    def unscaled_rewards(self, ids: np.ndarray) -> np.ndarray | None:
+        """These envs' last rewards, from beneath their NormalizeReward. None if no env has one."""
+        rewards = self._block.unscaled_rewards(self._normalised)
+        return None if rewards is None else rewards[ids]
+
+    def require_steppable(self, ids: list[int] | None) -> None:
         self._dispatcher.require_idle("step", ids)
         if self._manual_resets:
             ended = np.flatnonzero(self._block.terminated | self._block.truncated).tolist()
@@ -136,11 +195,11 @@ class Stepper:
                 advice = f"with autoreset disabled, call reset(env_ids={ended}) first. Nothing was stepped"
                 raise EpisodeOver(f"the episode of {name_envs(ended)} is over: {advice}", ended, "step")
 
-    def _prepare(self, actions: Any, ids: list[int] | None) -> Request | None:
-        """Get ready for a step. The usual one needs no checks: its actions are written, and its request returned."""
-        self._require_steppable(ids)
+    def _prepare(self, actions: Any, ids: list[int] | None) -> Move | None:
+        """Get ready for a step. The usual one needs no checks: its actions are written, and its job returned."""
+        self.require_steppable(ids)
         self.moves += 1
-        self._backend.before_step(len(self._all if ids is None else ids))
+        self._pool.before_work(len(self._all if ids is None else ids))
         if ids is None and type(actions) is np.ndarray and actions.shape == self._usual_shape:
             key = (self._block.free_slot(), actions.dtype)
             if usual := self._usual.get(key) or self._learn(*key):
@@ -148,22 +207,25 @@ class Stepper:
                 return usual[1]
         return None
 
-    def _learn(self, slot: int, dtype: Any) -> tuple[np.ndarray, Request] | None:
+    def _learn(self, slot: int, dtype: Any) -> tuple[np.ndarray, Move] | None:
         if name := inputs.SHAREABLE.get(dtype):
-            self._usual[slot, dtype] = (self._block.actions(0, name), Request(Verb.STEP, (name,), None, slot))
+            request = Request(self._way, ("step", None, slot, (name,), False))
+            posts = [(worker, request) for worker in self._dispatcher.workers]
+            job = Stepping(self._dispatcher, posts, None, slot)
+            self._usual[slot, dtype] = (self._block.actions(0, name), job)
         return self._usual.get((slot, dtype))
 
-    def _submit(self, actions: Any, ids: list[int] | None) -> Job:
+    def _general_job(self, actions: Any, ids: list[int] | None) -> Move:
         slot = self._block.free_slot() if ids is None else SPARE
-        posts = self._requests(Verb.STEP, slot, actions, ids, self._dispatcher.divide(ids))
-        return self._dispatcher.submit(Job(ids, slot), posts)
+        posts = self._posts(actions, ids, self._dispatcher.divide(ids), slot, False)
+        return Stepping(self._dispatcher, posts, ids, slot)
 
-    def _requests(self, verb: Verb, slot: int, actions: Any, ids: list[int] | None, shares: Any) -> Posts:
+    def _posts(self, actions: Any, ids: list[int] | None, shares: Any, slot: int, timed: bool) -> Posts:
         """Check the actions, put the arrays among them in the block, and make a request for each share."""
-        shared, pack = self._backend.shares_memory, self._backend.pack_actions
+        shared, pack = self._shared, self._pool.pack_copy
         columns = inputs.check_actions(self._actions, actions, self._all if ids is None else ids)
         posts = [
-            (worker, Request(verb, inputs.action_parts(columns, rows, shared, pack), own, slot))
+            (worker, Request(self._way, ("step", own, slot, inputs.action_parts(columns, rows, shared, pack), timed)))
             for worker, own, rows in shares
         ]
         for index, column in enumerate(columns if shared else ()):
@@ -171,10 +233,20 @@ class Stepper:
                 self._block.actions(index, inputs.SHAREABLE[column.dtype])[... if ids is None else ids] = column
         return posts
 
-    def _info(self, values: Values, ids: list[int] | None, phase: str) -> dict[Any, Any]:
+    def _info(self, values: Values, ids: Sequence[int] | None, phase: str) -> dict[Any, Any]:
         values.sort(key=_FIRST)
         row_of = None if ids is None else {i: row for row, i in enumerate(ids)}
         try:
             return self._format_infos([packed for _, packed in values], len(self._all if ids is None else ids), row_of)
         except Unsendable as error:
             self._dispatcher.fail(Failure.unsendable(error, phase))
+
+
+def _shared_array(plan: BlockPlan) -> SharedArray:
+    try:
+        return SharedArray(plan.size)
+    except OSError as error:
+        raise MemoryError(
+            f"the envs need {describe_bytes(plan.size)} of shared memory, which could not be reserved ({error}); "
+            f"{describe_bytes(available_memory())} of memory is available. Use fewer envs, or backend='subproc'"
+        ) from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import time
 import warnings
 from collections.abc import Callable, Iterable
@@ -10,21 +11,18 @@ from typing import Any, TypeVar
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.error import AlreadyPendingCallError
 from gymnasium.vector.utils import batch_space
 
 from vecenv import arguments, infos
-from vecenv.layout import Layout
-from vecenv.runner import calls, lifetime
-from vecenv.runner.dispatcher import Dispatcher
-from vecenv.runner.driving import Sender
+from vecenv.envs.host import GroupHost, hosts_of
+from vecenv.runner import calls
+from vecenv.runner.dispatcher import Dispatcher, grace_of
 from vecenv.runner.inputs import EnvIds, check_factories
-from vecenv.runner.jobs import Job
+from vecenv.runner.options import check_options
 from vecenv.runner.spaces import agree
 from vecenv.runner.states import EnvStates, Restored
 from vecenv.runner.stepper import Step, Stepper
-from vecenv.workers.base import Backend
-from vecenv.workers.options import Options, check_options
+from vecenv.workers.pool import Pool, PoolOptions
 
 _Self = TypeVar("_Self")
 
@@ -47,30 +45,33 @@ class VectorEnv(gym.vector.VectorEnv):
     single_reward_space: gym.spaces.Box
     """One env's `reward_space`, or else a Box of shape ()."""
 
+    _shares_block = False  # whether the groups write to this process's result block
+
     def __init__(self, env_fns: Iterable[Callable[[], gym.Env[Any, Any]]], **options: Any) -> None:
         self.env_fns = check_factories(env_fns)
         checked = check_options(**options)
         self.num_envs = len(self.env_fns)
         self.autoreset_mode, self.observation_mode = checked.autoreset_mode, checked.observation_mode
         self.max_restarts, self.resumable = checked.max_restarts, checked.resumable
-        self._dispatcher = Dispatcher(self._make_backend(checked), type(self).__name__)
-        self._finalizer = lifetime.start(self, self._dispatcher, self._connect)
+        self._dispatcher = Dispatcher(self._make_pool(checked.pool), checked, self.num_envs, type(self).__name__)
+        with self._dispatcher.starting(self):
+            self._connect()
 
-    def _make_backend(self, options: Options) -> Backend:
+    def _make_pool(self, options: PoolOptions) -> Pool:
         raise TypeError("VectorEnv is the base of the backends. Use vecenv.make or vecenv.ShmemVectorEnv")
 
     def _connect(self) -> None:
-        agreed = agree(type(self).__name__, self._dispatcher.build(), self.observation_mode)
+        descriptions = self._dispatcher.build(hosts_of(self.env_fns, self._dispatcher.options.rules, GroupHost))
+        agreed = agree(type(self).__name__, descriptions, self.observation_mode)
         self.single_observation_space = agreed.single_observation_space
         self.single_action_space = agreed.single_action_space
         self.single_reward_space = agreed.single_reward_space
         self.metadata = {**agreed.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = agreed.render_mode
-        layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
-        self._calls = calls.Calls(self._dispatcher)
-        self._states = EnvStates(self._dispatcher, self._calls, self)
-        self._stepper = Stepper(self._dispatcher, *layouts, self.single_reward_space.shape)
-        self._stepper.normalised = agreed.normalised
+        # Its parts, for vecenv's own collector and adapters.
+        self.calls = calls.Calls(self._dispatcher)
+        self.states = EnvStates(self._dispatcher, self.calls, self)
+        self.stepper = Stepper(self._dispatcher, agreed, self._shares_block)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
         if agreed.observation_space is not None:
             self.observation_space = agreed.observation_space
@@ -99,22 +100,22 @@ class VectorEnv(gym.vector.VectorEnv):
         and makes the runner usable after Ctrl-C.
         """
         with self._dispatcher.turns.take():
-            job = self._stepper.start_reset(seed, options, self._ids(env_ids))
-            return self._stepper.reset_result(self._dispatcher.wait(job))
+            self._dispatcher.run(job := self.stepper.reset_job(seed, options, self._ids(env_ids)))
+            return self.stepper.reset_result(job)
 
     def reset_async(self, seed: Any = None, options: Any = None) -> None:
         """Start a reset of all envs, for `reset_wait`."""
         with self._dispatcher.turns.take():
-            self._dispatcher.defer("reset", self._stepper.start_reset(seed, options, None, deferred=True))
+            self._dispatcher.defer("reset", self.stepper.reset_job(seed, options, None, deferred=True))
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """The result of `reset_async`, or `multiprocessing.TimeoutError` after `timeout` seconds."""
         with self._dispatcher.turns.take():
-            return self._stepper.reset_result(self._dispatcher.resume("reset", _seconds(timeout)))
+            return self.stepper.reset_result(self._dispatcher.resume("reset", _seconds(timeout)))
 
     def set_reset_options(self, options: Any, env_ids: EnvIds = None) -> None:
         """Have every later autoreset of these envs pass `options`: one dict or None for all, or a list, one each."""
-        self._calls.set_reset_options(env_ids, options)
+        self.calls.set_reset_options(env_ids, options)
 
     # Stepping
 
@@ -125,25 +126,25 @@ class VectorEnv(gym.vector.VectorEnv):
         observation, and the next ignores its action and returns the reset one with reward 0. SAME_STEP: it returns
         the reset observation, and the final one is in `info["final_obs"]`. DISABLED: the env must be reset first.
         """
-        with self._dispatcher.turns.take():
-            return self._stepper.step(actions, None if env_ids is None else self._ids(env_ids))
+        return self.stepper.step(actions, None if env_ids is None else self._ids(env_ids))
 
     def step_async(self, actions: Any) -> None:
         """Start a step of all envs, for `step_wait`."""
         with self._dispatcher.turns.take():
-            self._dispatcher.defer("step", self._stepper.start_step(actions))
+            self._dispatcher.defer("step", self.stepper.step_job(actions))
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """The result of `step_async`, or `multiprocessing.TimeoutError` after `timeout` seconds."""
         with self._dispatcher.turns.take():
             job = self._dispatcher.resume("step", _seconds(timeout))
-            return self._stepper.step_result(job.ids, job.values, job.slot)
+            return self.stepper.step_result(job.ids, job.values, job.slot)
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
         """Start a step in these envs and return at once. `recv` gives the results."""
         ids = self._ids(env_ids)
         with self._dispatcher.turns.take():
-            self._stepper.send(actions, list(range(self.num_envs)) if ids is None else ids)
+            self.stepper.require_steppable(ids)
+            self.stepper.send(actions, list(range(self.num_envs)) if ids is None else ids)
 
     def recv(self, wait_num: int | None = None, timeout: float | None = None) -> Step:
         """The results of the `wait_num` envs that finished first (default: all in flight), named in `info["env_id"]`.
@@ -152,9 +153,8 @@ class VectorEnv(gym.vector.VectorEnv):
         An `env_id` that the envs report themselves is in `info["own_env_id"]`.
         """
         count = None if wait_num is None else arguments.integer("wait_num", wait_num, 1, self.num_envs)
-        deadline = None if timeout is None else time.monotonic() + arguments.number("timeout", timeout)
-        with self._dispatcher.turns.take():
-            ids, result = self._dispatcher.receive(count, deadline, self._stepper.step_result)
+        deadline = math.inf if timeout is None else time.monotonic() + arguments.number("timeout", timeout)
+        ids, result = self.stepper.receive(count, deadline)
         if "env_id" in result[4]:
             result[4].update(own_env_id=result[4]["env_id"], _own_env_id=result[4]["_env_id"])
         result[4].update(env_id=np.array(ids, np.int64), _env_id=np.ones(len(ids), bool))
@@ -176,19 +176,19 @@ class VectorEnv(gym.vector.VectorEnv):
 
     def call_at(self, env_ids: EnvIds, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`call`, for the envs of `env_ids`."""
-        return self._calls.apply(env_ids, name, calls.call, name, args, kwargs)
+        return self.calls.apply(env_ids, name, calls.call, name, args, kwargs)
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Start a `call`, for `call_wait`."""
         with self._dispatcher.turns.take():
-            job = self._calls.start(None, name, calls.call, (name, args, kwargs))
-            self._called = name
+            job = self.calls.job(None, name, calls.call, (name, args, kwargs))
+            self._dispatcher.require_idle("call", None)
             self._dispatcher.defer("call", job)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """The result of `call_async`, or `multiprocessing.TimeoutError` after `timeout` seconds."""
         with self._dispatcher.turns.take():
-            return self._calls.result(self._dispatcher.resume("call", _seconds(timeout)), self._called)
+            return self._dispatcher.resume("call", _seconds(timeout)).results()  # type: ignore[no-any-return]
 
     def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """As `call` with no arguments, which is Gymnasium's meaning."""
@@ -196,14 +196,14 @@ class VectorEnv(gym.vector.VectorEnv):
 
     def has_attr(self, name: str) -> bool:
         """Whether every env has the attribute."""
-        return all(self._calls.apply(None, name, calls.has_attr, name))
+        return all(self.calls.apply(None, name, calls.has_attr, name))
 
     def set_attr(self, name: str, values: Any, env_ids: EnvIds = None, broadcast: bool = False) -> None:
         """Set an attribute through the wrappers. A list or tuple has one value for each env, unless `broadcast`.
 
         A name that an env does not have is created, with a warning.
         """
-        self._calls.assign(env_ids, name, calls.set_attr, values, broadcast)
+        self.calls.assign(env_ids, name, calls.set_attr, values, broadcast)
 
     def render(self, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """Each env's frame, in its `render_mode`."""
@@ -215,7 +215,7 @@ class VectorEnv(gym.vector.VectorEnv):
         """Plain data from which other envs go on: with `resumable` from this very step, and else from new episodes."""
         within_call = self._dispatcher.turns.held()
         with self._dispatcher.turns.take():
-            return self._states.save(within_call)
+            return self.states.save(within_call)
 
     def load_state_dict(self, state: dict[str, Any], *, allow_pickle: bool = False) -> tuple[Any, dict[str, Any]]:
         """Go on from a state of the same envs, on any backend. Returns the observations and info to go on from.
@@ -223,18 +223,31 @@ class VectorEnv(gym.vector.VectorEnv):
         `info["resumed"]` is False for the envs that start a fresh episode instead.
         """
         with self._dispatcher.turns.take():
-            obs, restored = loader_of(self, state, allow_pickle)()
+            obs, restored = self.state_loader(state, allow_pickle)()
         if restored.warning:
             warnings.warn(restored.warning, stacklevel=2)
         info = infos.from_rows(enumerate(restored.infos), self.num_envs)
         return obs, info | {"resumed": restored.exact, "_resumed": np.ones(self.num_envs, bool)}
+
+    def state_loader(self, state: Any, allow_pickle: bool) -> Callable[[], tuple[Any, Restored]]:
+        # Checks the state, so that the parts of a run can all be checked before any is loaded.
+        with self._dispatcher.turns.take():
+            content = self.states.checked(state, allow_pickle)
+
+        def load() -> tuple[Any, Restored]:
+            with self._dispatcher.turns.take():
+                self.stepper.moves += 1
+                restored = self.states.restore(content)
+                return self.stepper.loaded(), restored
+
+        return load
 
     # Closing
 
     @property  # type: ignore[override]
     def closed(self) -> bool:
         """Whether it has been closed. In a forked child, a runner with workers counts as closed."""
-        return not hasattr(self, "_stepper") or self._dispatcher.closed
+        return not hasattr(self, "stepper") or self._dispatcher.closed
 
     @closed.setter
     def closed(self, value: bool) -> None:  # Gymnasium's wrappers set it
@@ -248,14 +261,13 @@ class VectorEnv(gym.vector.VectorEnv):
         self.close_extras(timeout=timeout, terminate=terminate)
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:  # type: ignore[override]
-        grace = lifetime.grace_of(timeout, terminate)
-        if hasattr(self, "_stepper"):
+        grace = grace_of(timeout, terminate)
+        if hasattr(self, "stepper"):
             try:
                 self._dispatcher.close(grace)
             finally:
                 if self._dispatcher.closed:
-                    self._stepper.release()
-            self._finalizer.cancel()  # last, so that it finishes a close that was interrupted
+                    self.stepper.release()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -268,45 +280,6 @@ class VectorEnv(gym.vector.VectorEnv):
 
     def __reduce__(self) -> Any:
         raise TypeError(f"a {type(self).__name__} cannot be pickled or copied. Make one in the process that uses it")
-
-
-def calls_of(runner: VectorEnv) -> calls.Calls:
-    """For adapters, whose libraries reach attributes by rules of their own."""
-    return runner._calls
-
-
-def settle(runner: VectorEnv) -> None:
-    """What a full reset does first, for an adapter that goes on to reset every env by itself."""
-    with runner._dispatcher.turns.take():
-        runner._dispatcher.settle()
-        runner._dispatcher.wait(Job())  # stands in for that reset
-
-
-def loader_of(runner: VectorEnv, state: Any, allow_pickle: bool) -> Callable[[], tuple[Any, Restored]]:
-    """Check a state, and return a function that loads it and gives the observations."""
-    with runner._dispatcher.turns.take():
-        content = runner._states.checked(state, allow_pickle)
-
-    def load() -> tuple[Any, Restored]:
-        with runner._dispatcher.turns.take():
-            runner._stepper.moves += 1
-            restored = runner._states.restore(content)
-            return runner._stepper.reset_result(runner._states.fetch())[0], restored
-
-    return load
-
-
-def state_within_run(runner: VectorEnv) -> dict[str, Any]:
-    """For a collector that is saved while it collects: steps that are in flight are left alone."""
-    try:
-        return runner.state_dict()
-    except AlreadyPendingCallError:
-        return runner._states.save_unasked()
-
-
-def sender_of(runner: VectorEnv) -> Sender:
-    """For the collector."""
-    return Sender(runner._dispatcher, runner._stepper)
 
 
 def _seconds(timeout: float | None) -> float | None:

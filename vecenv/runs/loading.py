@@ -22,7 +22,6 @@ from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.collection.base import Collecting
 from vecenv.interrupts import deferred
 from vecenv.runner import VectorEnv
-from vecenv.runner.vector_env import loader_of
 from vecenv.runs.archive import Archive
 from vecenv.runs.parts import VALUE, accessors, kind_of
 from vecenv.tensors import is_tensor
@@ -47,7 +46,7 @@ def load(archive: Archive, given: Mapping[str, Any]) -> dict[str, Any]:
             elif isinstance(part, Collecting):
                 collectors.append(part.loader(state, archive.allow_pickle))
             elif isinstance(part, VectorEnv):
-                loader_of(part, state, archive.allow_pickle)
+                part.state_loader(state, archive.allow_pickle)
                 runners[name] = functools.partial(part.load_state_dict, state, allow_pickle=archive.allow_pickle)
             else:
                 models[name] = part, state

@@ -1,1 +1,1 @@
-"""How a request reaches a group of envs, and how its results come back."""
+"""Pools of workers that host any object: in this process, in child processes, or on Ray."""

@@ -1,92 +1,93 @@
-"""One env group in the caller's own process. Its requests run when the caller waits for them."""
+"""An object in the caller's own process. Its requests run when the caller waits for them."""
 
 from __future__ import annotations
 
+import concurrent.futures
 from collections import deque
 from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any
 
+from vecenv.failures import Failure
 from vecenv.packing import pack_copy, pack_data
-from vecenv.workers.base import Answer, Backend, Report, Worker
-from vecenv.workers.env_group import make_group
-from vecenv.workers.failures import Failure
-from vecenv.workers.protocol import Request
-from vecenv.workers.results import ResultBlock
+from vecenv.workers.hosting import Hosted
+from vecenv.workers.messages import Reply, Request
+from vecenv.workers.pool import Host, Pool, PoolOptions, Report, Worker
 
 
 class LocalWorker(Worker):
-    """Holds envs 0 to `count - 1`."""
-
-    def __init__(self, backend: Backend, count: int, refuser: str) -> None:
-        if backend.options.env_timeout is not None:
+    def __init__(self, ids: range, host: Host, options: PoolOptions, refuser: str) -> None:
+        if options.timeout is not None:
             raise ValueError(
-                f"env_timeout={backend.options.env_timeout} cannot be kept {refuser}: an env in your own process "
+                f"env_timeout={options.timeout} cannot be kept {refuser}: an env in your own process "
                 "cannot be stopped. Use backend='shmem' at its defaults, or leave env_timeout out"
             )
-        super().__init__(range(count))
-        self.group = make_group(self.ids, backend.factories.__getitem__, backend.options.rules, [0, 0], remote=False)
-        self._requests: deque[Request] = deque()
-        self._answers: list[Answer] = []  # to requests that were run at once
-
-    def attach(self, block: ResultBlock) -> None:
-        # Views of its own, so that the group's columns of objects are not the ones handed out.
-        self.group.attach(ResultBlock(block.plan, block.memory), self.rows)
-
-    def run(self, request: Request) -> bool:
-        """Answer a request now. True means that the reply was None; any other is left for `take`."""
-        if (reply := self.group.handle(request)) is not None:
-            self._answers = [(reply, None)]
-        return reply is None
-
-    def leave_empty_reply(self) -> None:
-        """Have `take` give the None that `run` kept back."""
-        self._answers = [(None, None)]
-
-    def has_news(self) -> bool:
-        return bool(self._requests or self._answers)
+        super().__init__(ids)
+        self.hosted: Any = Hosted(host, ids, [0, 0], remote=False)
+        self.forget()
 
     def forget(self) -> None:
-        self._requests.clear()
-        self._answers = []
+        self._requests: deque[Request] = deque()
+        self._values: list[Any] = []  # of the requests that have run and are unanswered, in their order
 
     def post(self, request: Request) -> None:
         self._requests.append(request)
 
-    def take(self) -> Iterable[Answer]:
-        if self._answers:
-            answers, self._answers = self._answers, []
-            return answers
-        return ((self.group.handle(self._requests.popleft()), None),) if self._requests else ()
+    def run(self, request: Request) -> bool:
+        """Run the only request now. True means that its value was None; any other is left for `take`."""
+        if (value := self.hosted.run(request)) is not None:
+            self._values = [value]
+        return value is None
+
+    def leave_none(self) -> None:
+        """Have `take` give the None that `run` kept back."""
+        self._values = [None]
+
+    def has_news(self, timeout: float = 0.0) -> bool:
+        if self._requests or not all(isinstance(value, Future) for value in self._values):
+            return True
+        return bool(self._values and concurrent.futures.wait(self._values, timeout, "FIRST_COMPLETED").done)
+
+    def take(self) -> Iterable[Reply]:
+        if self._requests:
+            self._values.append(self.hosted.run(self._requests.popleft()))
+        for place, value in enumerate(self._values):
+            if not isinstance(value, Future) or value.done():
+                del self._values[place]
+                return ((place, self.hosted.outcome(value) if isinstance(value, Future) else value),)
+        return ()
 
     def close(self) -> list[Failure]:
-        """The group is let go, since it has views of a block that may be shared."""
-        failures = self.group.close() if "group" in vars(self) else []
-        vars(self).pop("group", None)  # last, so that a second call closes the envs that an interrupted one left
+        """The object is let go, since it may have views of shared memory."""
+        failures = self.hosted.object.close() if self.hosted else []
+        self.hosted = None  # last, so that a second call closes what an interrupted one left
         return failures
 
 
-class LocalBackend(Backend):
+class LocalPool(Pool):
     in_process = True
-    shares_memory = True
-    pack_actions = staticmethod(pack_copy)
-    pack_argument = staticmethod(pack_data)
+    pack_copy = staticmethod(pack_copy)
+    pack = staticmethod(pack_data)
 
-    def start(self) -> None:
-        self.workers = [LocalWorker(self, len(self.factories), "by the dummy backend")]
-        self.envs = self.workers[0].group.envs
+    def start(self, count: int, host_of: Any) -> None:
+        self._start({range(count): host_of(range(count))})
 
-    def attach(self, worker: LocalWorker, block: ResultBlock) -> None:
-        worker.attach(block)
+    def _default_size(self) -> int:
+        return 1
 
-    def broadcast(self, request: Request, timeout: float) -> bool:
+    def _start(self, hosts: dict[range, Host]) -> None:
+        self.workers = [LocalWorker(ids, host, self.options, "by the dummy backend") for ids, host in hosts.items()]
+
+    def _broadcast(self, request: Request) -> bool:
         return self.workers[0].run(request)  # type: ignore[no-any-return]
 
-    def wait(self, timeout: float) -> Iterable[Worker]:
-        return self.workers
+    def _ready(self, timeout: float) -> Iterable[Worker]:
+        return self.workers if self.workers[0].has_news(timeout) else ()
 
-    def replace(self, worker: LocalWorker) -> None:
+    def _replace(self, worker: LocalWorker) -> None:
         worker.forget()
 
-    def resync(self) -> list[Worker]:
+    def _resync(self) -> list[Worker]:
         self.workers[0].forget()
         return []
 

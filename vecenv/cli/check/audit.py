@@ -21,11 +21,11 @@ import numpy as np
 from gymnasium.utils.env_checker import check_env
 
 from vecenv import infos
+from vecenv.envs import foreign, rewards
+from vecenv.envs.factories import Factories, Slice
 from vecenv.errors import EnvError
 from vecenv.layout import Layout, Leaf, Misfit
 from vecenv.packing import pack_for_parent, unpack
-from vecenv.workers import foreign, rewards
-from vecenv.workers.shipping import ship
 
 # Below this many seconds a step, infos cost too little to be worth a change, however cheap the env.
 _NEGLIGIBLE = 100e-6
@@ -71,8 +71,7 @@ class Audit(gym.Env[Any, Any]):
         if not isinstance(env, gym.Env):
             raise foreign.refusal(env)
         self._env = env
-        reward_space, sure = rewards.declared(env)
-        self._reward_shape = reward_space.shape if sure else None  # else, as in a runner, a step shows it
+        self._reward_shape = rewards.space_of(env).shape
         self._observations, self._actions = Layout(env.observation_space), env.action_space
         for what, space in (("observation", env.observation_space), ("action", env.action_space)):
             self._examine_space(what, space)
@@ -82,7 +81,7 @@ class Audit(gym.Env[Any, Any]):
     def shipment(self, find_factory: Callable[[], Callable[[], Any]]) -> bytes | Finding:
         """The factory as a runner would send it."""
         try:
-            return pickle.dumps(ship([find_factory()], [range(1)])[0])
+            return pickle.dumps(Slice(Factories([find_factory()]), range(1)))
         except EnvError as error:
             return _unreachable(error.__cause__)
 
@@ -132,7 +131,7 @@ class Audit(gym.Env[Any, Any]):
                 self._note("gymnasium", "", severity, f"Gymnasium's checker says: {_text(error)}", advice)
         for one in caught:
             text = _text(one.message)
-            of_vectors = "The reward returned by" in text and rewards.declared(self._env)[0].shape
+            of_vectors = "The reward returned by" in text and self._reward_shape
             if "WARN: " in str(one.message) and not _NOISE.search(text) and not of_vectors:
                 self._note("gymnasium", text, "warning", f"Gymnasium's checker says: {text}", advice)
         return self._notes
@@ -215,8 +214,6 @@ class Audit(gym.Env[Any, Any]):
 
     def _examine_reward(self, reward: Any, when: str) -> Any:
         try:
-            if self._reward_shape is None:
-                self._reward_shape = np.shape(reward)
             array = rewards.conformed(reward, self._reward_shape).copy()
         except (Misfit, ValueError):
             shape = self._reward_shape

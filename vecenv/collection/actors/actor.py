@@ -1,7 +1,4 @@
-"""One actor, inside its worker: a policy and a `Driver` over the worker's env group, collecting into chunks.
-
-It stands between the worker's message loop and the group, to which it passes every request that is not its own.
-"""
+"""One actor, inside its worker: a policy and a `Driver` over the worker's env group, collecting into chunks."""
 
 from __future__ import annotations
 
@@ -14,7 +11,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv.collection import action_masks
-from vecenv.collection.actors.group_env import EnvsFailed, GroupEnv
+from vecenv.collection.actors.actor_envs import ActorEnvs, EnvsFailed
 from vecenv.collection.actors.messages import (
     ActorInfo,
     Blueprint,
@@ -32,21 +29,21 @@ from vecenv.collection.actors.weights import Shipped
 from vecenv.collection.driver import Driver
 from vecenv.collection.probing import Traits
 from vecenv.collection.stats import Goal, Totals
+from vecenv.envs.arguments import RebuildSpec, Result, Rules
+from vecenv.envs.host import GroupHost
+from vecenv.envs.results import BlockPlan, ResultBlock
 from vecenv.errors import SpaceMismatch
-from vecenv.packing import pack_for_parent, unpack
-from vecenv.workers.env_group import EnvGroup
-from vecenv.workers.failures import Failure
-from vecenv.workers.protocol import Collected, Phase, RebuildSpec, Reply, Request, Rules, Verb
-from vecenv.workers.results import BlockPlan, ResultBlock
+from vecenv.failures import Failure, Phase
+from vecenv.layout import Layout
+from vecenv.packing import Packed, pack_for_parent, unpack
 
 
-class Actor:
-    def __init__(self, blueprint: Blueprint, group: EnvGroup, rules: Rules, status: Any, remote: bool) -> None:
-        """`status` is the group's: its first word is the mark, and the second counts to show that the worker lives."""
-        self._blueprint = blueprint
-        self._group, self._rules, self._status, self._remote = group, rules, status, remote
-        self.ids, self.envs = group.ids, group.envs
-        self._seed = blueprint.seed  # the runner's; after a restart, the first env's new one
+class Actor(GroupHost):
+    def __init__(self, blueprint: Packed, rules: Rules, make_group: Any, status: Any, remote: bool) -> None:
+        super().__init__(make_group, status, remote)
+        self._blueprint: Blueprint = unpack(blueprint)
+        self._rules, self._status, self._remote, self.ids = rules, status, remote, self.group.ids
+        self._seed = self._blueprint.seed  # the runner's; after a restart, the first env's new one
         self._policy: HostedPolicy | None = None
         self._streams = GlobalStreams(remote)
         self._driver: Any = None
@@ -64,41 +61,36 @@ class Actor:
         self._rejoins: tuple[int, ...] = ()  # rows whose episodes were brought back, until a chunk has said so
         self._rejoined_quota = -1  # the number of the quota that a lost worker had begun
 
-    def attach(self, block: ResultBlock, rows: slice) -> None:
-        """Of the block, only the layouts count: results stay in this process."""
-        like = block.plan
-        plan = BlockPlan.fit(like.observations, like.actions, len(self.ids), 1, like.reward_shape)
-        self._env = GroupEnv(self._group, ResultBlock(plan), self._rules.keep_going)
-        masked = self._blueprint.make_policy is None and bool(action_masks.maskable(like.actions))
+    # What the parent calls
+
+    def build(self) -> Any:
+        self._seed_builds()
+        return super().build()
+
+    def open(self, observations: Layout, actions: Layout, reward_shape: tuple[int, ...]) -> None:
+        """In place of `attach`: results stay in this process."""
+        plan = BlockPlan.fit(observations, actions, len(self.ids), 1, reward_shape)
+        self._env = ActorEnvs(self.group, ResultBlock(plan), self._rules.keep_going)
+        masked = self._blueprint.make_policy is None and bool(action_masks.maskable(actions))
         self._reads_infos = self._blueprint.takes_context or masked  # random actions look there for a mask
 
-    def close(self) -> list[Failure]:
-        return self._group.close()
+    def prepare(self, request: Prepare) -> Result | None:
+        return self._answer(lambda: self._prepare(request))
 
-    def handle(self, request: Request) -> Reply | None:
-        try:
-            if request.verb is Verb.COLLECT:
-                return self._collect(request.payload)
-            if request.verb is Verb.BUILD:
-                self._seed_builds()
-            if request.verb is Verb.PREPARE:
-                return self._answer(lambda: self._prepare(request.payload))
-            if request.verb is Verb.REBUILD:
-                self._rebuild(request.payload)
-                return None
-            if request.verb is Verb.SAVE_ACTOR:
-                return self._answer(lambda: (self._progress(), self._saved(request.payload)))
-            if request.verb is Verb.LOAD_ACTOR:
-                return self._answer(lambda: self._load(unpack(request.payload)))
-            return self._group.handle(request)
-        finally:
-            self._status[0] = 0
+    def save(self, newest_weights: int) -> Result | None:
+        return self._answer(lambda: (self._progress(), self._saved(newest_weights)))
 
-    def _answer(self, work: Callable[[], Any]) -> Reply:
+    def load(self, request: Packed) -> Result | None:
+        return self._answer(lambda: self._load(unpack(request)))
+
+    def ping(self) -> None:
+        """Only a worker that owes an answer is seen to be lost."""
+
+    def _answer(self, work: Callable[[], Any]) -> Result | None:
         try:
-            return Reply({self.ids.start: pack_for_parent(work())})
+            return self.reported(Result({self.ids.start: pack_for_parent(work())}))
         except Exception as error:
-            return Reply(failures=(Failure(error, [*self.ids], "policy"),))
+            return self.reported(Result(failures=(Failure(error, [*self.ids], "policy"),)))
 
     def _seed_builds(self) -> None:
         """For envs that draw from a global stream as they are built."""
@@ -107,7 +99,7 @@ class Actor:
 
     # Going on after a load, or after the loss of a worker
 
-    def _rebuild(self, specs: Mapping[int, RebuildSpec]) -> None:
+    def rebuild(self, specs: Mapping[int, RebuildSpec]) -> Result | None:
         if self._driver is None or self._policy is None:
             self._seed = next(iter(specs.values())).seed
         if self._driver is None:
@@ -120,6 +112,7 @@ class Actor:
             self._go_on(saved, self._env.came_back(), [{}] * len(saved))
             self._rejoined_quota = saved[0]["quota"]
             self._annotate()
+        return self.reported(None)
 
     def _saved(self, newest_weights: int) -> SavedActor:
         streams, policy = self._streams, self._policy
@@ -182,7 +175,7 @@ class Actor:
             quota = max(self._quota.number, self._rejoined_quota)
             # A new worker has a new policy, which must not inherit an episode that the last one knew more of.
             cut = {"whole": False} if self._policy is not None and self._policy.remembers() else {}
-            self._group.recorder.annotate([one | {"quota": quota} | cut for one in self._progress()])
+            self.group.recorder.annotate([one | {"quota": quota} | cut for one in self._progress()])
 
     # The policy
 
@@ -215,7 +208,8 @@ class Actor:
 
     # Collecting
 
-    def _collect(self, request: Collect) -> Reply:
+    def collect(self, request: Collect) -> Result | None:
+        """Its values are the envs that took a real step, and a packed `CollectResult`."""
         env, rounds = self._env, self._env.rounds
         result = None
         with self._reporting_failures():
@@ -234,12 +228,13 @@ class Actor:
             packed = pack_for_parent(result or self._result())
         except Exception as error:
             problem = f"the policy's extras or the envs' infos cannot be pickled between processes ({error!r})"
-            return Reply(failures=(Failure.named(problem, [*self.ids], "policy", error),))
+            return Result(failures=(Failure.named(problem, [*self.ids], "policy", error),))
         self._annotate()
         stepped = [*self.ids] if env.rounds > rounds else [*env.stepped]
         failures, env.failures, env.stepped = tuple(env.failures), [], set()
-        self._most_rounds *= 1 + (env.rounds > rounds)
-        return Reply(Collected(stepped, packed), None, failures)
+        if env.rounds > rounds:
+            self._most_rounds *= 2
+        return self.reported(Result((stepped, packed), None, failures))
 
     def _start_episodes(self, reset: Reset) -> None:
         if reset.seed is not None:  # the group seeds the global streams too, which is no draw
@@ -259,6 +254,9 @@ class Actor:
             ours = isinstance(error, SpaceMismatch) or not self._status[0]
             self._env.note([Failure(error, [*self.ids], "policy" if self._status[0] else "add", ours=ours)])
             self._policy = None
+        except BaseException:
+            self.group.recorder.interrupted()
+            raise
 
     def _follow(self, request: Collect) -> bool:
         """Take in what is new in a request. Says whether the actor then knows all that it needs."""
@@ -296,7 +294,7 @@ class Actor:
             AutoresetMode.SAME_STEP,
             bare=True,
             ours=True,
-            restarts=self._rules.keep_going,
+            kinds=env.kinds if self._rules.keep_going else None,
             first_env=self.ids.start,
             draw=env.draw,
             reward_shape=env.reward_shape,

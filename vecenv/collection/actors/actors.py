@@ -3,35 +3,37 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import gymnasium as gym
+from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
 from vecenv.buffers.destinations import destination_of, require_destination
 from vecenv.collection import memory, probing, resuming
 from vecenv.collection.actors.actor import Actor
+from vecenv.collection.actors.jobs import ask_each
 from vecenv.collection.actors.messages import ActorInfo, Blueprint, Prepare, Reset
 from vecenv.collection.actors.resuming import ActorStates
 from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightStore
 from vecenv.collection.base import Collecting
+from vecenv.envs.host import hosts_of
 from vecenv.errors import EnvError, RateLimited, SpaceMismatch
 from vecenv.layout import Layout
 from vecenv.packing import pack_for_worker
-from vecenv.runner import calls, inputs, lifetime
-from vecenv.runner.backends import EnvSource, env_factories, hosting_backend
-from vecenv.runner.dispatcher import Dispatcher
+from vecenv.runner import calls, inputs
+from vecenv.runner.backends import EnvSource, env_factories, pool_of
+from vecenv.runner.dispatcher import Dispatcher, grace_of
 from vecenv.runner.inputs import EnvIds
-from vecenv.runner.jobs import Job
-from vecenv.runner.spaces import agree, stores
+from vecenv.runner.spaces import Agreement, agree, stores
 from vecenv.runner.states import EnvStates
-from vecenv.workers.base import PATIENCE
-from vecenv.workers.protocol import Request, Verb
-from vecenv.workers.results import BlockPlan, ResultBlock
+from vecenv.workers.messages import Request
+from vecenv.workers.pool import PATIENCE
 
 _Self = TypeVar("_Self")
 
@@ -79,27 +81,31 @@ class Actors(Collecting):
         memory.require_state(initial_state)
         self._initial_state, takes_context = initial_state, bool(pass_context) or initial_state is not None
         blueprint = Blueprint(_shipped(make_policy), takes_context, initial_state, self._seed)
-        host = pack_for_worker(functools.partial(Actor, blueprint))
         if "caller_steps" in options:
             raise TypeError("caller_steps cannot be used with Actors, which leave your process to the learner")
-        workers = hosting_backend(backend, factories, host, options | {"num_workers": num_workers})
-        self._dispatcher = dispatcher = Dispatcher(workers, "Actors")
+        pool, checked = pool_of(backend, options | {"num_workers": num_workers})
+        # Resetting in the same step gives the same rows as any other mode, and batches of all of an actor's envs.
+        checked = dataclasses.replace(checked, autoreset_mode=AutoresetMode.SAME_STEP)
+        rules = checked.rules._replace(hosted_policy=True)
+        self._dispatcher = dispatcher = Dispatcher(pool, checked, self.num_envs, "Actors")
         self._calls = calls.Calls(dispatcher)
-        self._finalizer = lifetime.start(self, dispatcher, functools.partial(self._connect, backend, buffer))
+        with dispatcher.starting(self):
+            hosts = hosts_of(factories, rules, functools.partial(Actor, pack_for_worker(blueprint), rules))
+            self._connect(agree("Actors", dispatcher.build(hosts), checked.observation_mode), backend, buffer)
+        self._made = True
 
     def __setattr__(self, name: str, value: Any) -> None:
         """An assignment that the workers would never hear of is refused. A subclass may have attributes of its own."""
         unknown = not name.startswith("_") and not hasattr(type(self), name)
-        if unknown and "_finalizer" in vars(self) and (type(self) is Actors or name in _FIXED):
+        if unknown and "_made" in vars(self) and (type(self) is Actors or name in _FIXED):
             raise AttributeError(
                 f"actors.{name} cannot be assigned: the policies and envs are in the workers, which would not see it. "
                 "Use set_weights for the policies and set_attr for the envs, or make new Actors"
             )
         super().__setattr__(name, value)
 
-    def _connect(self, backend: str, buffer: Any) -> None:
+    def _connect(self, agreed: Agreement, backend: str, buffer: Any) -> None:
         dispatcher = self._dispatcher
-        agreed = agree("Actors", dispatcher.build(), dispatcher.backend.options.observation_mode)
         self.single_observation_space = agreed.single_observation_space
         self.single_action_space = agreed.single_action_space
         self.single_reward_space = agreed.single_reward_space
@@ -107,9 +113,9 @@ class Actors(Collecting):
         self._require_fit(buffer)
         self._takes_weights, self._shared = all(self._prepare()), backend == "shmem"
         layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
-        dispatcher.attach(ResultBlock(BlockPlan(*layouts, 1, 1, self.single_reward_space.shape)))  # for its layouts
+        dispatcher.attach(Request("open", (*layouts, self.single_reward_space.shape)))
         if self._seed is not None:
-            dispatcher.log.note_seeds({i: self._seed + i for i in range(self.num_envs)})
+            dispatcher.restarts.note_seeds({i: self._seed + i for i in range(self.num_envs)})
         self._weights = WeightStore(self._shared, 0 if backend == "ray" else self.num_workers)
         self._scheduler = Scheduler(dispatcher, self._weights, self._shared, self._takes_weights)
         self._scheduler.seed = self._seed
@@ -119,10 +125,7 @@ class Actors(Collecting):
         self.buffer = buffer
 
     def _prepare(self, **arguments: Any) -> list[Any]:
-        dispatcher = self._dispatcher
-        requests = [Request(Verb.PREPARE, Prepare(i, **arguments)) for i in range(self.num_workers)]
-        job = dispatcher.wait(dispatcher.submit(Job(), [*zip(dispatcher.workers, requests, strict=True)]))
-        return job.unpacked([worker.ids.start for worker in dispatcher.workers], "its answer", "policy")
+        return ask_each(self._dispatcher, "prepare", [Prepare(i, **arguments) for i in range(self.num_workers)])
 
     @property
     def buffer(self) -> Any:
@@ -165,7 +168,7 @@ class Actors(Collecting):
         if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
         seed = None if seed is None else arguments.integer("seed", seed, 0)
-        ids, pack = range(self.num_envs), self._dispatcher.backend.pack_argument
+        ids, pack = range(self.num_envs), self._dispatcher.pool.pack
         if (each := inputs.options_by_env(options, ids)) is None:
             if not isinstance(options, Mapping | None):
                 raise TypeError(f"options must be None, a dict, or a list of those, one for each env, got {options!r}")
@@ -250,12 +253,11 @@ class Actors(Collecting):
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:
         """Stop the background, close the envs as a runner does, and end the workers."""
-        grace = lifetime.grace_of(timeout, terminate)
+        grace = grace_of(timeout, terminate)
         try:
             self._abandon_background(PATIENCE if grace is None else grace)
         finally:
             self._dispatcher.close(grace)
-            self._finalizer.cancel()
             self._scheduler.release()
 
     def __enter__(self: _Self) -> _Self:

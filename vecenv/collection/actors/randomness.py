@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from vecenv import states
-from vecenv.workers.env_group import seed_global_streams
+from vecenv.envs.env_list import seed_global_streams
 
 NAMES = frozenset({"random", "numpy.random", "torch"})
 

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from vecenv import codec, states
 from vecenv.collection import resuming
+from vecenv.collection.actors.jobs import ask_each
 from vecenv.collection.actors.messages import LoadActor, SavedActor
 from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightSet, WeightStore
 from vecenv.errors import name_envs
 from vecenv.resume.snapshots import Node
-from vecenv.runner.dispatcher import Dispatcher, Job
+from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.states import EnvStates
-from vecenv.workers.protocol import Request, Verb
 
 Actors = dict[tuple[int, int], SavedActor]  # by the ends of their slices of the envs
 _DETAIL = Node._fields.index("detail")
@@ -42,11 +42,11 @@ class ActorStates:
             if dispatcher.unsound():
                 return self._own_part(at_rest=False), self._envs.save()
             goes_on = scheduler.rest()
-            answers = self._ask(Verb.SAVE_ACTOR, [newest.number if newest else 0] * len(dispatcher.workers))
+            answers = ask_each(dispatcher, "save", [newest.number if newest else 0] * len(dispatcher.workers))
             progress = [one | {"whole": one["whole"] and goes_on} for some, _ in answers for one in some]
             actors = {(w.ids.start, w.ids.stop): one for w, (_, one) in zip(dispatcher.workers, answers, strict=True)}
             saved = self._own_part(at_rest=True) | {"progress": progress, "actors": _packed(actors)}, self._envs.save()
-        if (unsaved := _unsaved(actors)) and dispatcher.backend.options.resumable:
+        if (unsaved := _unsaved(actors)) and dispatcher.options.resumable:
             warnings.warn(unsaved, stacklevel=4)
         return saved
 
@@ -81,16 +81,16 @@ class ActorStates:
             for index, worker in enumerate(dispatcher.workers):
                 rows, ids = worker.rows, worker.ids
                 own = content["progress"] and content["progress"][rows], restored.exact[rows], restored.infos[rows]
-                seed = dispatcher.log.unused_seed(ids.start, spend=False)
+                seed = dispatcher.restarts.unused_seed(ids.start, spend=False)
                 requests.append(LoadActor(index, *own, *_saved_for(ids, actors), seed, shipped))
-            kept = self._ask(Verb.LOAD_ACTOR, [dispatcher.backend.pack_argument(one) for one in requests])
+            kept = ask_each(dispatcher, "load", [dispatcher.pool.pack(one) for one in requests])
             remade = {w.ids: one.saved for w, one, same in zip(dispatcher.workers, requests, kept) if not same}  # noqa: B905
             for ids in remade:
-                dispatcher.log.unused_seed(ids.start)
+                dispatcher.restarts.unused_seed(ids.start)
             mismatch = resuming.other_buffer(scheduler.buffer, content["buffer"])
             notes = [restored.warning, *mismatch, *scheduler.load(content, not mismatch)]
             self._take_weights(content.get("weights"), weights)
-        if actors is not None and dispatcher.backend.options.resumable:
+        if actors is not None and dispatcher.options.resumable:
             notes += [_unsaved(actors), _remade(remade, len(actors))]
         return [note for note in notes if note]
 
@@ -99,12 +99,6 @@ class ActorStates:
         if weights is not None:
             self._scheduler.publish(weights, new=False)
         self._scheduler.lacks_weights = bool(saved) and weights is None and self._scheduler.takes_weights
-
-    def _ask(self, verb: Verb, payloads: Sequence[Any]) -> list[Any]:
-        dispatcher = self._dispatcher
-        posts = [(worker, Request(verb, payload)) for worker, payload in zip(dispatcher.workers, payloads, strict=True)]
-        job = dispatcher.wait(dispatcher.submit(Job(), posts))
-        return job.unpacked([worker.ids.start for worker in dispatcher.workers], "its state", "policy")
 
 
 def _saved_for(ids: range, actors: Actors | None) -> tuple[SavedActor, bool]:

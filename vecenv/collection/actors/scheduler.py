@@ -23,6 +23,7 @@ from vecenv.buffers.destinations import Destination, Superseded, destination_of
 from vecenv.buffers.feeders import current_feeder
 from vecenv.buffers.ring.sharing import Slots
 from vecenv.collection.actors.deliveries import Delivery, Source, steps_in
+from vecenv.collection.actors.jobs import ChunkJob
 from vecenv.collection.actors.messages import Collect, CollectResult, Quota, Reset
 from vecenv.collection.actors.versions import Versions
 from vecenv.collection.actors.watch import watching
@@ -31,9 +32,7 @@ from vecenv.collection.stats import Goal, Totals
 from vecenv.errors import RateLimited
 from vecenv.packing import pack_for_worker, unpack
 from vecenv.runner.dispatcher import Dispatcher
-from vecenv.runner.jobs import Job
-from vecenv.workers.base import Worker
-from vecenv.workers.protocol import Request, Verb
+from vecenv.workers.pool import Worker
 
 _DEPTH = 2  # requests that an actor may have
 _BLOCK = 256  # rounds, at the most
@@ -43,7 +42,7 @@ _HELD_SECONDS = 0.1  # of storing one chunk, after which a limiter is taken to h
 
 
 class _Flight(NamedTuple):
-    job: Job
+    job: ChunkJob
     granted: Slots
     weights: WeightSet | None  # which keeps its slot
     version: int | None  # for the rows; None for the buffer's own
@@ -114,7 +113,7 @@ class Scheduler:
         """If an interrupt has left the workers in an unknown state, mend that. The caller holds the turn."""
         if self._dispatcher.interrupted():
             self._torn = True
-            self._dispatcher.mend()
+            self._dispatcher.settle(reset_owed=False)
 
     def run(self, goal: Goal, totals: Totals, resets: bool = False) -> None:
         if self.lacks_weights and goal.steps != 0 and not goal.halted():
@@ -142,7 +141,7 @@ class Scheduler:
             raise
 
     def _watched(self) -> contextlib.AbstractContextManager[None]:
-        if (feeder := current_feeder()) is None or self._dispatcher.backend.in_process:
+        if (feeder := current_feeder()) is None or self._dispatcher.pool.in_process:
             return contextlib.nullcontext()
         return watching(self._dispatcher, feeder, lambda: time.monotonic() > self._storing_since + _HELD_SECONDS)
 
@@ -155,7 +154,7 @@ class Scheduler:
         """Drop what an error has left in flight, take in the rest, and say whether the episodes go on."""
         self._repair()
         while any(actor.flights for actor in self._actors):
-            self._dispatcher.poll()
+            self._dispatcher.listen()
             self._take_replies()
         return not self._reset
 
@@ -225,7 +224,7 @@ class Scheduler:
     def _drop_flights(self) -> None:
         """The actors are idle afterwards, so their slots may be freed."""
         self.recover()
-        self._dispatcher.mend()
+        self._dispatcher.settle(reset_owed=False)
         for actor in self._actors:
             actor.flights.clear()
             actor.in_hand.clear()
@@ -257,7 +256,7 @@ class Scheduler:
                 seeds.note(seed, count)
             due |= seed != asked
             if due and seed != self.seed:
-                self._dispatcher.log.note_seeds({i: seed + i for i in range(count)})
+                self._dispatcher.restarts.note_seeds({i: seed + i for i in range(count)})
             reset = Reset(seed, reset.options, reseeds=reset.seed is None and seed != asked)
         self._reset, self.seed, self._unplayed = None, None, None if asked is None else reset._replace(reseeds=False)
         return reset if due else None
@@ -327,7 +326,7 @@ class Scheduler:
             granted = actor.receiver.grant(rounds, len(actor.worker.ids), in_hand)
         shipped = weights.shipped(known=actor.told and actor.weights == weights.number) if weights else None
         request = Collect(actor.index, quota, self._sink_number, None if actor.told else self._sink, shipped, granted)
-        job = self._dispatcher.post(actor.worker, Request(Verb.COLLECT, request))
+        self._dispatcher.submit(job := ChunkJob(self._dispatcher, actor.worker, request))
         version = weights.version if weights else self._versions.current if self.takes_weights else None
         actor.flights.append(_Flight(job, granted, weights, version))
         actor.told, actor.weights = True, weights.number if weights else 0
@@ -337,7 +336,7 @@ class Scheduler:
             with self._dispatcher.turns.take():
                 self._take_replies()
                 if (actor := self._next_to_store(ending)) is None and not self._needs_repair():
-                    self._dispatcher.poll()
+                    self._dispatcher.listen()
                     self._take_replies()
                     actor = self._next_to_store(ending)
                 self._count_restarts(totals)
@@ -349,14 +348,14 @@ class Scheduler:
             self._store(actor, delivery, totals)
 
     def _count_restarts(self, totals: Totals) -> None:
-        restarts = self._dispatcher.log.restarts
+        restarts = self._dispatcher.restarts.count
         totals.restarts, self._restarts = totals.restarts + restarts - self._restarts, restarts
 
     def _take_replies(self) -> None:
         for actor in self._actors:
             while actor.flights and not actor.flights[0].job.waiting:
                 flight = actor.flights.popleft()
-                result = unpack(flight.job.values[0][1][1]) if flight.job.values else CollectResult({}, untold=True)
+                result = unpack(flight.job.packed) if flight.job.packed else CollectResult({}, untold=True)
                 actor.in_hand.append(Delivery(result, flight.version))
                 actor.held, actor.told = result.held, actor.told and not result.untold
                 if actor.quota and not result.untold:

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator
 from vecenv.buffers.feeders import Feeder
 from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.jobs import Job
-from vecenv.workers.base import Worker
-from vecenv.workers.protocol import Request, Verb
+from vecenv.workers.messages import Request
+from vecenv.workers.pool import Worker
 
 _SECONDS = 0.1  # between two looks
-_PING = Request(Verb.SET_RESET_OPTIONS, {}, [])  # of no env. Only a worker that owes an answer is seen to be lost
+_PING = Request("ping")
 
 
 @contextlib.contextmanager
@@ -48,5 +48,5 @@ def _listen(dispatcher: Dispatcher, pings: dict[Worker, Job]) -> None:
             return
         for worker in dispatcher.workers:
             if worker not in pings or not pings[worker].waiting:
-                pings[worker] = dispatcher.post(worker, _PING)
-        dispatcher.poll()
+                pings[worker] = dispatcher.submit(Job([(worker, _PING)]))
+        dispatcher.listen()

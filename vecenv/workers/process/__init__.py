@@ -1,1 +1,1 @@
-"""Env groups in child processes on this machine."""
+"""Workers in child processes on this machine."""

@@ -1,6 +1,6 @@
 """The life of a worker process, from its own side.
 
-It inherits a socket, a status file and, for shared memory, the block's file. See `status.py`.
+It inherits a socket and a status file. See `status.py`.
 """
 
 from __future__ import annotations
@@ -9,10 +9,13 @@ import contextlib
 import functools
 import gc
 import os
+import pickle
 import signal
 import socket
 import sys
+import threading
 import traceback
+from concurrent.futures import Future
 from typing import Any
 
 import numpy as np
@@ -20,15 +23,14 @@ import threadpoolctl
 
 from vecenv import system
 from vecenv.packing import unpack
-from vecenv.workers.env_group import make_group
-from vecenv.workers.failures import Failure
+from vecenv.workers.hosting import Hosted
+from vecenv.workers.messages import ECHO, Setup, encode_reply
+from vecenv.workers.pool import Host
 from vecenv.workers.process.channel import EMPTY, Channel, frame
 from vecenv.workers.process.origin import Origin
 from vecenv.workers.process.placement import Seat
 from vecenv.workers.process.status import BEGUN, DOING, StatusFile
 from vecenv.workers.process.waiting import Waiter
-from vecenv.workers.protocol import CONTROL, WRITES_ROWS, Reply, Request, Setup, Verb
-from vecenv.workers.results import SPARE, BlockPlan, ResultBlock
 
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -43,12 +45,12 @@ THREAD_VARIABLES = (
 )
 
 
-def main(channel_fd: int, status_fd: int, block_fd: int) -> None:
+def main(channel_fd: int, status_fd: int) -> None:
     """The entry of a fresh interpreter, whose environment and process group are set already."""
-    _run(channel_fd, status_fd, block_fd, None)
+    _run(channel_fd, status_fd, None)
 
 
-def main_in_context(fds: list[Any], origin: Origin, threads: int | None, factories: Any) -> None:
+def main_in_context(fds: list[Any], origin: Origin, threads: int | None, host: Host | None) -> None:
     """The entry of a `multiprocessing` child, which has loaded NumPy and may have a copy of the parent's state."""
     gc.freeze()  # a fork's copy of the parent's garbage is not ours to finalize: Ray's, for one, would crash
     system.leave_parent()
@@ -58,8 +60,8 @@ def main_in_context(fds: list[Any], origin: Origin, threads: int | None, factori
     np.random.seed()
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.seed()
-    channel_fd, status_fd, block_fd = map(int, fds)
-    _run(channel_fd, status_fd, block_fd, factories)
+    channel_fd, status_fd = map(int, fds)
+    _run(channel_fd, status_fd, host)
 
 
 def _limit_loaded_libraries(threads: int) -> None:
@@ -73,9 +75,9 @@ def _limit_loaded_libraries(threads: int) -> None:
         numba.set_num_threads(min(threads, most))
 
 
-def _run(channel_fd: int, status_fd: int, block_fd: int, inherited: Any) -> None:
-    system.become_worker((channel_fd, status_fd, block_fd), status_fd)
-    server = _Server(socket.socket(fileno=channel_fd), StatusFile(status_fd), block_fd, inherited)
+def _run(channel_fd: int, status_fd: int, inherited: Host | None) -> None:
+    system.become_worker((channel_fd, status_fd), status_fd)
+    server = _Server(socket.socket(fileno=channel_fd), StatusFile(status_fd), inherited)
     try:
         server.serve()
     except BaseException as error:
@@ -90,55 +92,73 @@ def _run(channel_fd: int, status_fd: int, block_fd: int, inherited: Any) -> None
 
 
 class _Server:
-    def __init__(self, sock: socket.socket, status: StatusFile, block_fd: int, inherited: Any) -> None:
-        self._status, self._block_fd, self._inherited = status, block_fd, inherited
+    def __init__(self, sock: socket.socket, status: StatusFile, inherited: Host | None) -> None:
+        self._status, self._inherited = status, inherited
         self._channel = Channel(sock, status.to_parent, status.to_worker)
         waiter = Waiter()
         waiter.add(self._channel, self)
         self._seat = Seat(status.orders, waiter)
         self._blocked = functools.partial(self._channel.wait, None, write=True)
-        self._group: Any = None
-        self._private: ResultBlock | None = None  # where results go when no memory is shared
+        self._hosted: Any = None
+        # The futures of the unanswered requests, oldest first. While there is one, other threads may send, so all
+        # do so under the lock.
+        self._futures: list[Future[Any]] = []
+        self._sending = threading.RLock()
 
     def serve(self) -> None:
         """Answer requests until the parent closes the channel or dies."""
         status, wait, receive = self._status.words, self._seat.wait, self._channel.receive
         # Step requests repeat. Nothing changes a request, so one object can serve again.
-        cached = functools.lru_cache(64)(Request.decode)
+        cached = functools.lru_cache(64)(pickle.loads)
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
                 wait()
                 for body, _ in receive():
-                    request = cached(body) if len(body) < 80 and type(body) is bytes else Request.decode(body)
+                    request = cached(body) if len(body) < 80 and type(body) is bytes else pickle.loads(body)
                     status[BEGUN] += 1
-                    if request.verb in CONTROL:
-                        self._control(request)
-                    elif self._private is not None and request.verb in WRITES_ROWS:
-                        self._answer_with_rows(request, self._private)
+                    if self._hosted is None:
+                        self._set_up(request)
+                    elif request[0] == ECHO:
+                        self._echo(*request[1])
+                    elif (value := self._hosted.run(request)) is None and not self._futures:
+                        self._channel.send(EMPTY, self._blocked)
                     else:
-                        reply = self._answer(request)
-                        self._channel.send(frame(reply) if reply else EMPTY, self._blocked)
+                        self._answer(value)
 
-    def _answer(self, request: Request) -> bytes:
-        """The pickled reply, or no bytes for None."""
+    def _set_up(self, setup: Setup) -> None:
+        sys.argv = setup.argv
+        host: Any = self._inherited if setup.host is None else unpack(setup.host)
+        self._hosted = Hosted(host, setup.ids, self._status.words, remote=True)
+
+    def _echo(self, token: bytes) -> None:
+        with self._sending:
+            self._futures.clear()
+            self._channel.write(token, self._blocked)
+
+    def _answer(self, value: Any) -> None:
+        with self._sending:
+            if isinstance(value, Future):
+                self._futures.append(value)
+                value.add_done_callback(self._answer_late)
+            else:
+                self._send(len(self._futures), value)
+
+    def _answer_late(self, done: Future[Any]) -> None:
+        with self._sending, contextlib.suppress(ConnectionError):
+            if done in self._futures:  # else an echo has dropped it
+                self._send(self._futures.index(done), self._hosted.outcome(done))
+                self._futures.remove(done)  # last: the main thread takes no lock once there is none
+
+    def _send(self, place: int, value: Any) -> None:
         try:
-            reply = self._group.handle(request)
-            return b"" if reply is None else reply.encode()
+            body, tail = encode_reply(place, value)
         except Exception as error:
-            # Outside any one env: an action that does not unpickle, an info key that does not pickle.
-            ids, phase = request.ids or list(self._group.ids), "reset" if request.verb is Verb.RESET else "step"
-            failure = Failure.named(f"an action or an info key cannot be sent ({error!r})", ids, phase, error)
-            return Reply(failures=(failure,)).encode()
-
-    def _answer_with_rows(self, request: Request, block: ResultBlock) -> None:
-        reply, ids = self._answer(Request(request.verb, request.payload, request.ids, SPARE)), request.ids
-        parts = block.export(None if ids is None else [i - self._group.ids.start for i in ids])
-        size = sum(map(len, parts))
-        head = frame(reply, size)
+            body, tail = encode_reply(place, self._hosted.failure(error))
+        size = sum(map(len, tail))
         if size < 1 << 16:
-            self._channel.send(b"".join([head, *parts]), self._blocked)  # type: ignore[list-item]
+            self._channel.send(b"".join([frame(body, size), *tail]), self._blocked)
         else:
-            self._channel.send(head, self._blocked, parts)
+            self._channel.send(frame(body, size), self._blocked, tail)
 
     def close(self) -> None:
         def give_up(number: int, stack: Any) -> None:  # the parent's wish: see `closing.py`
@@ -146,26 +166,4 @@ class _Server:
                 raise TimeoutError("the env's close() was interrupted")
 
         signal.signal(signal.SIGINT, give_up)
-        self._status.write_report(self._group.close() if self._group else [])
-
-    def _control(self, request: Request) -> None:
-        if request.verb is Verb.SETUP:
-            self._set_up(request.payload)
-        elif request.verb is Verb.ATTACH:
-            self._attach(unpack(request.payload.plan))
-        else:
-            self._channel.write(request.payload, self._blocked)
-
-    def _set_up(self, setup: Setup) -> None:
-        sys.argv = setup.argv
-        factories = setup.factories or self._inherited
-        self._group = make_group(setup.ids, factories, setup.rules, self._status.words, remote=True)
-
-    def _attach(self, plan: BlockPlan) -> None:
-        ids = self._group.ids
-        if self._block_fd >= 0:
-            block = ResultBlock(plan, system.map_shared(self._block_fd, plan.size))
-            self._group.attach(block, slice(ids.start, ids.stop))
-        else:
-            self._private = ResultBlock(plan.for_own_rows(len(ids)))
-            self._group.attach(self._private, slice(None))
+        self._status.write_report(self._hosted.object.close() if self._hosted else [])

@@ -8,7 +8,7 @@ from typing import Any
 from vecenv import system
 from vecenv.errors import name_envs
 from vecenv.system.activity import Work
-from vecenv.workers.base import PATIENCE, Report
+from vecenv.workers.pool import PATIENCE, Report
 from vecenv.workers.process.launch import Child
 
 _LOOK_EVERY = 1.0  # seconds between two counts of the work that was done, each of which searches all processes

@@ -14,21 +14,21 @@ import psutil
 
 from vecenv import interrupts, system
 from vecenv.errors import EnvTimeout, WorkerDied, name_envs
-from vecenv.workers.options import Options
+from vecenv.failures import Phase, read_mark
+from vecenv.workers.pool import Host, PoolOptions
 from vecenv.workers.process import child
 from vecenv.workers.process.channel import Channel
 from vecenv.workers.process.origin import Origin
 from vecenv.workers.process.status import BEGUN, DOING, StatusFile
-from vecenv.workers.protocol import Phase, read_mark
 
 # Seconds that a process which has been killed gets to be gone.
 _EXIT_GRACE = 0.5
 
 
 class Child:
-    def __init__(self, ids: range, options: Options, origin: Origin, block_fd: int, inherited: Any) -> None:
-        """`inherited` is the group's factories under fork, which needs no pickle of them."""
-        self.ids, self._timeout = ids, options.env_timeout
+    def __init__(self, ids: range, options: PoolOptions, origin: Origin, inherited: Host | None) -> None:
+        """`inherited` is the host under fork, which needs no pickle of it."""
+        self.ids, self._timeout = ids, options.timeout
         self.tag = f"VECENV_WORKER_{secrets.token_hex(8)}"
         self._seen: tuple[Any, Any] = (None, None)  # the last status read, and a countdown from when it was first read
         with contextlib.ExitStack() as undo:
@@ -39,14 +39,14 @@ class Child:
                 self.channel = Channel(undo.enter_context(ours), self.status.to_worker, self.status.to_parent)
                 undo.callback(self.channel.unmap)
                 system.close_on_fork(self.channel)
-                self._launch(theirs, [self.status.fd, block_fd], options, origin, inherited)
+                self._launch(theirs, options, origin, inherited)
             undo.pop_all()
         self.pid: int = self._process.pid
         self._identity = psutil.Process(self.pid)
         self._released = False
 
-    def _launch(self, end: socket.socket, files: list[int], options: Options, origin: Origin, inherited: Any) -> None:
-        threads = options.worker_threads
+    def _launch(self, end: socket.socket, options: PoolOptions, origin: Origin, inherited: Host | None) -> None:
+        files, threads = [self.status.fd], options.threads
         limits = {} if threads is None else dict.fromkeys(child.THREAD_VARIABLES, str(threads))
         origin = origin.for_worker({self.tag: "1"} | limits)
         self._process: Any
@@ -77,7 +77,7 @@ class Child:
         return True
 
     def doing(self) -> tuple[list[int], str]:
-        """The env that the group is in and the phase; all of its envs when it is in none, or in the policy."""
+        """The env that the worker is in and the phase; all of its envs when it is in none, or in the policy."""
         mark, begun = self.status.words[DOING], self.status.words[BEGUN]
         env_id, phase = read_mark(mark)
         ids = [env_id] if mark and phase.label != "policy" else list(self.ids)

@@ -7,7 +7,16 @@ import os
 import sys
 from typing import NamedTuple
 
-from vecenv.workers.shipping import import_path
+
+def import_path() -> list[str]:
+    """`sys.path`, for any working directory. An entry that is no path is an import hook's, and must stay as it is."""
+    entries = [entry or os.curdir for entry in sys.path if isinstance(entry, str)]
+    return [os.path.abspath(entry) if os.path.exists(_first_part(entry)) else entry for entry in entries]
+
+
+def _first_part(path: str) -> str:
+    """The rest may lie inside a zip file."""
+    return os.path.normpath(path).partition(os.sep)[0] or os.sep
 
 
 class Origin(NamedTuple):

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
+import pickle
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from vecenv import interrupts, system
 from vecenv.system.thread_pools import OpenMP
-from vecenv.workers.base import RESYNC_GRACE, Answer, Report, Worker
-from vecenv.workers.options import Options
+from vecenv.workers.messages import ECHO, Reply, Request, Setup, decode_reply
+from vecenv.workers.pool import RESYNC_GRACE, Host, PoolOptions, Report, Worker
 from vecenv.workers.process.channel import ONE_EMPTY, Frame, frame, send_again, take_if_all_empty
 from vecenv.workers.process.closing import close_envs
 from vecenv.workers.process.launch import Child
@@ -20,9 +21,8 @@ from vecenv.workers.process.origin import Origin
 from vecenv.workers.process.placement import give_orders, home_cores
 from vecenv.workers.process.tactics import Place, Tactic
 from vecenv.workers.process.waiting import Waiter
-from vecenv.workers.protocol import Reply, Request, Setup, Verb
 
-_NOTHING_TO_SAY = ((None, None),)
+_NOTHING_TO_SAY = ((0, None),)
 
 
 class Encoder:
@@ -38,16 +38,16 @@ class Encoder:
 
 
 class ProcessWorker(Worker):
-    def __init__(self, ids: range, factories: Any, backlog: set[ProcessWorker], encoder: Encoder) -> None:
+    def __init__(self, ids: range, host: Host | bytes, backlog: set[ProcessWorker], encoder: Encoder) -> None:
         super().__init__(ids)
-        self.factories = factories
+        self.host = host
         self.child: Any = None
         # Frames read while a send was blocked. The socket no longer shows them, so the set's backlog does.
         self._early: list[Frame] = []
         self._backlog = backlog
         self._encode = encoder.encode
         self._lost: Exception | None = None
-        self._rebuild_grace = math.inf  # the first construction has no limit
+        self.construction_grace = math.inf  # the first construction has no limit
 
     def adopt(self, child: Child | None) -> None:
         self.child, self._lost = child, None
@@ -58,10 +58,11 @@ class ProcessWorker(Worker):
         self._backlog.discard(self)
 
     def post(self, request: Request) -> None:
-        if request.verb is Verb.ATTACH:  # read here, since on Ray this object is the actor's
-            self._rebuild_grace = request.payload.rebuild_grace
+        self.send(self._encode(request))
+
+    def send(self, data: bytes) -> None:
         try:
-            self.child.channel.send(self._encode(request), self._blocked)
+            self.child.channel.send(data, self._blocked)
         except (ConnectionError, EOFError):
             self._backlog.add(self)
 
@@ -76,10 +77,10 @@ class ProcessWorker(Worker):
             self._lost = error
             raise EOFError from None
 
-    def take(self) -> Iterable[Answer]:
+    def take(self) -> Iterable[Reply]:
         if (frames := self.frames()) is ONE_EMPTY:
             return _NOTHING_TO_SAY
-        return [(Reply.decode(body) if body else None, tail) for body, tail in frames]
+        return [decode_reply(body, tail) for body, tail in frames]
 
     def frames(self) -> Sequence[Frame]:
         if self._early:
@@ -97,16 +98,16 @@ class ProcessWorker(Worker):
             raise self._lost
         if self.child.exit_code() is not None:
             raise self.child.death()
-        self.child.check_progress(self._rebuild_grace)
+        self.child.check_progress(self.construction_grace)
 
 
 class ProcessSet:
-    """`replace`, `abandon`, `resync`, `order`, `wait` and `stop` are as in `Backend`.
+    """`replace`, `abandon`, `resync`, `order`, `wait` and `stop` are as in `Pool`.
 
     Until `steer` is called, everyone waits asleep and wherever the scheduler likes.
     """
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: PoolOptions) -> None:
         self._options, self._origin = options, Origin.here()
         self.workers: list[ProcessWorker] = []
         self._guard: Any = None
@@ -116,13 +117,11 @@ class ProcessSet:
         self._core = system.core_finder()
         self._steered: tuple[Tactic, int] | None = None  # what every worker has been told, with the caller's core
 
-    def start(self, slices: list[range], sources: list[Any], block_fd: int = -1) -> None:
-        """Start a worker for each slice of ids, with its source of factories."""
-        self._block_fd = block_fd
+    def start(self, hosts: Mapping[range, Host | bytes]) -> None:
+        """The hosts are pickled, unless the workers are forked."""
         OpenMP.end_before_forks()
-        pairs = zip(slices, sources, strict=True)
-        self._order = self.workers = [ProcessWorker(*pair, self._backlog, self._encoder) for pair in pairs]
-        self.homes = home_cores(len(slices))
+        self._order = self.workers = [ProcessWorker(*pair, self._backlog, self._encoder) for pair in hosts.items()]
+        self.homes = home_cores(len(hosts))
         with interrupts.deferred():
             self._guard = system.Guard(self._origin.path)
         # All are launched before any is spoken to, so that they start side by side.
@@ -132,17 +131,16 @@ class ProcessSet:
             self._set_up(worker)
 
     def _launch(self, worker: ProcessWorker) -> None:
-        inherited = worker.factories if self._options.context == "fork" else None
+        inherited = None if isinstance(worker.host, bytes) else worker.host
         self._steered = None
         with interrupts.deferred():  # no process may run that `stop` does not know of
-            worker.adopt(Child(worker.ids, self._options, self._origin, self._block_fd, inherited))
+            worker.adopt(Child(worker.ids, self._options, self._origin, inherited))
             self._guard.watch(worker.child.pid, worker.child.tag)
             self.waiter.add(worker.child.channel, worker)
 
     def _set_up(self, worker: ProcessWorker) -> None:
-        shipped = None if self._options.context == "fork" else worker.factories
-        setup = Setup(worker.ids, shipped, self._options.rules, self._origin.argv)
-        worker.post(Request(Verb.SETUP, setup))
+        setup = Setup(worker.ids, worker.host if isinstance(worker.host, bytes) else None, self._origin.argv)
+        worker.send(frame(pickle.dumps(setup)))
 
     def steer(self, tactic: Tactic) -> None:
         """Have everyone wait in this way from now on. Call it again and again, since the caller's core may change."""
@@ -210,7 +208,7 @@ class ProcessSet:
         for worker in waiting:
             worker.forget()
             with contextlib.suppress(ConnectionError, EOFError):
-                worker.child.channel.write(frame(Request(Verb.ECHO, token).encode()), give_up)
+                worker.child.channel.write(frame(Request(ECHO, (token,)).encode()), give_up)
         while waiting and not countdown.over():
             time.sleep(0.001)
             for worker in list(waiting):

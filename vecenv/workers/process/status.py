@@ -10,7 +10,7 @@ import os
 import pickle
 
 from vecenv import system
-from vecenv.workers.failures import Failure
+from vecenv.failures import Failure
 from vecenv.workers.process.channel import MAILBOX_SIZE
 
 # Written by the worker: the env and phase that its group is in, the requests it has begun, and where its report starts.

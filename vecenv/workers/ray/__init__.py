@@ -1,1 +1,1 @@
-"""Env groups on a Ray cluster."""
+"""Workers on a Ray cluster."""

@@ -12,11 +12,9 @@ from concurrent import futures
 from typing import Any
 
 from vecenv.errors import EnvTimeout, WorkerDied
-from vecenv.workers.base import Report
-from vecenv.workers.options import Options
+from vecenv.workers.pool import PoolOptions, Report
+from vecenv.workers.process.channel import frame
 from vecenv.workers.process.processes import ProcessSet
-from vecenv.workers.protocol import CONTROL, Request
-from vecenv.workers.shipping import Shipment
 
 # An actor runs one call at a time, so none may wait for long: the next could be the one that closes it.
 _PATIENCE = 0.1
@@ -25,10 +23,10 @@ _PATIENCE = 0.1
 class Relay:
     _stopping: futures.Future[Report] | None = None
 
-    def open(self, ids: range, shipment: Shipment, options: Options, import_path: list[str]) -> None:
+    def open(self, ids: range, host: bytes, options: PoolOptions, import_path: list[str]) -> None:
         sys.path += [entry for entry in import_path if entry not in sys.path]
         self._processes = ProcessSet(options)
-        self._processes.start([ids], [shipment])
+        self._processes.start({ids: host})
         self._worker = self._processes.workers[0]
         self._owed, self._silent = 0, False
 
@@ -38,9 +36,8 @@ class Relay:
     def exchange(self, message: bytes | None) -> list[tuple[bytes, Any]] | WorkerDied | EnvTimeout:
         """Pass on a request, if there is one. Returns the frames that come back soon, or why the worker is lost."""
         if message is not None:
-            request = Request.decode(message)
-            self._worker.post(request)
-            self._owed += request.verb not in CONTROL
+            self._worker.send(frame(message))
+            self._owed += 1
         # Requests queued behind a slow env do not each wait for it.
         deadline = time.monotonic() + (0 if self._silent and message else _PATIENCE)
         try:
@@ -58,6 +55,9 @@ class Relay:
             self._owed = 0
             return error
         return []
+
+    def limit_construction(self, seconds: float) -> None:
+        self._worker.construction_grace = seconds
 
     def replace(self) -> None:
         self._processes.replace(self._worker)

@@ -1,93 +1,51 @@
-"""A slice of envs stepped in a row. With its recorder, the only code that calls or resets an env."""
+"""The group of ordinary Gymnasium envs, which are stepped one after another."""
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import random
 import sys
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv import infos
+from vecenv.envs import foreign, rewards
+from vecenv.envs.arguments import ActionPart, Call, Description, Ids, RebuildSpec, ResetArgs, Result, Rules
+from vecenv.envs.group import Group
+from vecenv.envs.results import SPARE, Kind, ResultBlock
+from vecenv.failures import Failure, Phase
 from vecenv.infos.tables import Tabulator
 from vecenv.layout import Layout, Misfit
 from vecenv.packing import (
     Packed,
-    Packer,
-    Unsendable,
-    pack_copy,
-    pack_data,
-    pack_for_parent,
-    pack_of_env,
     snapshot,
     unpack,
 )
 from vecenv.resume.recorder import Position, Recorder, Resumption
 from vecenv.resume.tracked import opened
-from vecenv.workers import foreign, rewards
-from vecenv.workers.failures import Failure
-from vecenv.workers.protocol import (
-    ActionPart,
-    Call,
-    Phase,
-    RebuildSpec,
-    Reply,
-    Request,
-    ResetArgs,
-    Rules,
-    Verb,
-    read_mark,
-)
-from vecenv.workers.results import SPARE, ResultBlock
 
 # What an env's next step has to deal with first.
 _RUNNING = 0
-_FLAGGED = 1  # it was reset within its last step, whose flags are still in the block
+_FLAGGED = 1  # it was reset, and the flags or the kind of that result are still in the block
 _ENDED = 2
 _LOST = 3  # it failed in mid-episode, and the caller has yet to be told
 
 NOTHING = object()  # as the last observation of an env that has given none
 
 
-def make_group(ids: range, factories: Any, rules: Rules, status: Any, remote: bool) -> Any:
-    """What answers a worker's requests: an env group, or the actor that drives it."""
-    group = EnvGroup(ids, factories, rules, status, remote)
-    served = group if rules.host is None else unpack(rules.host)(group, rules, status, remote)
-    return served if group.journal.outbox is None else _Reporting(served, group.journal)
-
-
-class _Reporting:
-    """Sends the journal's new entries with each reply, so that the parent's copy outlives this worker."""
-
-    def __init__(self, served: Any, journal: Any) -> None:
-        self._served, self._journal = served, journal
-        self.ids, self.envs, self.attach, self.close = served.ids, served.envs, served.attach, served.close
-
-    def handle(self, request: Request) -> Reply | None:
-        reply = self._served.handle(request)
-        entries, self._journal.outbox = self._journal.outbox, []
-        return (reply or Reply())._replace(journal=entries) if entries else reply  # type: ignore[no-any-return]
-
-
-class EnvGroup:
+class EnvList(Group):
     def __init__(
         self, ids: range, factories: Callable[[int], Callable[[], Any]], rules: Rules, status: Any, remote: bool
     ) -> None:
-        """`factories(k)` gives the factory of the group's k-th env. `remote` says that results leave the process.
-
-        `status[0]` gets the mark of the env and phase that the group is in, and 0 between requests.
-        """
-        self.ids, self._factories, self._rules, self._status = ids, factories, rules, status
-        self._pack: Packer = pack_for_parent if remote and rules.host is None else pack_copy
-        self._pack_result: Packer = pack_for_parent if remote else pack_data
-        self._remote = remote
-        self._rows, self._tabulator = range(len(ids)), Tabulator(ids)
+        """`factories(k)` gives the factory of the group's k-th env."""
+        super().__init__(ids, rules, status, remote)
+        self._factories, self._tabulator = factories, Tabulator(ids)
         self._step_marks = [Phase.STEP.mark(i) for i in ids]
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
         self._sifted = rules.info_keys is not None or rules.keep_going  # `_kept` has more to check than the type
@@ -101,9 +59,8 @@ class EnvGroup:
         self._never_reset: set[int] = set()  # of the rebuilt envs
         self._taps: dict[int, rewards.Tap] = {}  # of the envs whose rewards are normalised
         # A weak reference, so that the block's views go with the group.
-        self.recorder = Recorder(weakref.proxy(self), rules.most_steps, self._pack_result, remote, rules.keep_going)
+        self.recorder = Recorder(weakref.proxy(self), rules.most_steps, self._pack_value, remote, rules.keep_going)
         self.journal, self._resumable = self.recorder.journal, self.recorder.resumable
-        self._handlers: Any = {verb: getattr(type(self), verb.name.lower(), None) for verb in Verb}
 
     @property
     def normalised(self) -> list[int]:
@@ -111,41 +68,20 @@ class EnvGroup:
         return sorted(self._taps)
 
     def attach(self, block: ResultBlock, rows: slice) -> None:
-        """Write results to, and read actions from, these rows of the block."""
-        self._block, self._own = block, rows
-        self.observations, self.actions = block.plan.observations, block.plan.actions
-        self._columns = [[column[rows] for column in columns] for columns in block.columns]
+        super().attach(block, rows)
         self._writers = [self.observations.writer(columns) for columns in self._columns]
         self._rewards, self._unscaled = block.reward[rows], block.unscaled[rows]
         self._usual_rewards = rewards.rows(self._rewards)
         self._terminated: Any = block.terminated[rows].data  # memoryviews are quicker than arrays for one item
         self._truncated: Any = block.truncated[rows].data
+        self._kinds: Any = block.kind[rows].data
         self._plain: tuple[Any, Any] = (NOTHING, None)  # the last parts that named one shared array, and its rows
 
-    def handle(self, request: Request) -> Reply | None:
-        verb, payload, ids, slot = request
-        rows = self._rows if ids is None else [i - self.ids.start for i in ids]
-        try:
-            reply: Reply | None = self._handlers[verb](self, slot, rows, payload)
-        except BaseException:
-            self.recorder.interrupted()
-            raise
-        self._status[0] = 0
-        return reply
-
-    # Requests
-
-    def build(self, slot: int, rows: Sequence[int], payload: None) -> Reply | None:
-        """Construct the envs. Their values are their spaces, left out where they equal the first env's."""
+    def build(self) -> Result:
         first: list[Any] = []
 
         def describe(k: int) -> Any:
-            reward_space, sure = rewards.declared(env := self._construct(k))
-            if not sure:  # a step settles it, so that env is spent
-                reward_space = rewards.tried(env, reward_space)
-                self.envs[k] = None
-                env.close()
-                env = self._construct(k)
+            reward_space = rewards.space_of(env := self._construct(k))
             spaces = (env.observation_space, env.action_space)
             for space in spaces:
                 Layout(space)  # refuses what is nested too deeply to pickle
@@ -153,27 +89,27 @@ class EnvGroup:
                 return None
             if not k:
                 first.append(shaped)
-            return (*spaces, dict(env.metadata), env.render_mode, reward_space, k in self._taps)
+            return Description(*spaces, reward_space, dict(env.metadata), env.render_mode, k in self._taps)
 
-        return self._each(rows, describe, "its spaces or metadata")
+        return self._each(self._rows, describe, "its spaces or metadata")
 
-    def apply(self, slot: int, rows: Sequence[int], call: Call) -> Reply | None:
+    def apply(self, ids: Ids, call: Call) -> Result:
         def run(k: int) -> Any:
             if k in self._never_reset:  # the caller had reset it, and may rely on that to render, say
                 self._enter(k, Phase.RESET).reset(seed=self._specs[k].seed, options=opened(self.reset_options[k]))
                 self._never_reset.remove(k)
             return self._call(k, self._enter(k, call.phase), call)
 
-        return self._each(rows, run, f"the value of {call.name!r}", call.name if call.phase is Phase.CALL else "")
+        doing = call.name if call.phase is Phase.CALL else ""
+        return self._each(self._rows_of(ids), run, f"the value of {call.name!r}", doing)
 
-    def set_reset_options(self, slot: int, rows: Sequence[int], options: Mapping[int, Packed | None]) -> Reply | None:
-        for k in rows:
-            self.reset_options[k] = options[self.ids[k]]
-        return None
+    def set_reset_options(self, options: Mapping[int, Packed | None]) -> Result:
+        for i, own in options.items():
+            self.reset_options[i - self.ids.start] = own
+        return self._each(self._rows_of(options), lambda k: None, "its options")
 
-    def rebuild(self, slot: int, rows: Sequence[int], specs: Mapping[int, RebuildSpec]) -> Reply | None:
-        """Discard envs. Each is built again by the next request for it, which then owns any failure to do so."""
-        for k in rows:
+    def rebuild(self, specs: Mapping[int, RebuildSpec]) -> None:
+        for k in self._rows_of(specs):
             spec = self._specs[k] = specs[self.ids[k]]  # first: an interrupt must not leave neither env nor spec
             self.discard(k)  # it has failed already, so a second failure is no news
             self.reset_options[k] = spec.reset_options
@@ -189,17 +125,16 @@ class EnvGroup:
                 finally:
                     if k in self._specs:
                         self._specs[k] = spec
-        return None
 
-    def capture(self, slot: int, rows: Sequence[int], reason: str | None) -> Reply | None:
-        return self._each(rows, lambda k: self.recorder.save(k, reason), "its state", "state_dict")
+    def capture(self, reason: str | None) -> Result:
+        return self._each(self._rows, lambda k: self.recorder.save(k, reason), "its state", "state_dict")
 
-    def restore(self, slot: int, rows: Sequence[int], envs: Mapping[int, Resumption]) -> Reply | None:
+    def restore(self, envs: Mapping[int, Resumption]) -> Result:
         """A reset that names none of the envs then gives their observations."""
-        return self._each(rows, lambda k: self.recorder.load(k, envs[self.ids[k]]), "its info", "load_state_dict")
+        return self._each(self._rows, lambda k: self.recorder.load(k, envs[self.ids[k]]), "its info", "load_state_dict")
 
-    def reset(self, slot: int, rows: Sequence[int], args: ResetArgs) -> Reply | None:
-        seeds, options = args.seeds, args.options
+    def reset(self, ids: Ids, slot: int, args: ResetArgs) -> Result:
+        rows, seeds = self._rows_of(ids), args.seeds
         notes, failures = [], []
         for k in rows:
             try:
@@ -209,17 +144,19 @@ class EnvGroup:
                 if self._remote and (seed := seeds[self.ids[k]]) is not None:
                     seed_global_streams(seed)
                 own = self.reset_options[k] if args.standing else None
-                info = self._reset(k, slot, Phase.RESET, seeds[self.ids[k]], own or options)
+                self._kinds[k] = Kind.FILLER
+                info = self._reset(k, slot, Phase.RESET, seeds[self.ids[k]], own or args.options.get(self.ids[k]))
                 self._set_outcome(k, False, False)
-                self._state[k] = _RUNNING
+                self._state[k] = _FLAGGED
                 notes.append((self.ids[k], info))
             except Exception as error:
                 failures.append(self._failure(k, error))
                 if not self._rules.keep_going:
                     break
-        return self._reply(slot, rows, notes, failures, "reset")
+        return self._result(slot, rows, notes, failures, "reset")
 
-    def step(self, slot: int, rows: Sequence[int], parts: Sequence[ActionPart] | None) -> Reply | None:
+    def step(self, ids: Ids, slot: int, parts: Sequence[ActionPart] | None, timed: bool = False) -> Result | None:
+        rows = self._rows if ids is None else self._rows_of(ids)
         envs, state, last_obs, usual_rewards = self.envs, self._state, self._last_obs, self._usual_rewards
         status, marks, write, first = self._status, self._step_marks, self._writers[slot], self.ids.start
         sifted, last_info = self._sifted, self._last_info
@@ -255,22 +192,19 @@ class EnvGroup:
                 failures.append(self._failure(k, error))
                 if not self._rules.keep_going:
                     break
+                self._void(k, slot)
         if self._taps:
             self._write_unscaled(rows)
         if not failures and self.observations.fixed:
             if not notes:
-                return None
+                return Result(finished=time.perf_counter()) if timed else None
             if len(notes) == len(rows):
                 if rows is not self._rows:
                     if table := self._tabulator.table_of_some(notes):
-                        return Reply(table, finished=time.perf_counter())
+                        return Result(table, finished=time.perf_counter())
                 elif table := self._tabulator.table([note[1] for note in notes]):
-                    return Reply(table)
-        return self._reply(slot, rows, notes, failures, "step")
-
-    def timed_step(self, slot: int, rows: Sequence[int], parts: Sequence[ActionPart] | None) -> Reply | None:
-        reply = self.step(slot, rows, parts)
-        return Reply(finished=time.perf_counter()) if reply is None else reply
+                    return Result(table, finished=time.perf_counter())
+        return self._result(slot, rows, notes, failures, "step")
 
     def close(self) -> list[Failure]:
         failures = [failure for k in self._rows if (failure := self.discard(k))]
@@ -297,6 +231,7 @@ class EnvGroup:
         self._never_reset.discard(k)
         self._last_obs[k], reward, terminated, truncated, self._last_info[k] = position or Position(NOTHING)
         self._set_outcome(k, terminated, truncated)
+        self._kinds[k] = Kind.STEP
         if position is not None and np.any(reward):
             self._rewards[k] = rewards.conformed(reward, self._rewards.shape[1:])
         self._state[k] = _RUNNING if not (terminated or truncated) else _FLAGGED if self._same_step else _ENDED
@@ -380,7 +315,7 @@ class EnvGroup:
             del self._specs[k]
             self._never_reset.discard(k)
             if spec.announce:
-                info = {**info, "restarted": True}
+                info, self._kinds[k] = {**info, "restarted": True}, Kind.LOST
         return info
 
     def _repeat(self, k: int, slot: int) -> None:
@@ -395,9 +330,10 @@ class EnvGroup:
         """Deal with what the env's last step left. Says whether that took the place of this step."""
         state = self._state[k]
         self._set_outcome(k, False, False)
-        self._state[k] = _RUNNING
         if state == _FLAGGED:
+            self._state[k], self._kinds[k] = _RUNNING, Kind.STEP
             return False
+        self._state[k], self._kinds[k] = _FLAGGED, Kind.FILLER if state == _ENDED else Kind.LOST
         if state == _ENDED:
             info = self._reset(k, slot, Phase.AUTORESET, None, self.reset_options[k])
         else:
@@ -419,6 +355,13 @@ class EnvGroup:
         self._state[k] = _FLAGGED
         return final | self._reset(k, slot, Phase.AUTORESET, None, self.reset_options[k])
 
+    def _void(self, k: int, slot: int) -> None:
+        """The env has failed in a step. Its row is no step, and ends no episode."""
+        self._set_outcome(k, False, False)
+        self._kinds[k] = Kind.LOST
+        with contextlib.suppress(Misfit):  # the env has spoilt the array that it last gave
+            self._repeat(k, slot)
+
     def _write_unscaled(self, rows: Sequence[int]) -> None:
         for k in self._taps.keys() & rows:
             self._unscaled[k] = self._taps[k].read(self._rewards.shape[1:])
@@ -426,80 +369,20 @@ class EnvGroup:
     def _set_outcome(self, k: int, terminated: bool, truncated: bool) -> None:
         self._rewards[k], self._terminated[k], self._truncated[k] = 0.0, terminated, truncated
 
-    def _kept(self, info: Any) -> dict[Any, Any]:
-        if type(info) is not dict:
-            if not isinstance(info, Mapping):
-                raise TypeError(f"info must be a dict, got {info!r}")
-            info = dict(info)
-        keys = self._rules.info_keys
-        if keys is not None:
-            info = {key: value for key, value in info.items() if key in keys}
-        if self._rules.keep_going and "restarted" in info:
-            raise _Reserved
-        return info  # type: ignore[no-any-return]
-
-    # Arguments and replies
-
     def _own_actions(self, rows: Sequence[int], parts: Sequence[ActionPart] | None) -> Iterator[Any]:
         """Each env's action, its own to keep."""
         if parts is None:  # only envs that were just rebuilt, which ignore theirs
             return itertools.repeat(None)
+        if not self.actions.nested and isinstance(parts[0], str):
+            self._plain = (parts, self._block.actions(0, parts[0])[self._own])
         return self.actions.values(self._action_columns(rows, parts), len(rows))
 
-    def _action_columns(self, rows: Sequence[int], parts: Sequence[ActionPart]) -> list[Iterable[Any]]:
-        columns: list[Iterable[Any]] = []
-        for index, part in enumerate(parts):
-            if isinstance(part, str):
-                shared = self._block.actions(index, part)[self._own]
-                if not self.actions.nested:
-                    self._plain = (parts, shared)
-                columns.append(shared.copy() if rows is self._rows else shared[rows])
-            elif part[0] is None:
-                columns.append(unpack(part[1]))
-            else:
-                shape = (len(rows), *self.actions.leaves[index].shape)
-                columns.append(np.ndarray(shape, part[0], part[1]).copy())
-        return columns
-
-    def _each(self, rows: Sequence[int], work: Callable[[int], Any], what: str, doing: str = "") -> Reply | None:
-        values = {}
-        for k in rows:
-            try:
-                values[self.ids[k]] = pack_of_env(self._pack_result, work(k), self.ids[k], what)
-            except Exception as error:
-                return Reply(values, failures=(self._failure(k, error, doing),))
-        return Reply(values)
-
-    def _reply(
+    def _result(
         self, slot: int, rows: Sequence[int], notes: list[tuple[int, Any]], failures: list[Failure], phase: str
-    ) -> Reply | None:
-        self._status[0] = 0
+    ) -> Result:
         if failures and not self._rules.keep_going:  # the envs after the one that failed were passed over
             self.recorder.interrupted()
-        try:
-            objects = {
-                index: [
-                    pack_of_env(self._pack, column[k], self.ids[k], f"the observation {leaf.name}".strip())
-                    for k in rows
-                ]
-                for index, (leaf, column) in enumerate(zip(self.observations.leaves, self._columns[slot], strict=True))
-                if not leaf.fixed
-            }
-            return Reply(infos.pack(notes, self._pack), objects, tuple(failures), None, time.perf_counter())
-        except Unsendable as error:
-            return Reply(failures=(*failures, Failure.unsendable(error, phase)))
-
-    def _failure(self, k: int, error: Exception, doing: str = "") -> Failure:
-        ids, phase = [self.ids[k]], read_mark(self._status[0])[1].label
-        if isinstance(error, Unsendable):
-            return Failure.unsendable(error, phase)
-        if isinstance(error, _Reserved):
-            advice = "info['restarted'] is how max_restarts marks a rebuilt env. Rename it, or drop it with info_keys"
-            return Failure.named(advice, ids, phase)
-        if isinstance(error, Misfit):
-            what = "reward" if isinstance(error, rewards.RewardMisfit) else "observation"
-            return Failure(error.named(what, ids, phase), ids, phase, ours=True)
-        return Failure(error, ids, phase, doing)
+        return super()._result(slot, rows, notes, failures, phase)
 
 
 def seed_global_streams(seed: int) -> None:
@@ -509,7 +392,3 @@ def seed_global_streams(seed: int) -> None:
     np.random.seed(own)
     if "torch" in sys.modules:
         sys.modules["torch"].default_generator.manual_seed(own)
-
-
-class _Reserved(Exception):
-    pass

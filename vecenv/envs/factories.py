@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import io
-import os
 import pickle
-import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,20 +22,46 @@ _NAME_FIELDS = ("id", "namespace", "name", "version")
 Registry = list[tuple[tuple[Any, ...], bytes | str]]
 
 
-def import_path() -> list[str]:
-    """`sys.path`, for any working directory. An entry that is no path is an import hook's, and must stay as it is."""
-    entries = [entry or os.curdir for entry in sys.path if isinstance(entry, str)]
-    return [os.path.abspath(entry) if os.path.exists(_first_part(entry)) else entry for entry in entries]
+class Factories:
+    """Those of all the envs of one runner."""
+
+    def __init__(self, factories: Sequence[Callable[[], Any]]) -> None:
+        self.each = factories
+
+    @functools.cached_property
+    def registry(self) -> Registry:
+        return _ship_registry()
 
 
-def _first_part(path: str) -> str:
-    """The rest may lie inside a zip file."""
-    return os.path.normpath(path).partition(os.sep)[0] or os.sep
+class Slice:
+    """The factories of one group. Calling it with k gives the k-th. It is pickled as a `Shipment`."""
+
+    def __init__(self, factories: Factories, ids: range) -> None:
+        self._factories, self._ids = factories, ids
+
+    def __call__(self, k: int) -> Callable[[], Any]:
+        return self._factories.each[self._ids[k]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Shipment, (_pickled(self._factories.each, self._ids), self._factories.registry)
 
 
-def ship(factories: Sequence[Callable[[], Any]], slices: list[range]) -> list[Shipment]:
-    registry = _ship_registry()
-    return [Shipment(factories, ids, registry) for ids in slices]
+def _pickled(factories: Sequence[Callable[[], Any]], ids: range) -> bytes:
+    """One stream, so that factories which share an object here share it there, as they would in a loop."""
+    stream = io.BytesIO()
+    pickler = cloudpickle.Pickler(stream)
+    for i in ids:
+        try:
+            pickler.dump(factories[i])
+        except Exception as error:
+            raise EnvError(
+                f"env {i}, in construct: its factory {factories[i]!r} cannot be pickled for a worker process "
+                f"({type(error).__name__}: {error}). Create that object inside the factory, or use "
+                "context='fork' or the dummy backend",
+                [i],
+                "construct",
+            ) from error
+    return stream.getvalue()
 
 
 def _ship_registry() -> Registry:
@@ -53,24 +78,10 @@ def _ship_registry() -> Registry:
 
 
 class Shipment:
-    """The factories of one group. Calling it with k unpacks and returns the k-th."""
+    """A `Slice` in a worker. Each factory is unpickled when it is first asked for."""
 
-    def __init__(self, factories: Sequence[Callable[[], Any]], ids: range, registry: Registry) -> None:
-        # One stream, so that factories which share an object here share it there, as they would in a loop.
-        stream = io.BytesIO()
-        pickler = cloudpickle.Pickler(stream)
-        for i in ids:
-            try:
-                pickler.dump(factories[i])
-            except Exception as error:
-                raise EnvError(
-                    f"env {i}, in construct: its factory {factories[i]!r} cannot be pickled for a worker process "
-                    f"({type(error).__name__}: {error}). Create that object inside the factory, or use "
-                    "context='fork' or the dummy backend",
-                    [i],
-                    "construct",
-                ) from error
-        self._data, self._registry = stream.getvalue(), registry
+    def __init__(self, data: bytes, registry: Registry) -> None:
+        self._data, self._registry = data, registry
         self._unpickler: pickle.Unpickler | None = None
         self._factories: list[Callable[[], Any]] = []
         self._specs: dict[str, EnvSpec] = {}

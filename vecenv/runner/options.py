@@ -11,28 +11,25 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments, infos
+from vecenv.envs.arguments import Rules
 from vecenv.resume import journal
-from vecenv.workers.protocol import Rules
+from vecenv.workers.pool import PoolOptions
 
 
 @dataclass(frozen=True)
 class Options:
-    num_workers: int | None  # None leaves the number to the backend
+    pool: PoolOptions
     autoreset_mode: AutoresetMode
     observation_mode: str | tuple[Space[Any], Space[Any]]
-    env_timeout: float | None
     max_restarts: int
-    worker_threads: int | None
     info_keys: frozenset[Any] | None  # None keeps all
-    context: str | None
     info_format: Callable[..., dict[Any, Any]]  # `infos.merge`, or `infos.split` under an adapter
     resumable: bool = False
-    host: bytes | None = None  # see `Rules`
 
     @property
     def rules(self) -> Rules:
         most_steps = journal.MOST_STEPS if self.resumable else 0
-        return Rules(self.autoreset_mode, self.info_keys, self.max_restarts > 0, self.host, most_steps)
+        return Rules(self.autoreset_mode, self.info_keys, self.max_restarts > 0, most_steps)
 
 
 def check_options(
@@ -69,15 +66,18 @@ def check_options(
     if not isinstance(resumable, bool):
         raise TypeError(f"resumable must be True or False, got {resumable!r}")
     limits = {"num_workers": num_workers, "max_concurrency": max_concurrency}
-    return Options(
+    pool = PoolOptions(
         num_workers=min((arguments.integer(k, v) for k, v in limits.items() if v is not None), default=None),
+        timeout=None if env_timeout is None else arguments.number("env_timeout", env_timeout, above=True),
+        threads=None if worker_threads is None else arguments.integer("worker_threads", worker_threads),
+        context=context,
+    )
+    return Options(
+        pool=pool,
         autoreset_mode=_autoreset_mode(autoreset_mode),
         observation_mode=_observation_mode(observation_mode),
-        env_timeout=None if env_timeout is None else arguments.number("env_timeout", env_timeout, above=True),
         max_restarts=arguments.integer("max_restarts", max_restarts, 0),
-        worker_threads=None if worker_threads is None else arguments.integer("worker_threads", worker_threads),
         info_keys=arguments.info_key_set(info_keys),
-        context=context,
         info_format=info_format,
         resumable=resumable,
     )

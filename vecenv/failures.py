@@ -1,14 +1,45 @@
-"""An env's exception, carried from a worker to the caller as its own type."""
+"""Where a worker is when it fails, and an env's exception carried from there to the caller as its own type."""
 
 from __future__ import annotations
 
 import contextlib
 import sys
 import traceback
+from enum import IntEnum
 from typing import Any
 
 from vecenv.errors import EnvError, VecEnvError, name_envs
 from vecenv.packing import Unsendable, pack_for_parent, unpack
+
+
+class Phase(IntEnum):
+    """What a worker is doing. It writes a `mark` before each call of an env, which outlives a crash or a hang."""
+
+    IDLE = 0
+    CONSTRUCT = 1
+    RESET = 2
+    STEP = 3
+    AUTORESET = 4
+    CALL = 5
+    RENDER = 6
+    CLOSE = 7
+    POLICY = 8
+    MAKE_POLICY = 9
+
+    def mark(self, env_id: int) -> int:
+        return env_id * _PHASES + self
+
+    @property
+    def label(self) -> str:
+        """As in an error's `phase`."""
+        return self.name.lower().removeprefix("make_")
+
+
+_PHASES = len(Phase)
+
+
+def read_mark(mark: int) -> tuple[int, Phase]:
+    return mark // _PHASES, Phase(mark % _PHASES)
 
 
 class WorkerTraceback(Exception):
@@ -59,8 +90,7 @@ class Failure:
             origin.__cause__ = error.__cause__ or error.__context__
             error.__cause__ = origin
         if not self.ours:
-            notes = [*getattr(error, "__notes__", ()), f"raised by {self.where}"]
-            error.__dict__["__notes__"] = notes
+            noted(error, f"raised by {self.where}")
             if isinstance(error, VecEnvError) or not {"env_ids", "phase"} & set(dir(error)):
                 error.__dict__.update(env_ids=self.env_ids, phase=self.phase)
         return error
@@ -70,6 +100,11 @@ class Failure:
             with contextlib.suppress(Exception):
                 return _restore(form)
         return EnvError(str(self), self.env_ids, self.phase)
+
+
+def noted(error: BaseException, note: str) -> BaseException:
+    error.__dict__["__notes__"] = [*getattr(error, "__notes__", ()), note]
+    return error
 
 
 def _forms(error: BaseException) -> list[bytes]:

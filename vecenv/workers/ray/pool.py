@@ -1,24 +1,24 @@
-"""Groups on Ray actors. Ray places them and carries their messages; see `relay.py` for what an actor does."""
+"""A pool on Ray actors. Ray places them and carries their messages; see `relay.py` for what an actor does."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import time
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import ray
 
 from vecenv import system
 from vecenv.errors import EnvTimeout, VecEnvError, WorkerDied, name_envs
-from vecenv.workers.base import RESYNC_GRACE, Answer, Backend, Report, Worker
-from vecenv.workers.options import Options
-from vecenv.workers.protocol import CONTROL, Reply, Request
+from vecenv.packing import pack_for_worker
+from vecenv.workers.messages import Reply, Request, decode_reply
+from vecenv.workers.pool import RESYNC_GRACE, Host, Pool, PoolOptions, Report, Worker
+from vecenv.workers.process.origin import import_path
 from vecenv.workers.ray import placement
 from vecenv.workers.ray.relay import Relay
-from vecenv.workers.shipping import Shipment, import_path, ship
 
 _PLACEMENT_TIMEOUT = 30.0
 # Added to an actor's own deadline, for Ray's transport.
@@ -30,14 +30,13 @@ _SPARE_CHILDREN = {"RAY_kill_child_processes_on_worker_exit": "0"}
 
 
 class RayWorker(Worker):
-    def __init__(self, ids: range, shipment: Shipment, env_timeout: float | None) -> None:
+    def __init__(self, ids: range, host: bytes, env_timeout: float | None) -> None:
         super().__init__(ids)
-        self.shipment, self._timeout = shipment, env_timeout
+        self.host, self._timeout = host, env_timeout
         self._awaited: tuple[Any, Any] = (None, None)  # the oldest call at the last check, and its countdown
         self.actor: Any = None
         self._connection = placement.connection()
         self.calls: deque[Any] = deque()  # of `exchange`, whose results are still to be read
-        self.owed = 0  # replies
 
     def connected(self) -> bool:
         return placement.connection() == self._connection
@@ -50,9 +49,8 @@ class RayWorker(Worker):
     def post(self, request: Request) -> None:
         self.require_ray()
         self.calls.append(self.actor.exchange.remote(request.encode()))
-        self.owed += request.verb not in CONTROL
 
-    def take(self) -> Iterable[Answer]:
+    def take(self) -> Iterable[Reply]:
         try:
             frames = ray.get(self.calls.popleft())
         except ray.exceptions.RayError as error:
@@ -60,9 +58,7 @@ class RayWorker(Worker):
             raise self.death(error, "idle") from None
         if isinstance(frames, VecEnvError):
             raise frames
-        # Stamped on arrival, since the clocks of two machines cannot be compared.
-        now, self.owed = time.perf_counter(), self.owed - len(frames)
-        return [(Reply.decode(body)._replace(finished=now) if body else None, tail) for body, tail in frames]
+        return [decode_reply(body, tail) for body, tail in frames]
 
     def check(self) -> None:
         if self._timeout is None or not self.calls:
@@ -79,26 +75,19 @@ class RayWorker(Worker):
         cause = f"their Ray actor was lost, perhaps with its node ({type(error).__name__}).\n{error}"
         return WorkerDied(f"{name_envs(self.ids)}: {cause}", self.ids, phase)
 
-    def forget(self) -> None:
-        self.calls.clear()
-        self.owed = 0
-
     def kill(self) -> None:
         actor, self.actor = self.actor, None
-        self.forget()
+        self.calls.clear()
         if actor is not None:
             ray.kill(actor)
 
 
-class RayBackend(Backend):
-    def __init__(
-        self,
-        factories: Sequence[Callable[[], Any]],
-        options: Options,
-        actor_options: dict[str, Any],
-        placement_timeout: float | None,
-    ) -> None:
-        super().__init__(factories, options)
+class RayPool(Pool):
+    one_clock = False
+
+    def __init__(self, options: PoolOptions, actor_options: dict[str, Any], placement_timeout: float | None) -> None:
+        super().__init__(options)
+        self._construction_grace = math.inf
         if options.context is not None:
             raise ValueError(f"context={options.context!r} cannot be used on Ray, which starts the processes. Omit it")
         if name := placement.forbidden_option(actor_options):
@@ -114,12 +103,15 @@ class RayBackend(Backend):
         if self._needs and actor_options.get("num_cpus") is None:
             self._actor_options["num_cpus"] = 0  # Ray would add a CPU to any other need
 
-    def start(self) -> None:
+    def _default_size(self) -> int:
+        placement.connect()
+        return max(1, len(placement.places(self._needs)))
+
+    def _start(self, hosts: dict[range, Host]) -> None:
+        packed = {ids: pack_for_worker(host) for ids, host in hosts.items()}
         placement.connect()
         self._class, self._path = ray.remote(Relay), import_path()
-        slices = self.split(max(1, len(placement.places(self._needs))))
-        shipments = ship(self.factories, slices)
-        self.workers = [RayWorker(*pair, self.options.env_timeout) for pair in zip(slices, shipments, strict=True)]
+        self.workers = [RayWorker(ids, host, self.options.timeout) for ids, host in packed.items()]
         atexit.register(self.stop, None)  # after Ray's own hook, so that it runs while Ray is still up
         self._place(self.workers)
 
@@ -141,12 +133,19 @@ class RayBackend(Backend):
             for call in late:
                 placed[call].kill()
             raise self._unplaced([placed[call] for call in late], f"{len(late)} had no place after {timeout:g} s")
-        opened = [w.actor.open.remote(w.ids, w.shipment, self.options, self._path) for w in workers]
+        opened = [w.actor.open.remote(w.ids, w.host, self.options, self._path) for w in workers]
+        self.limit_construction(self._construction_grace)
         for worker, call in zip(workers, opened, strict=True):
             try:
                 ray.get(call)
             except ray.exceptions.RayError as error:
                 raise worker.death(error, "construct") from None
+
+    def limit_construction(self, seconds: float) -> None:
+        self._construction_grace = seconds
+        for worker in self.workers:
+            if worker.actor is not None:
+                worker.actor.limit_construction.remote(seconds)
 
     def _unplaced(self, workers: list[RayWorker], why: str) -> VecEnvError:
         ids = [i for worker in workers for i in worker.ids]
@@ -158,17 +157,17 @@ class RayBackend(Backend):
             "construct",
         )
 
-    def wait(self, timeout: float) -> Iterable[Worker]:
+    def _ready(self, timeout: float) -> Iterable[Worker]:
         self.workers[0].require_ray()
         for worker in self.workers:
-            if worker.owed and not worker.calls:
+            if worker.unanswered and not worker.calls:
                 worker.calls.append(worker.actor.exchange.remote(None))
         oldest = {worker.calls[0]: worker for worker in self.workers if worker.calls}
         ready, _ = ray.wait(list(oldest), num_returns=len(oldest) if timeout == 0 else 1, timeout=timeout)
         return [oldest[call] for call in ready]
 
-    def replace(self, worker: RayWorker) -> None:
-        worker.forget()
+    def _replace(self, worker: RayWorker) -> None:
+        worker.calls.clear()
         if worker.actor is not None:
             with contextlib.suppress(ray.exceptions.RayError):
                 ray.get(worker.actor.replace.remote(), timeout=_PLACEMENT_TIMEOUT)
@@ -182,10 +181,10 @@ class RayBackend(Backend):
                 if not attempts_left:
                     raise
 
-    def resync(self) -> list[Worker]:
+    def _resync(self) -> list[Worker]:
         self.workers[0].require_ray()
         for worker in self.workers:
-            worker.forget()
+            worker.calls.clear()
         answers = _ask(self.workers, "resync", (), RESYNC_GRACE + _SLACK)
         return [worker for worker in self.workers if not answers.get(worker)]
 

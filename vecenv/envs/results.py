@@ -1,7 +1,7 @@
 """The block of memory that holds a runner's results and actions, and the leases on it.
 
-    | reward | terminated | truncated | actions | observation slot 0 | slot 1 | slot 2 | slot 3 |
-      written by workers, copied out    parent    spare: copied out    lent to the caller, no copy
+    | reward | flags | kind | unscaled | actions | observation slot 0 | slot 1 | slot 2 | slot 3 |
+      written by workers, copied out     parent    spare: copied out    lent to the caller, no copy
 
 Every array has one row per env. An env's rows belong to its worker from the parent's request until the worker's
 reply, and to the parent otherwise; the channel that carries the two orders the writes. A lent slot belongs to the
@@ -34,6 +34,14 @@ _ALIGN = 64
 _shared: weakref.WeakSet[ResultBlock] = weakref.WeakSet()
 
 
+class Kind:
+    """What an env's last result was. The group decides that, and all above it read the block's column."""
+
+    STEP = 0  # a real one
+    FILLER = 1  # a reset, or one that took the place of a step
+    LOST = 2  # the env failed, so its episode is lost, and the result stands in
+
+
 class BlockPlan:
     """Where each array lies in the block."""
 
@@ -42,7 +50,7 @@ class BlockPlan:
     ) -> None:
         self.observations, self.actions, self.num_envs, self.count = observations, actions, num_envs, count
         self.reward_shape = reward_shape
-        widths = [8 * math.prod(reward_shape), 1, 1, 8 * math.prod(reward_shape)]
+        widths = [8 * math.prod(reward_shape), 1, 1, 8 * math.prod(reward_shape), 1]
         widths += [math.prod(leaf.shape) * ACTION_ITEMSIZE * leaf.fixed for leaf in actions.leaves]
         self.head_offsets, self.head_size = self._pack(widths)
         self.leaf_offsets, self.slot_size = self._pack([leaf.nbytes * leaf.fixed for leaf in observations.leaves])
@@ -94,6 +102,7 @@ class ResultBlock:
         self.terminated = np.ndarray(n, bool, self.memory, plan.head_offsets[1])
         self.truncated = np.ndarray(n, bool, self.memory, plan.head_offsets[2])
         self.unscaled = np.ndarray(self.reward.shape, np.float64, self.memory, plan.head_offsets[3])  # see `Tap`
+        self.kind = np.ndarray(n, np.int8, self.memory, plan.head_offsets[4])
         self.columns = [self._columns(self._root(slot)) for slot in range(plan.count)]
         self._actions: dict[tuple[int, str], np.ndarray] = {}
         self._leases: dict[int, Any] = dict.fromkeys(range(1, plan.count), _no_lease)
@@ -121,7 +130,7 @@ class ResultBlock:
         if view is None:
             shape = self.plan.actions.leaves[index].shape
             strides = (math.prod(shape) * ACTION_ITEMSIZE, *np.empty(shape, dtype).strides)
-            offset = self.plan.head_offsets[4 + index]
+            offset = self.plan.head_offsets[5 + index]
             view = np.ndarray((self.plan.num_envs, *shape), dtype, self.memory, offset, strides)
             self._actions[index, dtype] = view
         return view
@@ -161,7 +170,7 @@ class ResultBlock:
 
     def _fixed(self, slot: int) -> list[np.ndarray]:
         leaves = zip(self.plan.observations.leaves, self.columns[slot], strict=True)
-        head = self.reward, self.terminated, self.truncated, self.unscaled
+        head = self.reward, self.terminated, self.truncated, self.kind, self.unscaled
         return [*head, *[column for leaf, column in leaves if leaf.fixed]]
 
     def export(self, rows: Sequence[int] | None) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""A worker's env group as the vector env that a `Driver` steps, inside that same worker."""
+"""An actor's group as the vector env that its `Driver` steps."""
 
 from __future__ import annotations
 
@@ -9,22 +9,22 @@ import numpy as np
 
 from vecenv import infos
 from vecenv.collection.random_actions import sampled_by_env
+from vecenv.envs.arguments import Call, RebuildSpec, ResetArgs
+from vecenv.envs.env_list import EnvList
+from vecenv.envs.results import SPARE, Kind, ResultBlock
+from vecenv.failures import Failure, Phase
 from vecenv.packing import Packed, Unsendable, pack_copy, pack_data, unpack
 from vecenv.runner import inputs
-from vecenv.workers.env_group import EnvGroup
-from vecenv.workers.failures import Failure
-from vecenv.workers.protocol import Call, Phase, RebuildSpec, Reply, Request, ResetArgs, Verb
-from vecenv.workers.results import SPARE, ResultBlock
 
 
 class EnvsFailed(Exception):
     """There is no result to go on with. The `failures` say why."""
 
 
-class GroupEnv:
+class ActorEnvs:
     """The group resets in the same step, so every batch has all of its envs, and they all take a real step."""
 
-    def __init__(self, group: EnvGroup, block: ResultBlock, keep_going: bool) -> None:
+    def __init__(self, group: EnvList, block: ResultBlock, keep_going: bool) -> None:
         self._group, self._block, self._keep_going = group, block, keep_going
         group.attach(block, slice(None))
         self._actions, self._row_of = block.plan.actions, {i: row for row, i in enumerate(group.ids)}
@@ -42,7 +42,7 @@ class GroupEnv:
         layout = self._block.plan.observations
         blank = pack_data(layout.unflatten([column[0] for column in layout.empty(1)]))  # that step is never stored
         lost = {i: spec._replace(mid_episode=True, last_obs=blank) for i, spec in specs.items()}
-        self._group.handle(Request(Verb.REBUILD, lost, list(specs)))
+        self._group.rebuild(lost)
         self.broken = {i: failure for i, failure in self.broken.items() if i not in specs}
         journal = self._group.journal
         self._rebuilt.update(i for i in specs if journal[i].unresumable_reason)  # the others were played back
@@ -52,7 +52,7 @@ class GroupEnv:
         return ~np.isin(self._group.ids, [*self._rebuilt])
 
     def last_observations(self) -> Any:
-        self._group.handle(Request(Verb.RESET, ResetArgs({}, pack_data(None))))
+        self._group.reset(None, SPARE, ResetArgs({}, {}))
         return self._observations(SPARE)
 
     def mend(self) -> None:
@@ -62,18 +62,12 @@ class GroupEnv:
     def reset(self, seed: int | None = None, options: Mapping[int, Packed] | None = None) -> tuple[Any, dict[str, Any]]:
         """With no options, each env gets its own. A rebuilt one takes its new seed: the old may be what broke it."""
         seeds = {i: None if seed is None or i in self._rebuilt else seed + i for i in self._group.ids}
-        requests = [Request(Verb.RESET, ResetArgs(seeds, pack_data(None), standing=True))]
-        if options is not None:
-            requests = [Request(Verb.RESET, ResetArgs({i: seed}, options[i]), [i]) for i, seed in seeds.items()]
-        packs = []
-        for request in requests:
-            reply = self._group.handle(request) or Reply()
-            if reply.failures:
-                self.note(reply.failures)
-                raise EnvsFailed
-            packs.append(reply.values)
+        result = self._group.reset(None, SPARE, ResetArgs(seeds, options or {}, standing=options is None))
+        if result.failures:
+            self.note(result.failures)
+            raise EnvsFailed
         self._rebuilt.clear()
-        return self._observations(SPARE), self._info(packs, "reset")
+        return self._observations(SPARE), self._info(result.values, "reset")
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         block, ids, layout = self._block, self._group.ids, self._actions
@@ -82,26 +76,24 @@ class GroupEnv:
         columns = [actions] if plain else inputs.check_actions(layout, actions, ids)
         parts = inputs.action_parts(columns, slice(None), False, pack_copy)
         slot = block.free_slot()
-        reply = self._group.handle(Request(Verb.STEP, parts, None, slot))
+        result = self._group.step(None, slot, parts)
         reward, terminated, truncated = block.reward.copy(), block.terminated.copy(), block.truncated.copy()
         info: dict[str, Any] = {}
-        if reply is not None and reply.failures:
-            self.note(reply.failures)
-            if not self._keep_going or any(failure.ours for failure in reply.failures):
+        if result is not None and result.failures:
+            self.note(result.failures)
+            if not self._keep_going or any(failure.ours for failure in result.failures):
                 raise EnvsFailed
-        if reply is not None and (self.wants_infos or not isinstance(reply.values, tuple)):
-            info = self._info([reply.values], "step")
-        if self.broken:  # their rows are as a rebuilt env's: not a step, and not to be stored
-            self._group.handle(Request(Verb.RESET, ResetArgs({}, pack_data(None)), [*self.broken], slot))  # repeats obs
-            failed = np.isin(ids, [*self.broken])
-            terminated[failed] = truncated[failed] = False
-            info["restarted"] = info["_restarted"] = failed | info.get("restarted", False)
+        if result is not None and (self.wants_infos or not isinstance(result.values, tuple)):
+            info = self._info(result.values, "step")
         if self.broken or self._rebuilt:
-            self.stepped.update(set(ids).difference(self.broken, self._rebuilt))
+            self.stepped.update(ids[k] for k in np.flatnonzero(block.kind == Kind.STEP))
             self._rebuilt.clear()
         else:
             self.rounds += 1
         return self._observations(slot), reward, terminated, truncated, info
+
+    def kinds(self, rows: np.ndarray) -> np.ndarray:
+        return self._block.kind[rows]  # type: ignore[no-any-return]
 
     def unscaled_rewards(self, rows: np.ndarray) -> np.ndarray | None:
         """The last rewards of these rows, from beneath their NormalizeReward. None if no env has one."""
@@ -112,19 +104,19 @@ class GroupEnv:
         """Random actions from these envs' own action spaces."""
         own = {self._group.ids[row]: pack_data(seed) for row, seed in zip(rows, seeds, strict=True)}
         call = Call(Phase.CALL, "action_space.sample", pack_data((sampled_by_env, ())), own)
-        reply = self._group.handle(Request(Verb.APPLY, call, [*own])) or Reply()
-        if reply.failures:
-            self.note(reply.failures)
+        result = self._group.apply([*own], call)
+        if result.failures:
+            self.note(result.failures)
             raise EnvsFailed
-        return [unpack(reply.values[i]) for i in own]
+        return [unpack(result.values[i]) for i in own]
 
     def _observations(self, slot: int) -> Any:
         obs = self._block.observations(slot)
         return obs if self._block.plan.observations.fixed else pack_copy(obs)[0]  # objects are still the envs' own
 
-    def _info(self, packs: list[Any], phase: str) -> dict[str, Any]:
+    def _info(self, packed: Any, phase: str) -> dict[str, Any]:
         try:
-            return infos.merge([packed for packed in packs if packed], self.num_envs, self._row_of)
+            return infos.merge([packed] if packed else [], self.num_envs, self._row_of)
         except Unsendable as error:
             self.note([Failure.unsendable(error, phase)])
             raise EnvsFailed from error
@@ -134,5 +126,5 @@ class GroupEnv:
         self.broken.update({i: failure for failure in failures for i in failure.env_ids})
 
     def report_again(self) -> None:
-        """The parent has not had these envs rebuilt, so an interrupt cost it the reply that told of them."""
+        """The parent has not had these envs rebuilt, so an interrupt cost it the result that told of them."""
         self.failures = [*dict.fromkeys(self.broken.values())]

@@ -1,0 +1,1 @@
+"""What a worker steps: a group of envs, and the block that its results are written to."""
