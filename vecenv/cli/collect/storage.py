@@ -8,9 +8,8 @@ from typing import Any
 
 from vecenv.buffers import ReplayBuffer
 from vecenv.buffers.base import Buffer
-from vecenv.buffers.budget import require_room
 from vecenv.buffers.checkpoint import state as checkpoint
-from vecenv.buffers.config import Config
+from vecenv.buffers.config import Config, require_room
 from vecenv.buffers.core import ReplayCore
 from vecenv.cli.collect.job import Job
 from vecenv.cli.targets import UsageError

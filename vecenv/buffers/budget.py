@@ -1,3 +1,0 @@
-from vecenv.buffers.config import require_room
-
-__all__ = ["require_room"]
