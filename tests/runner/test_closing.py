@@ -9,6 +9,7 @@ from functools import partial
 import psutil
 import pytest
 
+import vecenv
 from tests.envs import Counter
 from tests.support import alive, run_script
 from tests.systems import press_ctrl_c
@@ -56,6 +57,11 @@ def brief(monkeypatch):
 
 def test_each_env_has_its_own_time(build, tmp_path, brief):
     build("shmem", [partial(Closer, i, tmp_path, "sleep", 0.3) for i in range(8)], num_workers=1).close()
+    assert closed(tmp_path) == list(range(8))
+
+
+def test_each_env_of_an_actor_has_its_own_time(tmp_path, brief):
+    vecenv.Actors([partial(Closer, i, tmp_path, "sleep", 0.3) for i in range(8)], num_workers=1).close()
     assert closed(tmp_path) == list(range(8))
 
 

@@ -34,12 +34,13 @@ def test_a_wrong_list_is_refused(arguments, words):
         vecenv.make(*arguments)
 
 
+@pytest.mark.parametrize("make", [vecenv.make, vecenv.Actors])
 @pytest.mark.parametrize("count", [10**7, 10**30])
-def test_an_absurd_number_of_envs_is_refused_before_any_list_is_built(count):
+def test_an_absurd_number_of_envs_is_refused_before_any_list_is_built(make, count):
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match=f"num_envs must be at most .* got {count}"):
-            vecenv.make(Counter, count)
+            make(Counter, count)
         assert tracemalloc.get_traced_memory()[1] < 10**6
     finally:
         tracemalloc.stop()

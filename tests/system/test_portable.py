@@ -1,21 +1,16 @@
 """The switch under which `scripts/test` takes the paths of macOS and ARM."""
 
-import os
 import sys
 
 import pytest
 
 from tests.envs import Counter
 from vecenv import system
+from vecenv.system.shared_array import SharedArray
 
 
 def offered(env):
-    fd = system.anonymous_file()
-    try:
-        os.close(system.open_shared(system.share_file(fd)))
-    except OSError:
-        return "memfd" in os.readlink(f"/proc/self/fd/{fd}"), system.allowed_cores(), system.ORDERED_STORES
-    return "files can be shared"
+    return SharedArray(1).handle.path.startswith("/proc"), system.allowed_cores(), system.ORDERED_STORES
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has anything to switch off")

@@ -111,7 +111,11 @@ def test_what_outlives_its_ray_says_so_and_leaves_no_process(cluster):
             os.kill(pid, signal.SIGKILL)
 
 
-def test_with_no_ray_the_runner_starts_one(tmp_path):
+def test_with_no_ray_the_runner_starts_a_private_one(tmp_path):
+    import ray
+
+    if tuple(map(int, ray.__version__.split(".")[:2])) < (2, 59):
+        pytest.skip("an older Ray is never started")
     source = """
         import psutil, ray, vecenv
         with vecenv.make("CartPole-v1", 64, backend="ray") as envs:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import errno
 import mmap
 import os
 import tempfile
@@ -87,18 +86,6 @@ def anonymous_file() -> int:
         return past_stdio(fd)
     with tempfile.TemporaryFile() as file:
         return past_stdio(os.dup(file.fileno()))
-
-
-def share_file(fd: int) -> Any:
-    """A handle that other processes of this machine may be able to open, for as long as `fd` is open here."""
-    return f"/proc/{os.getpid()}/fd/{fd}"
-
-
-def open_shared(handle: Any) -> int:
-    """Raises `OSError` where the system has no such handles, or keeps them from this process."""
-    if not LINUX:
-        raise OSError(errno.ENOTSUP, "this system cannot open another process's file")
-    return past_stdio(os.open(handle, os.O_RDWR))
 
 
 def extend_file(fd: int, size: int) -> None:

@@ -27,6 +27,7 @@ from vecenv.system.posix.files import past_stdio
 from vecenv.system.posix.waiting import Poller, socket_pair
 
 _PR_GET_DUMPABLE = 3
+_KEY_SIZE = 16
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _LONGEST_FOLDER = 70  # bytes: a socket's whole path must fit in 104
 
@@ -34,29 +35,29 @@ _LONGEST_FOLDER = 70  # bytes: a socket's whole path must fit in 104
 class Handle(NamedTuple):
     path: str  # in /proc, or of the owner's socket
     boot: str | None  # with a path in /proc, which every machine has: what tells this one from the others
-    fd: int  # in the owner
-    inode: tuple[int, int]  # since the owner may have given that number to another file by now
+    key: bytes  # what to ask the socket for. A file system on disk soon gives an inode to another file.
+    inode: tuple[int, int]  # since the owner may have given the descriptor's number to another file by now
 
 
 class Offer:
     """Other processes of this user can open the file for as long as this lives."""
 
     def __init__(self, fd: int) -> None:
-        self._fd = fd
+        self.fd, self._key = fd, secrets.token_bytes(_KEY_SIZE)
         self._server: _Server | None = None
 
     def handle(self) -> Handle:
-        inode = _inode(self._fd)
+        inode = _inode(self.fd)
         # Others are kept out of /proc/PID/fd of a process that is not dumpable, as after it has changed its user.
         if LINUX and ctypes.CDLL(None).prctl(_PR_GET_DUMPABLE, 0, 0, 0, 0) == 1:
             with contextlib.suppress(OSError):
-                path = f"/proc/{os.readlink('/proc/self')}/fd/{self._fd}"  # /proc may be of another pid namespace
+                path = f"/proc/{os.readlink('/proc/self')}/fd/{self.fd}"  # /proc may be of another pid namespace
                 os.close(os.open(path, os.O_RDWR))
-                return Handle(path, _BOOT_ID.read_text(), self._fd, inode)
+                return Handle(path, _BOOT_ID.read_text(), self._key, inode)
         if self._server is None or self._server.pid != os.getpid():
             self._server = _servers.get(os.getpid()) or _Server()
-            self._server.offers[self._fd] = self
-        return Handle(self._server.path, None, self._fd, inode)
+            self._server.offers[self._key] = self
+        return Handle(self._server.path, None, self._key, inode)
 
 
 def open_offer(handle: Handle) -> int:
@@ -84,7 +85,7 @@ def _ask(handle: Handle) -> list[int]:
     with socket.socket(socket.AF_UNIX) as owner:
         owner.setblocking(True)  # whatever `setdefaulttimeout` says
         owner.connect(handle.path)
-        owner.sendall(handle.fd.to_bytes(4, "little"))
+        owner.sendall(handle.key)
         return socket.recv_fds(owner, 1, 1)[1]
 
 
@@ -96,7 +97,7 @@ class _Server:
 
     def __init__(self) -> None:
         self.pid = os.getpid()
-        self.offers: weakref.WeakValueDictionary[int, Offer] = weakref.WeakValueDictionary()
+        self.offers: weakref.WeakValueDictionary[bytes, Offer] = weakref.WeakValueDictionary()
         temporary = tempfile.gettempdir()
         parent = temporary if len(os.fsencode(temporary)) <= _LONGEST_FOLDER else "/tmp"
         folder = os.path.join(parent, f"vecenv-{secrets.token_hex(8)}")
@@ -130,7 +131,8 @@ def _serve(listener: socket.socket, held: socket.socket, offers: Any) -> None:
     while listener.fileno() >= 0 and [fd for fd, _ in poller.poll(None)] == [listening]:
         with contextlib.suppress(OSError), listener.accept()[0] as asker:  # it may have died
             asker.setblocking(True)
-            if (fd := int.from_bytes(asker.recv(4, socket.MSG_WAITALL), "little")) in offers:
+            # No reference to the offer is kept, or it could not end this thread.
+            if (fd := getattr(offers.get(asker.recv(_KEY_SIZE, socket.MSG_WAITALL)), "fd", None)) is not None:
                 socket.send_fds(asker, [b"."], [fd])
 
 
