@@ -9,8 +9,8 @@ import pytest
 from gymnasium import spaces
 
 from tests.interrupts import each_interrupt
-from vecenv.interrupts import deferred, new_lock
-from vecenv.layout import Layout
+from vecenv.data.layout import Layout
+from vecenv.system.interrupts import deferred, new_lock
 
 
 def two_writes(cells):

@@ -3,7 +3,8 @@
 import pytest
 
 from tests.buffers.support import CHOICE, POINT
-from vecenv import ReplayBuffer, machine, system
+from vecenv import ReplayBuffer, system
+from vecenv.system import machine
 
 
 @pytest.fixture

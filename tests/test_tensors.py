@@ -5,7 +5,7 @@ import pytest
 
 from tests.buffers.support import POINT, assert_same, step
 from vecenv import Prioritized, ReplayBuffer
-from vecenv.tensors import to_numpy
+from vecenv.data.tensors import to_numpy
 
 VALUES = [[0.5, -2], [3, 0]]
 

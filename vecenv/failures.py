@@ -8,8 +8,8 @@ import traceback
 from enum import IntEnum
 from typing import Any
 
+from vecenv.data.packing import Unsendable, pack_for_parent, unpack
 from vecenv.errors import EnvError, VecEnvError, name_envs
-from vecenv.packing import Unsendable, pack_for_parent, unpack
 
 
 class Phase(IntEnum):

@@ -1,4 +1,4 @@
-"""Release 0.1's names for modules that lie elsewhere. Its pickles name them, and its programs may import them."""
+"""The names that stored pickles have for modules which now lie elsewhere."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import types
 
 from vecenv import errors
 from vecenv.buffers import stats as replay_stats
+from vecenv.buffers.sampling import hindsight, priorities, samplers
 from vecenv.collection import collector, policies, stats
+from vecenv.data import layout
 from vecenv.runner import backends
 from vecenv.runner.stepper import EpisodeOver
 
@@ -15,8 +17,17 @@ from vecenv.runner.stepper import EpisodeOver
 def register() -> None:
     lifecycle = types.ModuleType("vecenv.lifecycle")
     vars(lifecycle).update(_EpisodeOver=EpisodeOver)
-    moved = {"backends": backends, "collector": collector, "policies": policies, "tally": stats, "lifecycle": lifecycle}
-    for name, module in moved.items():
-        sys.modules[f"vecenv.{name}"] = module
-        setattr(sys.modules["vecenv"], name, module)
-    sys.modules.update({"vecenv.integrations.ray_fleet": errors, "vecenv.integrations.ray_stats": replay_stats})
+    moved = {
+        "backends": backends,
+        "buffers.hindsight": hindsight,
+        "buffers.priorities": priorities,
+        "buffers.samplers": samplers,
+        "collector": collector,
+        "integrations.ray_fleet": errors,
+        "integrations.ray_stats": replay_stats,
+        "layout": layout,
+        "lifecycle": lifecycle,
+        "policies": policies,
+        "tally": stats,
+    }
+    sys.modules.update({f"vecenv.{name}": module for name, module in moved.items()})

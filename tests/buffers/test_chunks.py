@@ -13,7 +13,7 @@ import vecenv
 from tests.buffers.support import CHOICE, POINT, assert_same, points, step
 from tests.envs import Counter
 from vecenv import RateLimited, RateLimiter, ReplayBuffer, RolloutBuffer
-from vecenv.buffers.chunks import ChunkReceiver, ChunkSink
+from vecenv.buffers.intake.chunks import ChunkReceiver, ChunkSink
 
 STACKED = spaces.Dict(stack=spaces.Box(0, 10**6, (3, 2), np.int64), text=spaces.Text(9))
 

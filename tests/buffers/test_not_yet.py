@@ -19,7 +19,7 @@ from vecenv import (
     RolloutBuffer,
     make,
 )
-from vecenv.buffers.feeders import Feeder
+from vecenv.buffers.limits.feeders import Feeder
 
 DRAWS = {
     "sample": lambda buffer: buffer.sample(2),

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tests.buffers.support import CHOICE, POINT, filled, step
-from vecenv import ReplayBuffer, infos
+from vecenv import ReplayBuffer
+from vecenv.data import infos
 
 
 @pytest.mark.parametrize("item", [list, np.array])

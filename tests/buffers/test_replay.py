@@ -91,7 +91,7 @@ def test_the_short_cut_writes_what_the_general_path_does(seed, capacity):
 def test_spaces_of_no_fixed_size_are_stored_and_continued():
     VARIABLE.seed(0)
     values = [VARIABLE.sample() for _ in range(6)]
-    batches = [vecenv.layout.Layout(VARIABLE).stack([value]) for value in values]
+    batches = [vecenv.data.layout.Layout(VARIABLE).stack([value]) for value in values]
     buffer = ReplayBuffer(4, VARIABLE, VARIABLE)
     for t in range(5):
         buffer.add(batches[t], batches[t], [0], batches[t + 1], [False], [False])
@@ -310,7 +310,7 @@ def test_torch_in_and_out():
 
 def test_concatenate_is_get_of_all():
     VARIABLE.seed(1)
-    stack, buffer = vecenv.layout.Layout(VARIABLE).stack, ReplayBuffer(9, VARIABLE, CHOICE)
+    stack, buffer = vecenv.data.layout.Layout(VARIABLE).stack, ReplayBuffer(9, VARIABLE, CHOICE)
     parts = []
     for extras in (None, {"a": {"b": [1, 2]}}, {"a": {"b": [0.5, 1]}, "c": ["x", "y"]}):
         obs = stack([VARIABLE.sample(), VARIABLE.sample()])

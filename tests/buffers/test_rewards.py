@@ -8,8 +8,8 @@ from gymnasium import spaces
 
 from tests.buffers.support import CHOICE, POINT, assert_same, filled, points, step, steps
 from vecenv import Batch, Prioritized, ReplayBuffer, RolloutBuffer, SpaceMismatch
-from vecenv.buffers.chunks import ChunkReceiver, ChunkSink
 from vecenv.buffers.config import estimate
+from vecenv.buffers.intake.chunks import ChunkReceiver, ChunkSink
 
 SHAPES = pytest.mark.parametrize("shape", [(1,), (3,), (2, 3)])
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.buffers.support import CHOICE, POINT, assert_same, points, step
 from vecenv import NotEnoughData, Prioritized, ReplayBuffer
-from vecenv.buffers.chunks import ChunkReceiver, ChunkSink
+from vecenv.buffers.intake.chunks import ChunkReceiver, ChunkSink
 
 
 class Source:

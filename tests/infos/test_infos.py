@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import vecenv
 from tests.envs import Scripted, counters
 from tests.support import MODES, assert_same
-from vecenv import infos
-from vecenv.infos.tables import Tabulator
-from vecenv.layout import object_array
-from vecenv.packing import pack_for_parent
+from vecenv.data import infos
+from vecenv.data.infos.tables import Tabulator
+from vecenv.data.layout import object_array
+from vecenv.data.packing import pack_for_parent
 
 VALUES = st.recursive(
     st.sampled_from(

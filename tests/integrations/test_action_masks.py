@@ -12,8 +12,8 @@ from pettingzoo.utils.conversions import turn_based_aec_to_parallel
 import vecenv
 from tests.integrations.teams import Skirmish
 from vecenv.collection.random_actions import RandomActions
+from vecenv.data.layout import Layout
 from vecenv.integrations.pettingzoo import Team
-from vecenv.layout import Layout
 
 SOME = np.array([0, 1, 0, 1, 1], np.int8)
 

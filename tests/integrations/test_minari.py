@@ -17,7 +17,7 @@ from tests.integrations.envs import Tagged
 from tests.interrupts import each_interrupt
 from tests.support import assert_same
 from vecenv.cli import main
-from vecenv.infos import row
+from vecenv.data.infos import row
 from vecenv.integrations.minari import from_dataset, to_dataset
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

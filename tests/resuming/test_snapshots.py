@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from tests.resuming.envs import carried
-from vecenv import codec
+from vecenv.data import codec
 from vecenv.resume.snapshots import Tracker, differences
 
 Pair = collections.namedtuple("Pair", "left right")

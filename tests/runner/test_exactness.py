@@ -15,7 +15,7 @@ import vecenv
 from tests.envs import Counter, Sampler, Scripted, counters
 from tests.support import MODES, assert_equals_loop, assert_same, printed, slow
 from tests.systems import FORK
-from vecenv.layout import MAX_DEPTH
+from vecenv.data.layout import MAX_DEPTH
 from vecenv.runner.backends import BACKENDS, env_factory
 
 NEXT, SAME, _ = MODES

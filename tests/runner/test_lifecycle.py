@@ -19,8 +19,9 @@ import vecenv
 from tests.envs import Faulty, Parent, Scripted, counters
 from tests.support import alive, eventually, run_script, slow, start_script
 from tests.systems import open_files, press_ctrl_c
-from vecenv import machine, system
+from vecenv import system
 from vecenv.runner.backends import BACKENDS
+from vecenv.system import machine
 from vecenv.system.features import LINUX
 
 

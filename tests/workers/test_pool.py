@@ -10,8 +10,8 @@ import pytest
 
 from tests.systems import KILL
 from vecenv import WorkerDied
+from vecenv.data.packing import Bulk
 from vecenv.failures import Failure
-from vecenv.packing import Bulk
 from vecenv.runner.backends import pool_of
 from vecenv.workers.messages import Request
 

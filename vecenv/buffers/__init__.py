@@ -1,13 +1,13 @@
 """Replay and rollout buffers over one store: a ring of rows that point into pools of frames."""
 
 from vecenv.buffers.batch import Batch, Timesteps
-from vecenv.buffers.hindsight import Hindsight
-from vecenv.buffers.limits import RateLimiter
+from vecenv.buffers.limits.rate import RateLimiter
 from vecenv.buffers.monitor import Monitor
 from vecenv.buffers.normalizer import Normalizer
-from vecenv.buffers.priorities import Prioritized
 from vecenv.buffers.replay import ReplayBuffer
 from vecenv.buffers.rollout import RolloutBuffer
+from vecenv.buffers.sampling.hindsight import Hindsight
+from vecenv.buffers.sampling.priorities import Prioritized
 
 __all__ = [
     "Batch",

@@ -9,13 +9,13 @@ from gymnasium import spaces
 
 from vecenv.arguments import integer, number
 from vecenv.buffers.batch import Batch
+from vecenv.buffers.columns.flat import flatten_for
+from vecenv.buffers.columns.values import id_array
 from vecenv.buffers.core import Core
-from vecenv.buffers.feeders import Feeders
-from vecenv.buffers.flat import flatten_for
-from vecenv.buffers.provenance import Seeds
+from vecenv.buffers.limits.feeders import Feeders
 from vecenv.buffers.reads import require_readable
-from vecenv.buffers.ring import reading
-from vecenv.buffers.values import id_array
+from vecenv.buffers.store import reading
+from vecenv.buffers.store.provenance import Seeds
 from vecenv.buffers.writer import Writer
 
 CoreT = TypeVar("CoreT", bound=Core)

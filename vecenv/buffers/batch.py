@@ -11,10 +11,10 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from vecenv.arguments import require
-from vecenv.buffers import pytrees
-from vecenv.buffers.flat import SPARSE, flatten, joined, nest
-from vecenv.layout import Layout, object_array
-from vecenv.tensors import is_tensor, to_numpy
+from vecenv.buffers.columns import pytrees
+from vecenv.buffers.columns.flat import SPARSE, flatten, joined, nest
+from vecenv.data.layout import Layout, object_array
+from vecenv.data.tensors import is_tensor, to_numpy
 
 T = TypeVar("T", bound="Columns")
 

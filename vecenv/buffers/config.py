@@ -14,16 +14,16 @@ from gymnasium import spaces
 
 from vecenv.arguments import info_key_set, integer
 from vecenv.buffers.batch import Batch
-from vecenv.buffers.limits import RateLimiter, require_compatible
-from vecenv.buffers.memory import assign_together
-from vecenv.buffers.priorities import Prioritized
-from vecenv.buffers.ring.frames import pool_size
-from vecenv.buffers.ring.groups import LeafGroup, groups_of
-from vecenv.buffers.ring.rows import record_dtype
-from vecenv.buffers.ring.storage import BLOB_OVERHEAD, SMALLEST_COMPRESSED, lz4
-from vecenv.buffers.values import warn
-from vecenv.layout import Layout
-from vecenv.machine import MEMORY_VARIABLE, available_memory, describe_bytes
+from vecenv.buffers.columns.memory import assign_together
+from vecenv.buffers.columns.values import warn
+from vecenv.buffers.limits.rate import RateLimiter, require_compatible
+from vecenv.buffers.sampling.priorities import Prioritized
+from vecenv.buffers.store.frames import pool_size
+from vecenv.buffers.store.groups import LeafGroup, groups_of
+from vecenv.buffers.store.rows import record_dtype
+from vecenv.buffers.store.storage import BLOB_OVERHEAD, SMALLEST_COMPRESSED, lz4
+from vecenv.data.layout import Layout
+from vecenv.system.machine import MEMORY_VARIABLE, available_memory, describe_bytes
 
 Path = str | os.PathLike[str]
 OnEvict = Callable[[Batch], object] | None

@@ -13,25 +13,25 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from vecenv.buffers import filters, forks, provenance
 from vecenv.buffers.batch import Batch
+from vecenv.buffers.columns.flat import Flat, sliced
+from vecenv.buffers.columns.memory import assign_together
 from vecenv.buffers.config import Config
-from vecenv.buffers.episodes import Episodes
-from vecenv.buffers.evictions import Evictions
-from vecenv.buffers.feeders import Feeders
-from vecenv.buffers.flat import Flat, sliced
-from vecenv.buffers.limits import Gate
-from vecenv.buffers.memory import assign_together
-from vecenv.buffers.priorities import checked_priorities
+from vecenv.buffers.limits.evictions import Evictions
+from vecenv.buffers.limits.feeders import Feeders
+from vecenv.buffers.limits.rate import Gate
 from vecenv.buffers.reads import require_readable
-from vecenv.buffers.ring import reading
-from vecenv.buffers.ring.runs import Kind, Runs, Window
-from vecenv.buffers.ring.steps import Steps, StepValidator
-from vecenv.buffers.ring.store import Leaving, Store
-from vecenv.buffers.samplers import Sampler, TreeSampler
+from vecenv.buffers.sampling import filters, forks
+from vecenv.buffers.sampling.episodes import Episodes
+from vecenv.buffers.sampling.priorities import checked_priorities
+from vecenv.buffers.sampling.samplers import Sampler, TreeSampler
 from vecenv.buffers.stats import Draws
+from vecenv.buffers.store import provenance, reading
+from vecenv.buffers.store.runs import Kind, Runs, Window
+from vecenv.buffers.store.steps import Steps, StepValidator
+from vecenv.buffers.store.store import Leaving, Store
 from vecenv.errors import NotEnoughData, RateLimited
-from vecenv.interrupts import deferred, new_lock
+from vecenv.system.interrupts import deferred, new_lock
 
 _BATCH_STEPS = 16  # an empty `Batch` takes about as much memory as this many small steps
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from vecenv.arguments import number
 from vecenv.buffers.replay import ReplayBuffer
-from vecenv.interrupts import new_lock
+from vecenv.system.interrupts import new_lock
 
 _LOG = logging.getLogger("vecenv.buffers")
 

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from vecenv import states
 from vecenv.arguments import number
-from vecenv.buffers.memory import assign_together
-from vecenv.layout import Layout, Leaf, Misfit, path_name
-from vecenv.tensors import is_tensor, to_numpy
+from vecenv.buffers.columns.memory import assign_together
+from vecenv.data import states
+from vecenv.data.layout import Layout, Leaf, Misfit, path_name
+from vecenv.data.tensors import is_tensor, to_numpy
 
 _EPS = 1e-8  # added to the variance, as in Gymnasium's wrappers
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from vecenv.arguments import integer, number
 from vecenv.buffers.config import Config
-from vecenv.buffers.ring.runs import Kind, Window
-from vecenv.machine import available_memory, describe_bytes
+from vecenv.buffers.store.runs import Kind, Window
+from vecenv.system.machine import available_memory, describe_bytes
 
 _STEP_OVERHEAD = 160  # bytes for each step that is read: its record, ids, flags and the like
 _UNCHECKED_BYTES = 256 << 20  # a smaller read is not worth measuring the free memory for

@@ -10,19 +10,20 @@ import numpy as np
 from gymnasium import spaces
 
 from vecenv.arguments import integer, number
-from vecenv.buffers import forks, reads
+from vecenv.buffers import reads
 from vecenv.buffers.base import Buffer
 from vecenv.buffers.batch import Batch, Timesteps
 from vecenv.buffers.checkpoint import state as checkpoint
+from vecenv.buffers.columns.values import extremes, id_array, warn
 from vecenv.buffers.config import Config, OnEvict, Path, require_room, require_unsaved
 from vecenv.buffers.core import ReplayCore
-from vecenv.buffers.hindsight import Hindsight, draw_goals, plan_of, relabel
-from vecenv.buffers.limits import RateLimiter
-from vecenv.buffers.priorities import Prioritized
-from vecenv.buffers.ring import reading
-from vecenv.buffers.ring.runs import Kind
+from vecenv.buffers.limits.rate import RateLimiter
+from vecenv.buffers.sampling import forks
+from vecenv.buffers.sampling.hindsight import Hindsight, draw_goals, plan_of, relabel
+from vecenv.buffers.sampling.priorities import Prioritized
 from vecenv.buffers.stats import ReplayStats
-from vecenv.buffers.values import extremes, id_array, warn
+from vecenv.buffers.store import reading
+from vecenv.buffers.store.runs import Kind
 
 
 class ReplayBuffer(Buffer[ReplayCore]):

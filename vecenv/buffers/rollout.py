@@ -12,12 +12,12 @@ from vecenv.arguments import integer, number
 from vecenv.buffers.base import Buffer
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.checkpoint import rollouts
+from vecenv.buffers.columns.values import per_row, spread
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Estimates, RolloutCore
 from vecenv.buffers.reads import require_readable
-from vecenv.buffers.ring import reading
-from vecenv.buffers.ring.lineage import climb
-from vecenv.buffers.values import per_row, spread
+from vecenv.buffers.store import reading
+from vecenv.buffers.store.lineage import climb
 from vecenv.errors import NotEnoughData
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.buffers.columns.flat import nest
 from vecenv.buffers.core import Core
-from vecenv.buffers.flat import nest
-from vecenv.buffers.ring import reading
-from vecenv.buffers.ring.store import Leaving
+from vecenv.buffers.store import reading
+from vecenv.buffers.store.store import Leaving
 from vecenv.errors import name_envs
 
 

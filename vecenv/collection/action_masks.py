@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from vecenv.data.layout import Layout, Leaf, path_name
 from vecenv.errors import SpaceMismatch
-from vecenv.layout import Layout, Leaf, path_name
 
 KEY = "action_mask"
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import infos
-from vecenv.layout import Layout, object_array
-from vecenv.packing import snapshot
+from vecenv.data import infos
+from vecenv.data.layout import Layout, object_array
+from vecenv.data.packing import snapshot
 
 # Gymnasium's name, its name before 1.0, and that of SB3 and SuperSuit.
 _FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")

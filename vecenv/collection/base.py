@@ -11,12 +11,13 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
-from vecenv import arguments, states
-from vecenv.buffers.feeders import Feeder
+from vecenv import arguments
+from vecenv.buffers.limits.feeders import Feeder
 from vecenv.collection import resuming
 from vecenv.collection.stats import CollectStats, Goal, Totals
+from vecenv.data import states
 from vecenv.errors import RateLimited
-from vecenv.interrupts import new_lock
+from vecenv.system.interrupts import new_lock
 
 _Self = TypeVar("_Self", bound="Collecting")
 # At exit, the background gets this many seconds to end before its envs are closed.

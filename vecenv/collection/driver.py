@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import infos
 from vecenv.collection import schedules
 from vecenv.collection.autoreset import patched
 from vecenv.collection.envs import adapted
@@ -25,6 +24,7 @@ from vecenv.collection.random_actions import RandomActions
 from vecenv.collection.recorder import Recorder
 from vecenv.collection.stats import Goal, Totals
 from vecenv.collection.transitions import Decided, Ready, Transitions
+from vecenv.data import infos
 from vecenv.errors import RateLimited
 
 

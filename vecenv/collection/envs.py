@@ -11,13 +11,13 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv import infos
 from vecenv.collection.probing import Traits
+from vecenv.data import infos
+from vecenv.data.layout import Layout
+from vecenv.data.packing import snapshot
+from vecenv.data.tensors import is_tensor, to_numpy
 from vecenv.envs.rewards import Tap
-from vecenv.layout import Layout
-from vecenv.packing import snapshot
 from vecenv.runner.stepper import as_autoreset
-from vecenv.tensors import is_tensor, to_numpy
 
 Info = dict[str, Any]
 

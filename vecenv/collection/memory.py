@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.layout import Layout
-from vecenv.packing import snapshot
-from vecenv.tensors import is_tensor, to_numpy
+from vecenv.data.layout import Layout
+from vecenv.data.packing import snapshot
+from vecenv.data.tensors import is_tensor, to_numpy
 
 
 class Memory:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import infos
-from vecenv.layout import Layout, Misfit, object_array
-from vecenv.tensors import to_numpy
+from vecenv.data import infos
+from vecenv.data.layout import Layout, Misfit, object_array
+from vecenv.data.tensors import to_numpy
 
 
 @dataclass

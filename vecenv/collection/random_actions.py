@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from vecenv.collection import action_masks
-from vecenv.layout import Layout, Misfit
+from vecenv.data.layout import Layout, Misfit
 
 # (env ids, a seed for each) -> what `sampled` gives for each of those envs' own action space
 Draw = Callable[[list[int], list[int]], Sequence[Any]]

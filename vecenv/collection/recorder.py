@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import infos
-from vecenv.buffers.ring.rows import MID_EPISODE
+from vecenv.buffers.store.rows import MID_EPISODE
 from vecenv.buffers.writer import NotStarted, Writer, link_streams, saved_streams
 from vecenv.collection.policies import Decision
+from vecenv.data import infos
+from vecenv.data.layout import Layout
+from vecenv.data.packing import snapshot
 from vecenv.errors import RateLimited
-from vecenv.layout import Layout
-from vecenv.packing import snapshot
 
 
 class Recorder:

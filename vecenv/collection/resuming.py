@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from gymnasium.error import AlreadyPendingCallError
 
-from vecenv import states
 from vecenv.buffers.base import Buffer
 from vecenv.collection import memory
 from vecenv.collection.driver import Driver
+from vecenv.data import states
 from vecenv.resume import layers, version1
 from vecenv.resume.snapshots import differences, saves_itself
 from vecenv.runner import VectorEnv

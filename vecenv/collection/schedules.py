@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv import infos
 from vecenv.collection.envs import OwnEnvs
 from vecenv.collection.policies import Decision, take_rows
 from vecenv.collection.transitions import Decided, Ready, Transitions
+from vecenv.data import infos
 from vecenv.errors import RateLimited
 
 # (the envs, whether those that ended are reset first) -> the real steps among them, and every row's action

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from vecenv import infos
 from vecenv.collection import autoreset
 from vecenv.collection.envs import Info, OwnEnvs
 from vecenv.collection.memory import Memory
 from vecenv.collection.policies import Decision, take_rows
 from vecenv.collection.recorder import Recorder
 from vecenv.collection.stats import Tally
+from vecenv.data import infos
+from vecenv.data.packing import snapshot
 from vecenv.envs.results import Kind
-from vecenv.packing import snapshot
 
 Decided = tuple[np.ndarray | None, Decision]  # rows of a batch (None for all) that took a real step, and its decision
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector import AutoresetMode
 
+from vecenv.data.packing import Packed
 from vecenv.failures import Failure, Phase
-from vecenv.packing import Packed
 
 Ids = list[int] | None  # None for all of the group's envs
 

@@ -15,18 +15,18 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from vecenv.data.infos.tables import Tabulator
+from vecenv.data.layout import Layout, Misfit
+from vecenv.data.packing import (
+    Packed,
+    snapshot,
+    unpack,
+)
 from vecenv.envs import foreign, rewards
 from vecenv.envs.arguments import ActionPart, Call, Description, Ids, RebuildSpec, ResetArgs, Result, Rules
 from vecenv.envs.group import Group
 from vecenv.envs.results import SPARE, Kind, ResultBlock
 from vecenv.failures import Failure, Phase
-from vecenv.infos.tables import Tabulator
-from vecenv.layout import Layout, Misfit
-from vecenv.packing import (
-    Packed,
-    snapshot,
-    unpack,
-)
 from vecenv.resume.recorder import Position, Recorder, Resumption
 from vecenv.resume.tracked import opened
 

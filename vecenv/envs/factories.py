@@ -14,8 +14,8 @@ import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
+from vecenv.data.packing import pack_for_worker
 from vecenv.errors import EnvError
-from vecenv.packing import pack_for_worker
 
 _NAME_FIELDS = ("id", "namespace", "name", "version")
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import infos
+from vecenv.data import infos
+from vecenv.data.layout import Misfit
+from vecenv.data.packing import Packed, Packer, Unsendable, pack_copy, pack_data, pack_for_parent, pack_of_env, unpack
 from vecenv.envs import rewards
 from vecenv.envs.arguments import ActionPart, Call, Ids, RebuildSpec, ResetArgs, Result, Rules
 from vecenv.envs.results import ResultBlock
 from vecenv.failures import Failure, read_mark
-from vecenv.layout import Misfit
-from vecenv.packing import Packed, Packer, Unsendable, pack_copy, pack_data, pack_for_parent, pack_of_env, unpack
 
 
 class Group(ABC):

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from vecenv.data.packing import Bulk
 from vecenv.envs.arguments import Ids, RebuildSpec, Result, Rules
 from vecenv.envs.env_list import EnvList
 from vecenv.envs.factories import Factories, Slice
 from vecenv.envs.results import SPARE, BlockPlan, ResultBlock
 from vecenv.failures import Failure
-from vecenv.packing import Bulk
 from vecenv.system.shared_array import SharedArray
 
 

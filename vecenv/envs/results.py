@@ -18,9 +18,9 @@ from typing import Any
 import numpy as np
 
 from vecenv import system
-from vecenv.layout import Layout
-from vecenv.machine import available_memory, describe_bytes
-from vecenv.packing import Packed, unpack_of_env
+from vecenv.data.layout import Layout
+from vecenv.data.packing import Packed, unpack_of_env
+from vecenv.system.machine import available_memory, describe_bytes
 
 SPARE = 0
 # A loop holds the last result while it asks for the next, and often the one before it too.

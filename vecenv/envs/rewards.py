@@ -11,9 +11,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from vecenv.data.layout import Misfit
+from vecenv.data.tensors import to_numpy
 from vecenv.envs.foreign import is_a
-from vecenv.layout import Misfit
-from vecenv.tensors import to_numpy
 
 
 class RewardMisfit(Misfit):

@@ -8,7 +8,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
-from vecenv import arguments, infos
+from vecenv import arguments
+from vecenv.data import infos
 from vecenv.envs.foreign import old_gym_wrapper
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import runner_class

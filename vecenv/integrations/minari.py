@@ -13,10 +13,11 @@ from urllib.parse import unquote
 import numpy as np
 from gymnasium import spaces
 
-from vecenv import arguments, infos
+from vecenv import arguments
 from vecenv.buffers import Batch, ReplayBuffer
-from vecenv.interrupts import allowing, deferred
-from vecenv.layout import Layout, object_array, path_name
+from vecenv.data import infos
+from vecenv.data.layout import Layout, object_array, path_name
+from vecenv.system.interrupts import allowing, deferred
 
 __all__ = ["from_dataset", "to_dataset"]
 

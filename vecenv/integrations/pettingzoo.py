@@ -14,9 +14,9 @@ from gymnasium.vector.utils import batch_space
 
 from vecenv import arguments
 from vecenv.collection.random_actions import has_own_sample, sampled
+from vecenv.data.layout import Layout, Leaf, Misfit
 from vecenv.envs import foreign
 from vecenv.errors import SpaceMismatch
-from vecenv.layout import Layout, Leaf, Misfit
 
 arguments.require("pettingzoo", "pettingzoo", "vecenv.integrations.pettingzoo")
 

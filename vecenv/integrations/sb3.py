@@ -13,9 +13,9 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments, buffers
-from vecenv.buffers.hindsight import ACHIEVED, DESIRED, plan_of
+from vecenv.buffers.sampling.hindsight import ACHIEVED, DESIRED, plan_of
+from vecenv.data.layout import Layout, object_array
 from vecenv.integrations import adapting
-from vecenv.layout import Layout, object_array
 from vecenv.runner.inputs import check_factories
 
 arguments.require("stable_baselines3", "sb3", "vecenv.integrations.sb3")

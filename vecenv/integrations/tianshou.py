@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
+from vecenv.data.layout import Layout, Misfit, object_array
+from vecenv.data.tensors import to_numpy
 from vecenv.integrations import adapting
-from vecenv.layout import Layout, Misfit, object_array
 from vecenv.runner.inputs import check_factories, seeds_by_env
-from vecenv.tensors import to_numpy
 
 arguments.require("tianshou", "tianshou", "vecenv.integrations.tianshou")
 

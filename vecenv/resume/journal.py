@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.packing import Packed, Packer, unpack
+from vecenv.data.packing import Packed, Packer, unpack
 
 # An env is played again for up to this many steps and calls, which is more than Atari's longest episode has frames.
 MOST_STEPS = 140_000

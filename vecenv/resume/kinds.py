@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.tensors import to_numpy
+from vecenv.data.tensors import to_numpy
 
 FIXTURE, DISPLAY, OPAQUE = "fixture", "display", "opaque"  # has no state; only draws frames; cannot be looked into
 

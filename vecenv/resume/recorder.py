@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from vecenv import codec, states
-from vecenv.layout import Layout
-from vecenv.packing import Packed, Packer, snapshot, unpack
+from vecenv.data import codec, states
+from vecenv.data.layout import Layout
+from vecenv.data.packing import Packed, Packer, snapshot, unpack
+from vecenv.data.tensors import to_numpy
 from vecenv.resume import layers, version1
 from vecenv.resume.journal import (
     INTERRUPTED,
@@ -31,7 +32,6 @@ from vecenv.resume.journal import (
 )
 from vecenv.resume.snapshots import differences
 from vecenv.resume.tracked import TrackedEnv, opened
-from vecenv.tensors import to_numpy
 
 WITHOUT = "was saved without resumable=True"
 _DIFFERENT = "did not come back the same"

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 
-from vecenv import codec, packing
+from vecenv.data import codec, packing
 from vecenv.resume import kinds
 
 # {"nodes": a `Node` as a list for each thing, "roots": name -> node, "own": name -> state_dict(), "unsaved": paths}

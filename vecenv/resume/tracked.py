@@ -13,8 +13,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from vecenv import codec
-from vecenv.packing import copy_data, unpack
+from vecenv.data import codec
+from vecenv.data.packing import copy_data, unpack
 from vecenv.resume import layers
 from vecenv.resume.journal import RecordedCall
 from vecenv.resume.snapshots import SCALARS, Found, Snapshot, saves_itself

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from vecenv.packing import Packer, pack_data, snapshot
+from vecenv.data.packing import Packer, pack_data, snapshot
 from vecenv.resume import layers
 from vecenv.resume.journal import Record, RecordedCall, action_rows
 from vecenv.resume.snapshots import saves_itself

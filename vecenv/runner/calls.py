@@ -9,10 +9,10 @@ from typing import Any
 import gymnasium as gym
 
 from vecenv import arguments
+from vecenv.data.packing import Packed
 from vecenv.envs.arguments import Call, Result
 from vecenv.errors import name_envs
 from vecenv.failures import Phase
-from vecenv.packing import Packed
 from vecenv.resume.journal import set_attr as set_attr
 from vecenv.runner import inputs
 from vecenv.runner.dispatcher import Dispatcher

@@ -22,15 +22,15 @@ from typing import Any, NoReturn
 from gymnasium.error import AlreadyPendingCallError, ClosedEnvironmentError, NoAsyncCallError
 
 from vecenv import arguments, system
+from vecenv.data.packing import Bulk
 from vecenv.envs.arguments import Result
 from vecenv.errors import EnvError, VecEnvError, name_envs
 from vecenv.failures import Failure, noted
-from vecenv.interrupts import new_lock
-from vecenv.packing import Bulk
 from vecenv.runner.jobs import Job
 from vecenv.runner.options import Options
 from vecenv.runner.restarts import Restarts, announce_restart
 from vecenv.runner.turns import Turns
+from vecenv.system.interrupts import new_lock
 from vecenv.workers.messages import Request
 from vecenv.workers.pool import PATIENCE, TICK, Pool, Worker
 

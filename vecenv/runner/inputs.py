@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from vecenv import arguments
+from vecenv.data.layout import Layout, Leaf, Misfit
+from vecenv.data.packing import Packed, Packer
+from vecenv.data.tensors import to_numpy
 from vecenv.envs.arguments import ActionPart
 from vecenv.envs.results import ACTION_ITEMSIZE
-from vecenv.layout import Layout, Leaf, Misfit
-from vecenv.packing import Packed, Packer
-from vecenv.tensors import to_numpy
 
 EnvIds = Sequence[int] | np.ndarray | None
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from vecenv.data.packing import Unsendable, unpack_of_env
 from vecenv.envs.arguments import Result
 from vecenv.failures import Failure
-from vecenv.packing import Unsendable, unpack_of_env
 from vecenv.workers.messages import Request
 from vecenv.workers.pool import Pool, Worker
 

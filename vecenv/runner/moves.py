@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from vecenv.data.packing import Unsendable
 from vecenv.envs.arguments import Result
 from vecenv.failures import Failure, noted
-from vecenv.packing import Unsendable
 from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.jobs import Job, Posts
 from vecenv.workers.messages import Request

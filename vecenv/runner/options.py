@@ -10,7 +10,8 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
-from vecenv import arguments, infos
+from vecenv import arguments
+from vecenv.data import infos
 from vecenv.envs.arguments import Rules
 from vecenv.resume import journal
 from vecenv.workers.pool import PoolOptions

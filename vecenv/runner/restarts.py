@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from vecenv.data.layout import object_array
+from vecenv.data.packing import Packed, snapshot, unpack
 from vecenv.envs.arguments import RebuildSpec, Result
 from vecenv.envs.results import SPARE, Kind, ResultBlock
 from vecenv.errors import VecEnvError, name_envs
 from vecenv.failures import Failure
-from vecenv.layout import object_array
-from vecenv.packing import Packed, snapshot, unpack
 from vecenv.resume.journal import INTERRUPTED, RESTARTING, Journal, set_attr
 from vecenv.runner.jobs import Job
 from vecenv.runner.options import Options

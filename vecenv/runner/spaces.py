@@ -12,9 +12,9 @@ from gymnasium.spaces import Box
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 from gymnasium.vector.utils import batch_differing_spaces
 
+from vecenv.data.layout import Layout, Leaf
 from vecenv.envs.arguments import Description
 from vecenv.errors import SpaceMismatch
-from vecenv.layout import Layout, Leaf
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv import states
+from vecenv.data import states
 from vecenv.errors import name_envs
 from vecenv.resume import version1
 from vecenv.resume.journal import INTERRUPTED, NEVER_RESET

@@ -12,18 +12,18 @@ import numpy as np
 from gymnasium.error import ResetNeeded
 from gymnasium.vector import AutoresetMode
 
+from vecenv.data.layout import Layout
+from vecenv.data.packing import Unsendable
 from vecenv.envs.arguments import ResetArgs
 from vecenv.envs.results import SPARE, BlockPlan, ResultBlock
 from vecenv.errors import VecEnvError, name_envs
 from vecenv.failures import Failure
-from vecenv.layout import Layout
-from vecenv.machine import available_memory, describe_bytes
-from vecenv.packing import Unsendable
 from vecenv.runner import inputs
 from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.jobs import Job, Posts, Values
 from vecenv.runner.moves import Move, Resetting, Stepping
 from vecenv.runner.spaces import Agreement
+from vecenv.system.machine import available_memory, describe_bytes
 from vecenv.system.shared_array import SharedArray
 from vecenv.workers.messages import Request
 

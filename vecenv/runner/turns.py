@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from threading import get_ident
 from typing import Any
 
-from vecenv.interrupts import new_lock
+from vecenv.system.interrupts import new_lock
 
 
 class Turns:

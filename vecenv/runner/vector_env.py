@@ -13,7 +13,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from vecenv import arguments, infos
+from vecenv import arguments
+from vecenv.data import infos
 from vecenv.envs.host import GroupHost, hosts_of
 from vecenv.runner import calls
 from vecenv.runner.dispatcher import Dispatcher, grace_of

@@ -14,15 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import codec, system
+from vecenv import system
 from vecenv.buffers import ReplayBuffer
 from vecenv.buffers.base import Buffer
 from vecenv.buffers.checkpoint import containers, rollouts
 from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.collection.base import Collecting
-from vecenv.interrupts import deferred
+from vecenv.data import codec
 from vecenv.runs.parts import VALUE, accessors, kind_of
 from vecenv.runs.values import Decoder, Encoder
+from vecenv.system.interrupts import deferred
 
 VERSION = 1
 

@@ -20,11 +20,11 @@ from vecenv.buffers.base import Buffer
 from vecenv.buffers.checkpoint import rollouts
 from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.collection.base import Collecting
-from vecenv.interrupts import deferred
+from vecenv.data.tensors import is_tensor
 from vecenv.runner import VectorEnv
 from vecenv.runs.archive import Archive
 from vecenv.runs.parts import VALUE, accessors, kind_of
-from vecenv.tensors import is_tensor
+from vecenv.system.interrupts import deferred
 
 Change = Callable[[], Any]
 

@@ -1,6 +1,6 @@
 """Values as JSON, with the bytes of their arrays and tensors kept beside it, so that those are never held twice.
 
-This adds tags to those of `vecenv.codec`, which gets every other value. They are part of the saved format.
+This adds tags to those of `vecenv.data.codec`, which gets every other value. They are part of the saved format.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import codec
 from vecenv.arguments import require
 from vecenv.buffers.checkpoint.containers import Array, Source
-from vecenv.buffers.memory import spans
+from vecenv.buffers.columns.memory import spans
+from vecenv.data import codec
 
 _BYTE = np.dtype(np.uint8)
 _BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}

@@ -6,7 +6,8 @@ import os
 import weakref
 from typing import Any
 
-from vecenv import interrupts, system
+from vecenv import system
+from vecenv.system import interrupts
 
 
 class SharedArray:

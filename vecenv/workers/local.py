@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any
 
+from vecenv.data.packing import pack_copy, pack_data
 from vecenv.failures import Failure
-from vecenv.packing import pack_copy, pack_data
 from vecenv.workers.hosting import Hosted
 from vecenv.workers.messages import Reply, Request
 from vecenv.workers.pool import Host, Pool, PoolOptions, Report, Worker

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vecenv.packing import Bulk, pack_for_parent
+from vecenv.data.packing import Bulk, pack_for_parent
 
 
 class Request(NamedTuple):

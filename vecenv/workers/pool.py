@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from vecenv.data.packing import Packer, pack_for_worker
 from vecenv.errors import EnvTimeout, VecEnvError, WorkerDied
 from vecenv.failures import Failure
-from vecenv.packing import Packer, pack_for_worker
 from vecenv.workers.messages import Reply, Request
 
 # Seconds between checks for a worker that is dead or stuck with its channel still open.

@@ -20,7 +20,7 @@ from tests.support import ROOT
 from tests.systems import full_disk
 from vecenv import Prioritized, RateLimiter, ReplayBuffer
 from vecenv.buffers.checkpoint.containers import Array, write_file
-from vecenv.layout import Layout, object_array
+from vecenv.data.layout import Layout, object_array
 
 DATA = ROOT / "tests/data"
 FORMATS = pytest.mark.parametrize("name", ["buffer.ckpt", "buffer.h5"])

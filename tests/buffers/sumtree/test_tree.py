@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.buffers.support import assert_same
-from vecenv.buffers.sumtree.tree import NUMPY_KERNELS, SumTree, best_kernels
+from vecenv.buffers.sampling.sumtree.tree import NUMPY_KERNELS, SumTree, best_kernels
 
 
 @settings(max_examples=50)

@@ -21,8 +21,8 @@ from typing import IO, Any
 import numpy as np
 
 from vecenv.arguments import require
-from vecenv.buffers.memory import spans
-from vecenv.interrupts import allowing, deferred
+from vecenv.buffers.columns.memory import spans
+from vecenv.system.interrupts import allowing, deferred
 from vecenv.system.replacing import replacing
 
 _ZIP_MAGIC, _HDF5_MAGIC = b"PK\x03\x04", b"\x89HDF\r\n\x1a\n"

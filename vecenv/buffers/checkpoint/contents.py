@@ -14,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import codec
 from vecenv.buffers.checkpoint.containers import Array, Source
-from vecenv.buffers.flat import SPARSE, Key
-from vecenv.buffers.memory import CHUNK_BYTES, spans, zeros
-from vecenv.buffers.ring.frames import FramePool
-from vecenv.buffers.ring.rows import MID_EPISODE, Rows
-from vecenv.buffers.ring.sparse import SparseColumns
-from vecenv.buffers.ring.storage import Blobs, Storage, lz4
-from vecenv.buffers.ring.store import Store
-from vecenv.layout import object_array, path_name
+from vecenv.buffers.columns.flat import SPARSE, Key
+from vecenv.buffers.columns.memory import CHUNK_BYTES, spans, zeros
+from vecenv.buffers.store.frames import FramePool
+from vecenv.buffers.store.rows import MID_EPISODE, Rows
+from vecenv.buffers.store.sparse import SparseColumns
+from vecenv.buffers.store.storage import Blobs, Storage, lz4
+from vecenv.buffers.store.store import Store
+from vecenv.data import codec
+from vecenv.data.layout import object_array, path_name
 
 _FIELDS = ("previous", "first", "env_id", "reward", "terminated", "truncated", "version", "uses")
 _INT64, _BYTE, _BOOL = np.dtype(np.int64), np.dtype(np.uint8), np.dtype(bool)

@@ -1,4 +1,4 @@
-"""A rollout buffer's state: the arrays of a checkpoint, in the plain envelope of `vecenv.states`."""
+"""A rollout buffer's state: the arrays of a checkpoint, in the plain envelope of `vecenv.data.states`."""
 
 from __future__ import annotations
 
@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import codec, states
 from vecenv.buffers.checkpoint import containers
 from vecenv.buffers.checkpoint.contents import Export, Import
 from vecenv.buffers.checkpoint.state import Refused, explaining, pickle_notice
+from vecenv.buffers.columns.values import warn
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import Estimates, RolloutCore
-from vecenv.buffers.provenance import Seeds
-from vecenv.buffers.values import warn
-from vecenv.interrupts import deferred
+from vecenv.buffers.store.provenance import Seeds
+from vecenv.data import codec, states
+from vecenv.system.interrupts import deferred
 
 _KIND = "RolloutBuffer"
 

@@ -15,23 +15,24 @@ from typing import IO, Any
 
 import numpy as np
 
-from vecenv import codec, system
+from vecenv import system
 from vecenv.arguments import integer, number
 from vecenv.buffers.checkpoint import containers
 from vecenv.buffers.checkpoint.containers import Foreign, Source
 from vecenv.buffers.checkpoint.contents import Export, Import
+from vecenv.buffers.columns.flat import SPARSE
 from vecenv.buffers.config import Config
 from vecenv.buffers.core import ReplayCore
-from vecenv.buffers.flat import SPARSE
-from vecenv.buffers.limits import RateLimiter
-from vecenv.buffers.priorities import Prioritized, settings_of
-from vecenv.buffers.provenance import Seeds
-from vecenv.buffers.ring.rows import Rows
-from vecenv.buffers.ring.store import Store
-from vecenv.buffers.samplers import Sampler, TreeSampler
+from vecenv.buffers.limits.rate import RateLimiter
+from vecenv.buffers.sampling.priorities import Prioritized, settings_of
+from vecenv.buffers.sampling.samplers import Sampler, TreeSampler
 from vecenv.buffers.stats import Draws
-from vecenv.interrupts import deferred
-from vecenv.layout import Layout
+from vecenv.buffers.store.provenance import Seeds
+from vecenv.buffers.store.rows import Rows
+from vecenv.buffers.store.store import Store
+from vecenv.data import codec
+from vecenv.data.layout import Layout
+from vecenv.system.interrupts import deferred
 
 FORMAT, VERSION = "vecenv.ReplayBuffer", 2
 _SINCE_VERSION_2 = ("reward_space", "stack_axis")  # options that are written only where they are in use

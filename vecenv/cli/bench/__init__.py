@@ -24,7 +24,7 @@ from vecenv.cli.bench.race import Plan
 from vecenv.cli.bench.task import Condition, Inference, Suite, installed
 from vecenv.cli.common import MOST_SECONDS, between
 from vecenv.cli.targets import UsageError
-from vecenv.machine import usable_cores
+from vecenv.system.machine import usable_cores
 
 _MOST_PROCESSES = 1024
 _PACKAGES = "vecenv numpy gymnasium stable-baselines3 tianshou torchrl torch numba cpprb ray ale-py mujoco"

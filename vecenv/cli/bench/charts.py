@@ -12,7 +12,7 @@ from vecenv.cli.bench.race import Plan, Result
 from vecenv.cli.bench.task import Race, Suite, Task
 from vecenv.cli.bench.workloads import STEPPING, SYNC
 from vecenv.cli.targets import UsageError
-from vecenv.machine import usable_cores
+from vecenv.system.machine import usable_cores
 
 _ENVS = 8
 _SHAPES = [(2, 4), (10, 14), (36, 40), (120, 120), (360, 400), (1000, 1143)]  # 100 B to 8 MB

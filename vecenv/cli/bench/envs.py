@@ -11,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.layout import Layout
+from vecenv.data.layout import Layout
 
 Factory = Callable[[], gym.Env[Any, Any]]
 

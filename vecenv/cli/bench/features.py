@@ -23,7 +23,7 @@ from vecenv.cli.bench.envs import CARTPOLE, spread_team
 from vecenv.cli.bench.race import Plan
 from vecenv.cli.bench.task import Contender, Figures, Race, Suite, Task, Turn, installed
 from vecenv.cli.bench.workloads import LIMIT, SYNC, WORKLOADS, ours
-from vecenv.machine import usable_cores
+from vecenv.system.machine import usable_cores
 
 ACTORS_WORKLOADS = ("cartpole64", "cheetah16", "pong16", "camera8")
 
@@ -178,7 +178,7 @@ def _loads(envs: Any, task: Task) -> Iterator[tuple[int, float]]:
 # The time leaves out the interpreter's own imports. The memory is the PSS of all its processes.
 _START_UP = """
 import functools, time, gymnasium, psutil
-from vecenv.machine import process_tree_memory
+from vecenv.system.machine import process_tree_memory
 from {module} import {runner}
 start = time.perf_counter()
 envs = {runner}([functools.partial(gymnasium.make, "CartPole-v1")] * {num_envs})

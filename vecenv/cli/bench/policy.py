@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from vecenv.layout import Layout, Leaf
+from vecenv.data.layout import Layout, Leaf
 
 _WIDTH = 256
 _SIDE = 80  # an image is thinned out until its shorter side is about this long

@@ -20,7 +20,7 @@ import vecenv
 from vecenv.cli.bench import envs as bench_envs
 from vecenv.cli.bench.hosts import FORK
 from vecenv.cli.bench.task import Task, Turn, action_table, repeating
-from vecenv.layout import Layout
+from vecenv.data.layout import Layout
 
 # Observations from this size on cost more to copy than a near-free env does to step.
 _COPY_BOUND = 1 << 20

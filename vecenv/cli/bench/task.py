@@ -16,7 +16,7 @@ import gymnasium as gym
 from gymnasium.vector.utils import batch_space
 
 from vecenv.cli.bench.envs import Factory
-from vecenv.layout import Layout
+from vecenv.data.layout import Layout
 
 Figures = dict[str, float]  # "steps_per_second", and any others that `report.FIGURES` lists
 Turn = Callable[[float], Figures]  # works for that many seconds

@@ -19,7 +19,7 @@ from vecenv.cli.bench.race import Plan, Result, chosen
 from vecenv.cli.bench.task import Contender, Race, Suite, Task, Turn, action_table
 from vecenv.cli.bench.workloads import ASYNC, BARE_LOOP, LIMIT, SYNC, ours
 from vecenv.cli.targets import Target, UsageError
-from vecenv.machine import process_tree_memory, usable_cores
+from vecenv.system.machine import process_tree_memory, usable_cores
 
 _PERCENTILES = (50, 90, 99, 100)
 # A simpler setting wins unless another beats it by more than the noise.

@@ -12,7 +12,7 @@ from vecenv.cli.bench.envs import CARTPOLE, CHEETAH, PONG, Straggler, camera
 from vecenv.cli.bench.race import Plan
 from vecenv.cli.bench.task import Condition, Contender, Race, Suite, Task
 from vecenv.cli.targets import UsageError
-from vecenv.machine import usable_cores
+from vecenv.system.machine import usable_cores
 
 
 def _name(library: str, kind: str, options: dict[str, Any]) -> str:

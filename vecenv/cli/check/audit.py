@@ -20,12 +20,12 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import check_env
 
-from vecenv import infos
+from vecenv.data import infos
+from vecenv.data.layout import Layout, Leaf, Misfit
+from vecenv.data.packing import pack_for_parent, unpack
 from vecenv.envs import foreign, rewards
 from vecenv.envs.factories import Factories, Slice
 from vecenv.errors import EnvError
-from vecenv.layout import Layout, Leaf, Misfit
-from vecenv.packing import pack_for_parent, unpack
 
 # Below this many seconds a step, infos cost too little to be worth a change, however cheap the env.
 _NEGLIGIBLE = 100e-6

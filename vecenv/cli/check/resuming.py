@@ -7,9 +7,9 @@ import time
 import warnings
 from typing import Any
 
-from vecenv import codec
 from vecenv.cli.check.audit import Finding
 from vecenv.cli.targets import Target
+from vecenv.data import codec
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import ShmemVectorEnv
 

@@ -26,8 +26,8 @@ from vecenv.cli.common import MOST_STEPS, between
 from vecenv.cli.targets import Reference, Target, UsageError
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
-from vecenv.machine import process_tree_memory
 from vecenv.runner.backends import BACKENDS
+from vecenv.system.machine import process_tree_memory
 
 _DEFAULT_ENVS = 8
 _POLICY_NAMES = ("policy", "act")  # what is looked for where --policy names only a file

@@ -12,7 +12,7 @@ from vecenv.cli.collect.job import Job
 from vecenv.collection.actors import randomness
 from vecenv.collection.actors.messages import ActorInfo
 from vecenv.collection.actors.policy import HostedPolicy
-from vecenv.packing import pack_for_worker
+from vecenv.data.packing import pack_for_worker
 
 
 class Policy:

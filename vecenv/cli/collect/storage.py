@@ -13,8 +13,8 @@ from vecenv.buffers.config import Config, require_room
 from vecenv.buffers.core import ReplayCore
 from vecenv.cli.collect.job import Job
 from vecenv.cli.targets import UsageError
-from vecenv.layout import Layout
-from vecenv.machine import available_memory
+from vecenv.data.layout import Layout
+from vecenv.system.machine import available_memory
 
 _MEMORY_SHARE = 0.15  # of what is available, for observations; more than that wait in scratch files
 _SMALLEST_ON_DISK = 1000  # bytes of an observation; a smaller one saves little beside the rest of its row

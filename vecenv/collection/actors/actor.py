@@ -29,13 +29,13 @@ from vecenv.collection.actors.weights import Shipped
 from vecenv.collection.driver import Driver
 from vecenv.collection.probing import Traits
 from vecenv.collection.stats import Goal, Totals
+from vecenv.data.layout import Layout
+from vecenv.data.packing import Packed, pack_for_parent, unpack
 from vecenv.envs.arguments import RebuildSpec, Result, Rules
 from vecenv.envs.host import GroupHost
 from vecenv.envs.results import BlockPlan, ResultBlock
 from vecenv.errors import SpaceMismatch
 from vecenv.failures import Failure, Phase
-from vecenv.layout import Layout
-from vecenv.packing import Packed, pack_for_parent, unpack
 
 
 class Actor(GroupHost):

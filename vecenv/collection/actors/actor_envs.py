@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import infos
 from vecenv.collection.random_actions import sampled_by_env
+from vecenv.data import infos
+from vecenv.data.packing import Packed, Unsendable, pack_copy, pack_data, unpack
 from vecenv.envs.arguments import Call, RebuildSpec, ResetArgs
 from vecenv.envs.env_list import EnvList
 from vecenv.envs.results import SPARE, Kind, ResultBlock
 from vecenv.failures import Failure, Phase
-from vecenv.packing import Packed, Unsendable, pack_copy, pack_data, unpack
 from vecenv.runner import inputs
 
 

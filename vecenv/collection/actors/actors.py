@@ -13,7 +13,7 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
-from vecenv.buffers.destinations import destination_of, require_destination
+from vecenv.buffers.intake.destinations import destination_of, require_destination
 from vecenv.collection import memory, probing, resuming
 from vecenv.collection.actors.actor import Actor
 from vecenv.collection.actors.jobs import ask_each
@@ -22,10 +22,10 @@ from vecenv.collection.actors.resuming import ActorStates
 from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightStore
 from vecenv.collection.base import Collecting
+from vecenv.data.layout import Layout
+from vecenv.data.packing import pack_for_worker
 from vecenv.envs.host import hosts_of
 from vecenv.errors import EnvError, RateLimited, SpaceMismatch
-from vecenv.layout import Layout
-from vecenv.packing import pack_for_worker
 from vecenv.runner import calls, inputs
 from vecenv.runner.backends import EnvSource, env_factories, pool_of
 from vecenv.runner.dispatcher import Dispatcher, grace_of

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.buffers.destinations import ActorReceiver, Destination
+from vecenv.buffers.intake.destinations import ActorReceiver, Destination
 from vecenv.collection.actors.messages import CollectResult
 from vecenv.collection.stats import Totals
 

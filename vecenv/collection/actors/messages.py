@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.buffers.chunks import Chunk
-from vecenv.buffers.ring.sharing import Slots
+from vecenv.buffers.intake.chunks import Chunk
+from vecenv.buffers.store.sharing import Slots
 from vecenv.collection.actors.weights import Shipped
 from vecenv.collection.stats import CollectStats
-from vecenv.packing import Packed
+from vecenv.data.packing import Packed
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from typing import Any
 from vecenv.collection.actors import randomness
 from vecenv.collection.actors.messages import ActorInfo
 from vecenv.collection.actors.weights import Shipped
-from vecenv.packing import Packed, unpack
+from vecenv.data.packing import Packed, unpack
 from vecenv.resume.snapshots import Node, Snapshot, Tracker, saves_itself
 
 _GENERATORS = frozenset({"generator", "random_state", "random", "torch_generator"})  # kinds of a snapshot's nodes

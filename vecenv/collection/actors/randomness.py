@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import states
+from vecenv.data import states
 from vecenv.envs.env_list import seed_global_streams
 
 NAMES = frozenset({"random", "numpy.random", "torch"})

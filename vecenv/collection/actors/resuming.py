@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from vecenv import codec, states
 from vecenv.collection import resuming
 from vecenv.collection.actors.jobs import ask_each
 from vecenv.collection.actors.messages import LoadActor, SavedActor
 from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightSet, WeightStore
+from vecenv.data import codec, states
 from vecenv.errors import name_envs
 from vecenv.resume.snapshots import Node
 from vecenv.runner.dispatcher import Dispatcher

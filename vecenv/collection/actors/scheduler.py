@@ -19,9 +19,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vecenv.buffers.destinations import Destination, Superseded, destination_of
-from vecenv.buffers.feeders import current_feeder
-from vecenv.buffers.ring.sharing import Slots
+from vecenv.buffers.intake.destinations import Destination, Superseded, destination_of
+from vecenv.buffers.limits.feeders import current_feeder
+from vecenv.buffers.store.sharing import Slots
 from vecenv.collection.actors.deliveries import Delivery, Source, steps_in
 from vecenv.collection.actors.jobs import ChunkJob
 from vecenv.collection.actors.messages import Collect, CollectResult, Quota, Reset
@@ -29,8 +29,8 @@ from vecenv.collection.actors.versions import Versions
 from vecenv.collection.actors.watch import watching
 from vecenv.collection.actors.weights import WeightSet, WeightStore
 from vecenv.collection.stats import Goal, Totals
+from vecenv.data.packing import pack_for_worker, unpack
 from vecenv.errors import RateLimited
-from vecenv.packing import pack_for_worker, unpack
 from vecenv.runner.dispatcher import Dispatcher
 from vecenv.workers.pool import Worker
 

@@ -6,7 +6,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterator
 
-from vecenv.buffers.feeders import Feeder
+from vecenv.buffers.limits.feeders import Feeder
 from vecenv.runner.dispatcher import Dispatcher
 from vecenv.runner.jobs import Job
 from vecenv.workers.messages import Request

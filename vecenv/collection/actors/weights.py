@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from vecenv.interrupts import new_lock
-from vecenv.layout import path_name
-from vecenv.machine import MEMORY_VARIABLE, available_memory, describe_bytes
+from vecenv.data.layout import path_name
+from vecenv.system.interrupts import new_lock
+from vecenv.system.machine import MEMORY_VARIABLE, available_memory, describe_bytes
 from vecenv.system.shared_array import SharedArray
 
 _ALIGN = 64

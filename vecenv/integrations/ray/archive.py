@@ -21,7 +21,7 @@ from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.config import Config
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.shard import shapes_of
-from vecenv.interrupts import deferred
+from vecenv.system.interrupts import deferred
 
 FORMAT = "vecenv.ShardedReplay"
 _PIECE_BYTES = 8 << 20

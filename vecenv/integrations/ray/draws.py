@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from vecenv.buffers.filters import too_few
-from vecenv.buffers.hindsight import Outcomes, Plan
 from vecenv.buffers.reads import Read
+from vecenv.buffers.sampling.filters import too_few
+from vecenv.buffers.sampling.hindsight import Outcomes, Plan
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.shard import Drawn, Survey
 

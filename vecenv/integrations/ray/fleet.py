@@ -11,7 +11,7 @@ import ray
 
 from vecenv.errors import ShardLost
 from vecenv.integrations.ray.shard import Shard
-from vecenv.interrupts import new_lock
+from vecenv.system.interrupts import new_lock
 from vecenv.workers.ray import placement
 
 LOST = object()  # in place of the answer of a shard that is lost

@@ -14,10 +14,10 @@ from typing import Any
 
 import ray
 
-from vecenv.buffers.feeders import Feeders, current_feeder
-from vecenv.buffers.limits import Gate, RateLimiter
+from vecenv.buffers.limits.feeders import Feeders, current_feeder
+from vecenv.buffers.limits.rate import Gate, RateLimiter
 from vecenv.errors import NotEnoughData, RateLimited
-from vecenv.interrupts import new_lock
+from vecenv.system.interrupts import new_lock
 from vecenv.workers.ray import placement
 
 _WAITERS = 1000  # each has a thread of the actor while it waits

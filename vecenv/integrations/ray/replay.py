@@ -19,23 +19,23 @@ from gymnasium import spaces
 from vecenv.arguments import integer, number
 from vecenv.buffers import Batch, Hindsight, Prioritized, ReplayBuffer, Timesteps, reads
 from vecenv.buffers.checkpoint.state import pickle_notice
+from vecenv.buffers.columns.flat import flatten_for, sliced
+from vecenv.buffers.columns.values import id_array
 from vecenv.buffers.config import Config, OnEvict, Path
-from vecenv.buffers.destinations import destination_of
-from vecenv.buffers.feeders import Feeders
-from vecenv.buffers.flat import flatten_for, sliced
-from vecenv.buffers.hindsight import Plan, plan_of, relabel
-from vecenv.buffers.priorities import Annealing, checked_priorities
-from vecenv.buffers.ring.reading import GAMMA
+from vecenv.buffers.intake.destinations import destination_of
+from vecenv.buffers.limits.feeders import Feeders
+from vecenv.buffers.sampling.hindsight import Plan, plan_of, relabel
+from vecenv.buffers.sampling.priorities import Annealing, checked_priorities
 from vecenv.buffers.stats import ShardedStats, summed
-from vecenv.buffers.values import id_array
-from vecenv.codec import fill_bounds
+from vecenv.buffers.store.reading import GAMMA
+from vecenv.data.codec import fill_bounds
 from vecenv.errors import NotEnoughData, ShardLost
 from vecenv.integrations.ray import archive, draws
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.limits import SharedGate
 from vecenv.integrations.ray.senders import Sender, ShardedDestination, ShardWriter
 from vecenv.integrations.ray.shard import Drawn
-from vecenv.interrupts import new_lock
+from vecenv.system.interrupts import new_lock
 
 _CHUNK_BYTES, _CHUNK_STEPS = 2 << 20, 1024  # a default chunk is full at whichever comes first
 

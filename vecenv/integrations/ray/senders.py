@@ -21,15 +21,15 @@ import ray
 
 from vecenv.arguments import env_id_list
 from vecenv.buffers.batch import Batch
-from vecenv.buffers.chunks import Chunk, ChunkSink
 from vecenv.buffers.config import Config
-from vecenv.buffers.destinations import ActorReceiver, Destination
-from vecenv.buffers.priorities import checked_priorities
-from vecenv.buffers.ring.lineage import in_turn
+from vecenv.buffers.intake.chunks import Chunk, ChunkSink
+from vecenv.buffers.intake.destinations import ActorReceiver, Destination
+from vecenv.buffers.sampling.priorities import checked_priorities
+from vecenv.buffers.store.lineage import in_turn
 from vecenv.integrations.ray.fleet import LOST, Fleet
 from vecenv.integrations.ray.limits import SharedGate
 from vecenv.integrations.ray.shard import ENV_BITS, Owner
-from vecenv.interrupts import deferred, new_lock
+from vecenv.system.interrupts import deferred, new_lock
 
 IN_FLIGHT = 2  # rounds of chunks that a sender may have unanswered: one being stored, and one on its way
 _LINGER_SECONDS = 1.0  # after this, a writer's next step sends its chunks although they are not full

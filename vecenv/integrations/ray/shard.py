@@ -19,17 +19,18 @@ import numpy as np
 import ray
 from ray.experimental import get_object_locations
 
-from vecenv.buffers import Batch, ReplayBuffer, filters
+from vecenv.buffers import Batch, ReplayBuffer
 from vecenv.buffers.checkpoint import containers
 from vecenv.buffers.checkpoint import state as checkpoint
-from vecenv.buffers.chunks import Chunk, ChunkReceiver
+from vecenv.buffers.columns.flat import Flat
 from vecenv.buffers.config import Config, OnEvict
 from vecenv.buffers.core import ReplayCore, require_held
-from vecenv.buffers.flat import Flat
-from vecenv.buffers.hindsight import Outcomes, Plan, draw_goals
-from vecenv.buffers.priorities import masses_of
+from vecenv.buffers.intake.chunks import Chunk, ChunkReceiver
 from vecenv.buffers.reads import Read
-from vecenv.buffers.ring.runs import Kind, Window
+from vecenv.buffers.sampling import filters
+from vecenv.buffers.sampling.hindsight import Outcomes, Plan, draw_goals
+from vecenv.buffers.sampling.priorities import masses_of
+from vecenv.buffers.store.runs import Kind, Window
 from vecenv.errors import NotEnoughData
 
 ENV_BITS = 32  # a stored env id is `sender << ENV_BITS | env id`

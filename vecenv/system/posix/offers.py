@@ -19,7 +19,7 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vecenv import interrupts
+from vecenv.system import interrupts
 from vecenv.system.features import LINUX
 from vecenv.system.forks import close_on_fork
 from vecenv.system.posix import signals

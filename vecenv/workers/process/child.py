@@ -22,7 +22,7 @@ import numpy as np
 import threadpoolctl
 
 from vecenv import system
-from vecenv.packing import unpack
+from vecenv.data.packing import unpack
 from vecenv.workers.hosting import Hosted
 from vecenv.workers.messages import ECHO, Setup, encode_reply
 from vecenv.workers.pool import Host

@@ -12,9 +12,10 @@ from typing import Any
 
 import psutil
 
-from vecenv import interrupts, system
+from vecenv import system
 from vecenv.errors import EnvTimeout, WorkerDied, name_envs
 from vecenv.failures import Phase, read_mark
+from vecenv.system import interrupts
 from vecenv.workers.pool import Host, PoolOptions
 from vecenv.workers.process import child
 from vecenv.workers.process.channel import Channel

@@ -8,8 +8,8 @@ from time import perf_counter
 from typing import Any
 
 from vecenv import system
-from vecenv.machine import usable_cores
-from vecenv.packing import pack_for_worker
+from vecenv.data.packing import pack_for_worker
+from vecenv.system.machine import usable_cores
 from vecenv.system.thread_pools import Crowd
 from vecenv.workers.local import LocalWorker
 from vecenv.workers.messages import Request

@@ -10,7 +10,8 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from vecenv import interrupts, system
+from vecenv import system
+from vecenv.system import interrupts
 from vecenv.system.thread_pools import OpenMP
 from vecenv.workers.messages import ECHO, Reply, Request, Setup, decode_reply
 from vecenv.workers.pool import RESYNC_GRACE, Host, PoolOptions, Report, Worker

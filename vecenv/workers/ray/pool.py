@@ -12,8 +12,8 @@ from typing import Any
 import ray
 
 from vecenv import system
+from vecenv.data.packing import pack_for_worker
 from vecenv.errors import EnvTimeout, VecEnvError, WorkerDied, name_envs
-from vecenv.packing import pack_for_worker
 from vecenv.workers.messages import Reply, Request, decode_reply
 from vecenv.workers.pool import RESYNC_GRACE, Host, Pool, PoolOptions, Report, Worker
 from vecenv.workers.process.origin import import_path

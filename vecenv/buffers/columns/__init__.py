@@ -1,0 +1,1 @@
+"""What batches and the store are made of: large arrays, users' values, and infos as flat columns."""

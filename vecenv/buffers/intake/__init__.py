@@ -1,0 +1,1 @@
+"""Steps that come from other processes, in chunks."""

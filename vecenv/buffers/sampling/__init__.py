@@ -1,0 +1,1 @@
+"""Which rows are drawn, and with what weights and goals."""

@@ -1,0 +1,69 @@
+"""A buffer's copy in another process has random draws of its own. A forked child gets it between two calls."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from typing import Protocol
+
+import numpy as np
+
+from vecenv import system
+from vecenv.system.interrupts import new_lock
+
+
+class Forkable(Protocol):
+    lock: threading.RLock
+    rng: np.random.Generator
+    copies: int  # how many have gone to other processes
+
+
+_cores: weakref.WeakSet[Forkable] = weakref.WeakSet()
+_lock = new_lock()  # guards both that set and `_held`
+_held: list[threading.RLock] = []
+
+
+def watch(core: Forkable) -> None:
+    with _lock:
+        system.at_fork(before=_before, after_in_parent=_release, after_in_child=_in_child)
+        _cores.add(core)
+
+
+def draw_apart(rng: np.random.Generator, copy: int) -> None:
+    """Move a copy's generator to a stream of its own, which the same original and the same number repeat."""
+    rng.bit_generator.state = np.random.PCG64([rng.bit_generator.state["state"]["state"], copy]).state
+
+
+def _before() -> None:
+    """Take every lock. Only one is ever waited for at a time, as its holder may be waiting for another."""
+    busy: threading.RLock | None = _lock
+    while busy is not None:
+        with busy:
+            busy = _try_all()
+    for core in _cores:
+        core.copies += 1
+
+
+def _try_all() -> threading.RLock | None:
+    """Take all the locks, or else none and return one that another thread has."""
+    if not _lock.acquire(blocking=False):
+        return _lock
+    _held.append(_lock)
+    for core in list(_cores):
+        if not core.lock.acquire(blocking=False):
+            _release()
+            return core.lock
+        _held.append(core.lock)
+    return None
+
+
+def _release() -> None:
+    held, _held[:] = _held[:], []
+    for lock in held:
+        lock.release()
+
+
+def _in_child() -> None:
+    for core in _cores:
+        draw_apart(core.rng, core.copies)
+    _release()

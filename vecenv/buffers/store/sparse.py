@@ -1,0 +1,113 @@
+"""Stored infos and extras: columns that appear when their key first does, and go when it is long gone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from vecenv.buffers.columns.flat import Flat, Key, Listed, sliced, unified
+from vecenv.buffers.columns.memory import zeros
+from vecenv.buffers.columns.values import blank, detached
+from vecenv.data.layout import path_name
+
+_KEPT = 64  # columns; up to this many, a key that is only rare stays in every batch
+
+
+class SparseColumns:
+    """A table of `size` rows. What lies under a false mask is left over from older rows, and is blanked on reading."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.columns: Flat = {}
+        self.listed: set[Key] = set()  # the columns that have been given as `Listed`
+        self._prune_at = _KEPT
+
+    @property
+    def nbytes(self) -> int:
+        return sum(values.nbytes + mask.nbytes for values, mask in self.columns.values())
+
+    def require_shapes(self, name: str, flat: Flat) -> None:
+        for key, (values, _) in flat.items():
+            held = self.columns.get(key, (values,))[0]
+            may_vary = held.dtype.hasobject or values.dtype.hasobject or isinstance(values, Listed)
+            if held.shape[1:] != values.shape[1:] and not may_vary:
+                raise ValueError(
+                    f"{name}[{path_name(key[0])!r}] has shape {values.shape[1:]} in each row, but earlier rows have "
+                    f"{held.shape[1:]}; keep the shape, or give a list with an item for each row, which may vary"
+                )
+
+    def admit(self, flat: Flat, in_use: Callable[[], list[slice]] = lambda: [slice(None)]) -> Flat:
+        """Add or widen columns to hold `flat`, and return it in the form that `write` takes."""
+        if len(self.columns) > self._prune_at:
+            self._prune(flat, in_use())
+        fitted = flat
+        for key, (values, mask) in flat.items():
+            if isinstance(values, Listed):
+                self.listed.add(key)
+            if key not in self.columns:
+                self.columns[key] = zeros(self.size, values.shape[1:], values.dtype), zeros(self.size, (), bool)
+            held, present = self.columns[key]
+            if held.dtype != values.dtype or held.shape[1:] != values.shape[1:]:
+                held, values = unified([(held, present), (values, mask)])
+                self.columns[key] = held, present
+                fitted = {**fitted, key: (values, mask)}
+        return fitted
+
+    def _prune(self, coming: Flat, in_use: list[slice]) -> None:
+        for key, (_, mask) in reversed(list(self.columns.items())):  # a dict's keys go before the dict does
+            if key not in coming and not any(mask[part].any() for part in in_use):
+                del self.columns[key]
+                self.listed.discard(key)
+        self._prune_at = max(_KEPT, 2 * len(self.columns))
+
+    def write(self, where: slice | np.ndarray, flat: Flat) -> None:
+        for key, (values, mask) in self.columns.items():
+            if key in flat:
+                values[where], mask[where] = flat[key]
+            else:
+                mask[where] = False
+
+    def update(self, slots: np.ndarray, flat: Flat) -> None:
+        """Overwrite the keys of an admitted `flat`, where its masks say so. The rows keep their other keys."""
+        for (path, is_dict), (values, mask) in flat.items():
+            (held, present), where = self.columns[path, is_dict], slots[mask]
+            held[where], present[where] = values[mask], True
+            for (other, other_is_dict), (_, outdated) in self.columns.items():
+                # A value takes the place of a dict with all that is in it, and a dict that of a value.
+                if (other == path and other_is_dict != is_dict) or (not is_dict and _is_under(other, path)):
+                    outdated[where] = False
+
+    def view(self, where: slice | np.ndarray) -> Flat:
+        """Rows to pass on to another table, as they lie."""
+        return sliced(self.columns, where)
+
+    def read(self, slots: np.ndarray, valid: np.ndarray | None = None) -> Flat:
+        return {key: self.read_column(key, slots, valid) for key in self.columns}
+
+    def read_column(
+        self, key: Key, slots: np.ndarray, valid: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        values, mask = (array.take(slots, 0) for array in self.columns[key])
+        if valid is not None:
+            mask &= valid
+        if not mask.all():
+            blank(values, ~mask)
+        return detached(values), mask
+
+    def moved(self, size: int, old: np.ndarray, new: np.ndarray) -> SparseColumns:
+        table = SparseColumns(size)
+        table.listed = self.listed.copy()
+        table.write(new, table.admit(self.view(old)))
+        return table
+
+
+def _is_under(path: tuple[Any, ...], branch: tuple[Any, ...]) -> bool:
+    return len(path) > len(branch) and path[: len(branch)] == branch
+
+
+class Tables(NamedTuple):
+    info: SparseColumns
+    next_info: SparseColumns
+    extras: SparseColumns
