@@ -5,6 +5,7 @@ from vecenv.buffers import Batch, Hindsight, Normalizer, Prioritized, RateLimite
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.collection.policies import Decision
+from vecenv.data.episodes import Episode, Job
 from vecenv.errors import EnvError, EnvTimeout, NotEnoughData, RateLimited, SpaceMismatch, VecEnvError, WorkerDied
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import DummyVectorEnv, RayVectorEnv, ShmemVectorEnv, SubprocVectorEnv, make
@@ -22,7 +23,9 @@ __all__ = [
     "DummyVectorEnv",
     "EnvError",
     "EnvTimeout",
+    "Episode",
     "Hindsight",
+    "Job",
     "Normalizer",
     "NotEnoughData",
     "Prioritized",
