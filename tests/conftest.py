@@ -1,5 +1,4 @@
 import contextlib
-import multiprocessing
 import os
 import signal
 import uuid
@@ -11,7 +10,7 @@ from hypothesis import HealthCheck, settings
 from tests import extras
 from tests.ray_cluster import running_cluster
 from tests.support import ROOT, end_processes
-from tests.systems import FORKSERVER, WINDOWS
+from tests.systems import WINDOWS
 from vecenv.runner.backends import BACKENDS
 
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
@@ -23,12 +22,6 @@ settings.register_profile(
 )
 settings.load_profile("vecenv")
 
-# What the workers of `build` have imported already. That takes a fresh interpreter most of a test's time.
-multiprocessing.set_forkserver_preload(
-    ["vecenv.runner.backends", "tests.envs", "tests.support", "gymnasium.envs.classic_control", "pytest", "hypothesis"]
-)
-
-ON_RAY = pytest.param("ray", marks=pytest.mark.xdist_group("ray"))
 _FAILED = pytest.StashKey[bool]()
 
 
@@ -58,38 +51,30 @@ def cluster(shared_cluster):
     return shared_cluster
 
 
-def _prepared(request):
-    if request.param == "ray":
+@pytest.fixture(params=["dummy", "subproc", "shmem"])
+def backend(request):
+    if request.param == "ray":  # see `every_backend`
         request.getfixturevalue("cluster")
     return request.param
 
 
-@pytest.fixture(params=["dummy", "subproc", "shmem"])
-def local_backend(request):
+@pytest.fixture(params=["subproc", "shmem"])
+def process_backend(request):
     return request.param
 
 
-@pytest.fixture(params=["dummy", "subproc", "shmem", ON_RAY])
-def backend(request):
-    return _prepared(request)
-
-
-@pytest.fixture(params=["subproc", "shmem", ON_RAY])
-def process_backend(request):
-    return _prepared(request)
+@pytest.fixture
+def local_backend(backend):
+    return backend
 
 
 @pytest.fixture
 def build():
-    """`build(backend, factories, **options)` makes a runner, on two workers by default, that is closed afterwards.
-
-    Workers come from a fork server, which is quick and still needs pickles. `context=None` starts them as users do.
-    """
+    """`build(backend, factories, **options)` makes a runner, on two workers by default, that is closed afterwards."""
     runners = []
 
     def build(backend, factories, **options):
-        defaults = {"num_workers": 2, "context": FORKSERVER if backend in ("subproc", "shmem") else None}
-        runners.append(BACKENDS[backend](factories, **defaults | options))
+        runners.append(BACKENDS[backend](factories, **{"num_workers": 2} | options))
         return runners[-1]
 
     yield build

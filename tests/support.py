@@ -25,6 +25,14 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
+def every_backend(test):
+    """For the few tests of the contract that Ray must keep too. Each costs it seconds, so `backend` leaves it out."""
+    import pytest
+
+    on_ray = pytest.param("ray", marks=pytest.mark.xdist_group("ray"))
+    return pytest.mark.parametrize("backend", ["dummy", "subproc", "shmem", on_ray], indirect=True)(test)
+
+
 def assert_same(ours, theirs, where="result"):
     """Equal in nesting, dtype, shape and bytes."""
     if isinstance(theirs, dict):

@@ -10,13 +10,9 @@ import time
 
 import psutil
 
-from vecenv.system.features import LINUX
-
 WINDOWS = sys.platform == "win32"
 WINE = WINDOWS and hasattr(ctypes.windll.ntdll, "wine_get_version")
-SHARES_FILES = LINUX or WINDOWS  # with a process that is running already
-# The quick ways to start a worker, where there are any.
-FORK, FORKSERVER = (None, None) if WINDOWS else ("fork", "forkserver")
+FORK = None if WINDOWS else "fork"  # for sweeps that start hundreds of workers
 SLEEPER = [sys.executable, "-S", "-c", "import time; time.sleep(600)"] if WINDOWS else ["sleep", "600"]
 GUARDS = int(not WINDOWS)  # processes that a runner has beside its workers
 # For `os.kill`. On Windows that ends a process at once, with this number as its exit code.

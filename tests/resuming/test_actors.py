@@ -9,7 +9,6 @@ import vecenv
 from tests.resuming.envs import Fragile, Walk, carried
 from tests.resuming.policies import Asked, Drawing, Recurrent, Sealed, Stateless, decision, in_closure, in_global
 from tests.support import ROOT, assert_same, slow
-from tests.systems import FORKSERVER
 
 SPACES = Walk.observation_space, Walk.action_space
 HELD = {"make_policy": Stateless, "initial_state": np.zeros(())}
@@ -18,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 def walkers(make_policy, buffer=None, env=Walk, num_workers=None, **options):
     """On the dummy backend, unless they have a number of workers."""
-    where = {"num_workers": num_workers, "context": FORKSERVER} if num_workers else {"backend": "dummy"}
+    where = {"num_workers": num_workers} if num_workers else {"backend": "dummy"}
     options = {"seed": 0, "resumable": True, "pass_context": True} | where | options
     buffer = vecenv.ReplayBuffer(1000, *SPACES) if buffer is None else buffer
     return vecenv.Actors(env, 4, make_policy, buffer, **options)
@@ -251,7 +250,7 @@ def test_a_state_of_version_1_brings_back_every_generator():
     """It was taken after 30 steps of these actors, and the rewards are of their next 20."""
     saved = json.loads((ROOT / "tests/data/actors-v1.json").read_text())
     buffer = vecenv.ReplayBuffer(99, *SPACES)
-    with vecenv.Actors(Walk, 2, Drawing, buffer, resumable=True, num_workers=1, context=FORKSERVER) as actors:
+    with vecenv.Actors(Walk, 2, Drawing, buffer, resumable=True, num_workers=1) as actors:
         actors.load_state_dict(saved["state"])
         actors.collect(steps=20)
     assert buffer.get(buffer.ids()).reward.tolist() == saved["next_rewards"]

@@ -15,7 +15,6 @@ import vecenv
 from tests.envs import Sampler
 from tests.resuming.envs import Fragile, Walk, Wild, carried
 from tests.support import MODES, ROOT, assert_same, slow
-from tests.systems import FORKSERVER
 
 NEXT, SAME, DISABLED = MODES
 SPACES = Walk.observation_space, Walk.action_space
@@ -357,8 +356,7 @@ def test_torch_carries_every_state_at_its_defaults():
 
 
 def actors(buffer, make_policy=None, env=Walk, **options):
-    start = {"context": FORKSERVER} if options.get("backend") not in ("dummy", "ray") else {}
-    return vecenv.Actors(env, 4, make_policy, buffer, **{"resumable": True, "seed": 0} | start | options)
+    return vecenv.Actors(env, 4, make_policy, buffer, **{"resumable": True, "seed": 0} | options)
 
 
 def noisy(actor):

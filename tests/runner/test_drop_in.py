@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import vecenv
 from tests.envs import Counter, Sampler, Scripted, counters
-from tests.support import MODES, assert_same, slow
+from tests.support import MODES, assert_same, every_backend, slow
 from tests.systems import FORK
 from vecenv.runner.backends import BACKENDS
 
@@ -104,6 +104,7 @@ def test_vector_wrappers(build, local_backend):
             assert len(a[4]) == len(b[4])
 
 
+@every_backend
 def test_attributes(build, backend):
     factories = [lambda: gym.make("CartPole-v1", render_mode="rgb_array")] * 2
     ours, theirs = build(backend, factories, autoreset_mode="SameStep"), SyncVectorEnv(factories, autoreset_mode=SAME)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import vecenv
 from tests.envs import Counter, Sampler, Scripted, counters
-from tests.support import MODES, assert_equals_loop, assert_same, printed, slow
+from tests.support import MODES, assert_equals_loop, assert_same, every_backend, printed, slow
 from tests.systems import FORK
 from vecenv.data.layout import MAX_DEPTH
 from vecenv.runner.backends import BACKENDS, env_factory
@@ -114,6 +114,7 @@ def test_depth_limit(build, local_backend):
         build(local_backend, [lambda: Scripted(nest(MAX_DEPTH + 1))])
 
 
+@every_backend
 def test_reused_array_and_dict_give_the_true_final_values(build, backend):
     envs = build(backend, counters([1, 2]), autoreset_mode=SAME)
     envs.reset()
@@ -201,6 +202,7 @@ def test_one_env_object_twice_is_refused(build, local_backend):
     assert "env 1, in construct" in printed(caught.value)
 
 
+@every_backend
 def test_large_results_are_lent_and_never_change(build, backend):
     envs = build(backend, counters([99, 99], width=LARGE))
     envs.reset()

@@ -9,7 +9,7 @@ from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 
 import vecenv
 from tests.envs import Counter, Sampler, counters
-from tests.support import MODES, assert_same
+from tests.support import MODES, assert_same, every_backend
 
 
 @pytest.mark.filterwarnings("ignore:.*had no attribute")
@@ -78,6 +78,7 @@ def test_reset_options_reach_every_later_autoreset(build, local_backend, mode):
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
+@every_backend
 def test_first_ready_trajectories_equal_lockstep(build, backend, mode):
     factories = [partial(Sampler, spaces.Dict(box=spaces.Box(0, 1, (2,)), text=spaces.Text(3)))] * 5
 

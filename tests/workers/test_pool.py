@@ -8,6 +8,7 @@ from threading import Thread
 import numpy as np
 import pytest
 
+from tests.support import every_backend
 from tests.systems import KILL
 from vecenv import WorkerDied
 from vecenv.data.packing import Bulk
@@ -63,6 +64,7 @@ def exchange(pool, count, **requests):
     return news
 
 
+@every_backend
 def test_replies_find_their_requests_in_any_order(start, backend):
     pool = start(backend)
     assert exchange(pool, 1, a=("promise", "a"), b=("promise", "b"), sum=("add", 1, 2)) == {"sum": 3}

@@ -51,8 +51,7 @@ class Whereabouts(Counter):
 
 
 def placed(build, **options):
-    # A fresh interpreter, since a fork server would hand down its own affinity.
-    envs = build("shmem", [partial(Whereabouts, i, 10**6) for i in range(2)], context=None, **options)
+    envs = build("shmem", [partial(Whereabouts, i, 10**6) for i in range(2)], **options)
     envs.reset()
     return envs, lambda: envs.step(np.zeros(2, int))[4]
 
@@ -67,6 +66,44 @@ def test_results_do_not_depend_on_the_tactic(build, force, backend, options):
         for _ in range(72):
             start(actions := envs.action_space.sample())
             assert_same(finish()[:4], loop.step(actions)[:4])
+
+
+@pytest.mark.slow
+@pytest.mark.posix
+def test_nor_do_they_where_torchs_threads_are_really_parked_or_crowded(tmp_path, two_cores):
+    pytest.importorskip("torch", "2.13")
+    source = """
+        import itertools, threading, torch, vecenv
+        from tests.envs import counters
+        from tests.support import assert_equals_loop
+        from tests.workers.test_tactics import TACTICS
+        from vecenv.system import thread_pools
+        from vecenv.workers.process.chooser import Chooser
+        from vecenv.workers.process.processes import ProcessSet
+        from vecenv.workers.process.tactics import ALL_SLEEP
+
+        torch.set_num_threads(2)
+        total = (data := torch.rand(1 << 17)).sum()
+        assert TACTICS[4].frees.active()
+        turns = itertools.cycle(one for pair in itertools.product([*TACTICS, ALL_SLEEP], repeat=2) for one in pair)
+        seen, wait = set(), ProcessSet.wait_for_all
+
+        def choose(*_):
+            assert data.sum() == total and torch.get_num_threads() == 2
+            return next(turns)
+
+        def watched(*arguments, **keywords):
+            seen.update(one.name for one in threading.enumerate())
+            if thread_pools._openmp().omp_get_level():
+                seen.add("parked")
+            return wait(*arguments, **keywords)
+
+        Chooser.choose, ProcessSet.wait_for_all = choose, watched
+        with vecenv.make(factories := counters([2, 3, 5, 7]), num_workers=2) as envs:
+            assert_equals_loop(envs, factories, 98)
+        print(*sorted(seen))
+    """
+    assert {"parked", "vecenv-crowd"} <= set(run_script(tmp_path, source).split())
 
 
 @pytest.mark.parametrize(("backend", "options"), RUNNERS)

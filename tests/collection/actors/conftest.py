@@ -2,7 +2,6 @@ import pytest
 
 import vecenv
 from tests.collection.policies import Indexed, Marking
-from tests.systems import FORKSERVER
 
 
 @pytest.fixture
@@ -11,8 +10,7 @@ def actors_of():
     made = []
 
     def actors_of(make_policy=Marking, env=Indexed, num_envs=4, backend="shmem", **options):
-        context = FORKSERVER if backend in ("subproc", "shmem") else None
-        options = {"seed": 0, "num_workers": 2, "context": context, **options}
+        options = {"seed": 0, "num_workers": 2, **options}
         made.append(vecenv.Actors(env, num_envs, make_policy, backend=backend, **options))
         if env is Indexed and "wrappers" not in options:
             made[-1].set_attr("index", list(range(num_envs)))  # which a rebuilt env gets too

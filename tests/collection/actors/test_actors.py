@@ -15,7 +15,7 @@ import vecenv
 from tests.collection.actors.support import fill, true_rows
 from tests.collection.policies import Indexed, Marking, Pictured, weights_of
 from tests.interrupts import each_interrupt
-from tests.support import alive, assert_same, eventually, printed, run_script, start_script
+from tests.support import alive, assert_same, eventually, every_backend, printed, run_script, start_script
 from tests.systems import GUARDS, KILL, open_files
 
 STACKED = {"frame_stack": {"stack": 3}}
@@ -28,6 +28,7 @@ def memory_of(buffer):
 # What is collected
 
 
+@every_backend
 def test_steps_and_episodes_on_every_backend(actors_of, backend):
     actors = actors_of(backend=backend, pass_context=True)
     buffer = fill(actors, info_keys=["t"])
