@@ -103,3 +103,19 @@ class Simulated(Walk):
 
     def kick(self):
         self.engine[0] += 5
+
+
+class Lives(gym.Wrapper):
+    """Like Atari's usual wrapper, it ends an episode at each lost life, and resets only when the game is over."""
+
+    over = True
+
+    def reset(self, **arguments):
+        if self.over:
+            return self.env.reset(**arguments)
+        obs, _, _, _, info = self.env.step(np.zeros(2, np.float32))
+        return obs, info
+
+    def step(self, action):
+        obs, reward, self.over, lost, info = self.env.step(action)
+        return obs, reward, self.over or lost, False, info

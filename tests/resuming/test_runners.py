@@ -12,7 +12,7 @@ from gymnasium import spaces, wrappers
 
 import vecenv
 from tests.envs import Sampler
-from tests.resuming.envs import Fragile, Saving, Simulated, Walk, Wild, carried
+from tests.resuming.envs import Fragile, Lives, Saving, Simulated, Walk, Wild, carried
 from tests.support import MODES, assert_same, eventually, slow
 from tests.support import alive as is_alive
 from tests.systems import KILL
@@ -257,22 +257,6 @@ def test_a_wrappers_attribute_that_a_restart_set_again_comes_back(local):
     play(first, 3)
     assert_goes_on(first, second)
     assert second.get_attr("path") == ("set",)
-
-
-class Lives(gym.Wrapper):
-    """Like Atari's usual wrapper, it ends an episode at each lost life, and resets only when the game is over."""
-
-    over = True
-
-    def reset(self, **arguments):
-        if self.over:
-            return self.env.reset(**arguments)
-        obs, _, _, _, info = self.env.step(np.zeros(2, np.float32))
-        return obs, info
-
-    def step(self, action):
-        obs, reward, self.over, lost, info = self.env.step(action)
-        return obs, reward, self.over or lost, False, info
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -254,7 +254,8 @@ def make(kind: str, cls: Any, detail: Any) -> Any:
     if kind == "random_state":
         return np.random.RandomState(_bit_generator(detail, None))
     if kind == "random":
-        return random.Random.__new__(cls)
+        random.Random.__init__(stream := random.Random.__new__(cls), 0)
+        return stream
     if kind == "bytearray":
         return bytearray()
     if kind == "value":

@@ -209,11 +209,15 @@ class Recorder:
             reason = "was loaded into envs without resumable=True"
         elif not reason and resumption.harmful:
             reason = "ended its worker as it was loaded"
-        if self.resumable and (self._tracked(k).assignments or ("version1" in saved and self._envs[k].takes_seeds)):
+        if self.resumable and (self._tracked(k).assignments or ("version1" in saved and self._envs[k].was_reset)):
             self._group.discard(k)  # what was done to it may lie where no snapshot reaches
         position = None
         if not reason:
+            used = self._tracked(k).was_reset
             position, reason = self._attempt(k, self._resume, record, saved, resumption.allow_pickle)
+            if reason and used:
+                self._group.discard(k)
+                position, reason = self._attempt(k, self._resume, record, saved, resumption.allow_pickle)
         if position is not None:
             self.journal.replace(i, record)
             self._group.place(k, position)
@@ -246,9 +250,8 @@ class Recorder:
         if "version1" in saved:
             version1.put_back_what_lasts(tracked, saved["version1"])
         elif "snapshot" in saved:
-            tracked.restore(
-                saved["snapshot"], self._assignments(saved), seed if saved["was_reset"] else None, settings=False
-            )
+            first = seed if saved["was_reset"] else None
+            tracked.restore(saved["snapshot"], self._assignments(saved), first, settings=False)
         else:
             for call in self._assignments(saved):
                 tracked.repeat(call)
@@ -263,7 +266,7 @@ class Recorder:
         obs = self._group.observations.unflatten(saved["obs"])
         if saved["journal"] is None:
             missed = tracked.restore(taken, self._assignments(saved), record.seed)
-            if not missed and not tracked.is_repeatable(taken):
+            if not missed and not tracked.is_repeatable():
                 raise _NotResumed(f"{_DIFFERENT}: from one state, the same actions gave it different results")
             record.checkpoint, record.unresumable_reason = self._checkpoint(tracked, taken, (obs, saved["info"])), None
         else:

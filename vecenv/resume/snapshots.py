@@ -26,7 +26,7 @@ Snapshot = dict[str, Any]
 
 _NUMPY_SCALARS = {np.dtype(code).type for code in "?bhilqBHILQefdFDSUmM"}
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes, *_NUMPY_SCALARS})
-_LARGE = 1 << 20  # bytes of an array from which, while it is as it was made, only its checksum is saved
+_LARGE = 1 << 20  # bytes of an array
 _BOUNDS = ("low", "high", "bounded_below", "bounded_above")
 _MISSING = object()
 
@@ -122,10 +122,11 @@ class Tracker:
     def _read(self, value: Any, known: bool = True) -> tuple[str, Any, list[Any], dict[str, Any]]:
         if id(value) in self._outside or (not known and id(value) in self._origins):
             return kinds.FIXTURE, None, [], {}
-        kind, name = kinds.kind_of(value), self._root_ids.get(id(value))
+        name = self._root_ids.get(id(value))
         try:
+            kind = kinds.kind_of(value)
             detail, attributes = kinds.detail_of(kind, value), kinds.attributes_of(kind, value)
-        except (TypeError, RuntimeError):  # such as a sparse tensor
+        except Exception:  # a sparse tensor, say, or a proxy that answers for something else
             return kinds.OPAQUE, None, [], {}
         if name is not None:
             attributes = {key: one for key, one in attributes.items() if key not in self._skip}
@@ -138,11 +139,14 @@ class Tracker:
 
     # Taking
 
-    def take(self) -> Snapshot:
-        """Plain data that shares nothing with the objects. Its `unsaved` lists the paths of what it does not cover."""
-        return self.take_with_unsaved()[0]
+    def take(self, whole: bool = False) -> Snapshot:
+        """Plain data that shares nothing with the objects. Its `unsaved` lists the paths of what it does not cover.
 
-    def take_with_unsaved(self) -> tuple[Snapshot, list[Found]]:
+        Of a large array that is as it was made, it has only a checksum, unless it is to be `whole`.
+        """
+        return self.take_with_unsaved(whole)[0]
+
+    def take_with_unsaved(self, whole: bool = False) -> tuple[Snapshot, list[Found]]:
         """`take`, and the things that it does not cover."""
         found = self._walk(self.roots)
         places = {id(one.value): place for place, one in enumerate(found)}
@@ -154,7 +158,7 @@ class Tracker:
             except Exception as error:
                 unsaved.append(found[places[id(root)]]._replace(path=f"{name}.state_dict(), which raised {error!r}"))
         snapshot = {
-            "nodes": [list(self._copied(one, places)) for one in found],
+            "nodes": [list(self._copied(one, places, whole)) for one in found],
             "roots": {name: places[id(root)] for name, root in self.roots.items()},
             "own": own,
             "unsaved": [one.path for one in unsaved],
@@ -175,7 +179,7 @@ class Tracker:
         package = module.partition(".")[0]
         return package in self._packages and package not in sys.stdlib_module_names
 
-    def _copied(self, one: Found, places: Mapping[int, int]) -> Node:
+    def _copied(self, one: Found, places: Mapping[int, int], whole: bool) -> Node:
         node, value = one.node, one.value
         if node.origin is None:
             base = value.base if node.kind == "array" else None
@@ -184,7 +188,8 @@ class Tracker:
                 return node._replace(kind="view", detail=layout, items=[[places[id(base)]]])
             return node._replace(detail=packing.copy_data(node.detail))
         made = self._made[node.origin].node
-        if _is_large(node) and _checksum(node.detail) == made.detail:
+        brief = _is_large(node) and not (whole and _array(node.detail).flags.writeable)
+        if brief and _checksum(node.detail) == made.detail:
             return node._replace(kind="unchanged", detail=made.detail)
         first = _scalars(made)
         settings = [place for place, now in _scalars(node).items() if _same(first.get(place, _MISSING), now)]
@@ -250,6 +255,9 @@ class Tracker:
             return bool(_checksum(self._read(target)[1]) == node.detail)
         if node.kind in (kinds.FIXTURE, kinds.DISPLAY, kinds.OPAQUE, "view"):
             return True
+        kind, _, _, now = self._read(target)
+        if kind != node.kind:
+            return False
         first = _scalars(self._made[node.origin].node) if node.origin in self._made else {}
         own = {at: first[at] for at in node.settings if at in first and (not settings or type(first[at]) is str)}
 
@@ -262,7 +270,6 @@ class Tracker:
                 kinds.write(node.kind, target, node.detail, items)
         except (TypeError, ValueError, RuntimeError):  # it was made with another shape
             return False
-        now = self._read(target)[3]
         as_made = self._made[node.origin].node.attributes if node.origin in self._made else {}
         for name in now.keys() - node.attributes.keys():
             if name in node.deleted or (name not in as_made and node.kind != "asked"):

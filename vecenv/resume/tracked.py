@@ -108,11 +108,11 @@ class TrackedEnv:
         still = {id(one.value) for one in self.tracker.take_with_unsaved()[1]} if doubted else set()
         return [one.path for one in doubted if id(one.value) in still]
 
-    def is_repeatable(self, snapshot: Snapshot) -> bool:
-        """Whether the env beneath the wrappers does the same twice from this snapshot, to which it is put back."""
+    def is_repeatable(self) -> bool:
+        """Whether the env beneath the wrappers does the same twice from where it is. It is left there."""
         if saves_itself(self.inner):
             return True
-        trials = []
+        snapshot, trials = self.tracker.take(whole=True), []
         for _ in range(2):
             trials.append(self._trial())
             self.tracker.restore(snapshot)
