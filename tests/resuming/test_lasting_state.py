@@ -270,3 +270,14 @@ def test_a_runners_state_of_version_1_loads_whole(local, name):
     assert_same(play(third, 40), expected)
     if name == "wrappers":
         assert resumed.get_attr("visits") == unbroken.get_attr("visits")
+
+
+def test_an_env_whose_episode_has_ended_is_not_stepped_as_it_is_loaded(local):
+    first, second = (local(partial(gym.make, "CartPole-v1"), 1) for _ in range(2))
+    first.reset(seed=0)
+    while not first.step(np.ones(1, int))[2][0]:
+        pass
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_goes_on(first, second)
+    assert not caught

@@ -1,4 +1,4 @@
-"""Every wrapper of Gymnasium, MiniGrid and SB3's Atari set: stopped at many points, it goes on as if it had not been."""
+"""Every wrapper of Gymnasium, MiniGrid and SB3's Atari set: stopped at many points, it goes on exactly."""
 
 import inspect
 import sys

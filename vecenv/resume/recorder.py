@@ -266,7 +266,7 @@ class Recorder:
         obs = self._group.observations.unflatten(saved["obs"])
         if saved["journal"] is None:
             missed = tracked.restore(taken, self._assignments(saved), record.seed)
-            if not missed and not tracked.is_repeatable():
+            if not missed and not tracked.is_repeatable(any(saved["flags"])):
                 raise _NotResumed(f"{_DIFFERENT}: from one state, the same actions gave it different results")
             record.checkpoint, record.unresumable_reason = self._checkpoint(tracked, taken, (obs, saved["info"])), None
         else:

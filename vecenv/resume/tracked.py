@@ -108,20 +108,20 @@ class TrackedEnv:
         still = {id(one.value) for one in self.tracker.take_with_unsaved()[1]} if doubted else set()
         return [one.path for one in doubted if id(one.value) in still]
 
-    def is_repeatable(self) -> bool:
+    def is_repeatable(self, ended: bool) -> bool:
         """Whether the env beneath the wrappers does the same twice from where it is. It is left there."""
         if saves_itself(self.inner):
             return True
         snapshot, trials = self.tracker.take(whole=True), []
         for _ in range(2):
-            trials.append(self._trial())
+            trials.append(self._trial(ended))
             self.tracker.restore(snapshot)
         return trials[0] == trials[1]
 
-    def _trial(self) -> list[Any]:
+    def _trial(self, ended: bool) -> list[Any]:
         results, space = [], copy.deepcopy(self.inner.action_space)
         space.seed(0)
-        for seed in (None, 0):
+        for seed in (0,) if ended else (None, 0):
             with contextlib.suppress(Exception):  # it may refuse random actions, and will do so both times
                 if seed is not None:
                     results.append(codec.encode(self.inner.reset(seed=seed)[0]))
