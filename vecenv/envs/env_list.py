@@ -64,7 +64,6 @@ class EnvList(Group):
 
     @property
     def normalised(self) -> list[int]:
-        """The rows of the envs whose rewards are normalised. Only those have their `unscaled` rewards written."""
         return sorted(self._taps)
 
     def attach(self, block: ResultBlock, rows: slice) -> None:
@@ -130,7 +129,6 @@ class EnvList(Group):
         return self._each(self._rows, lambda k: self.recorder.save(k, reason), "its state", "state_dict")
 
     def restore(self, envs: Mapping[int, Resumption]) -> Result:
-        """A reset that names none of the envs then gives their observations."""
         return self._each(self._rows, lambda k: self.recorder.load(k, envs[self.ids[k]]), "its info", "load_state_dict")
 
     def reset(self, ids: Ids, slot: int, args: ResetArgs) -> Result:
@@ -210,6 +208,20 @@ class EnvList(Group):
         failures = [failure for k in self._rows if (failure := self.discard(k))]
         self._status[0] = 0
         return failures
+
+    def new_journal_entries(self) -> Any:
+        if entries := self.journal.outbox:
+            self.journal.outbox = []
+        return entries
+
+    def interrupted(self) -> None:
+        self.recorder.interrupted()
+
+    def annotate(self, actor_states: Sequence[Any]) -> None:
+        self.recorder.annotate(actor_states)
+
+    def played_back(self, env_id: int) -> bool:
+        return not self.journal[env_id].unresumable_reason
 
     # For the recorder
 

@@ -16,6 +16,7 @@ from vecenv.envs import rewards
 from vecenv.envs.arguments import ActionPart, Call, Ids, RebuildSpec, ResetArgs, Result, Rules
 from vecenv.envs.results import ResultBlock
 from vecenv.failures import Failure, read_mark
+from vecenv.resume.recorder import Resumption
 
 
 class Group(ABC):
@@ -59,6 +60,34 @@ class Group(ABC):
 
     @abstractmethod
     def close(self) -> list[Failure]: ...
+
+    @abstractmethod
+    def capture(self, reason: str | None) -> Result:
+        """Each env's part of a state. `reason` says why its episode must not go on."""
+
+    @abstractmethod
+    def restore(self, envs: Mapping[int, Resumption]) -> Result:
+        """Each value is why that env is not where it was, or None, and its info. A reset of none then gives its obs."""
+
+    @property
+    def normalised(self) -> list[int]:
+        """The rows of the envs whose rewards are normalised. Only those have their `unscaled` rewards written."""
+        return []
+
+    # A group that keeps no journal leaves these as they are
+
+    def new_journal_entries(self) -> Any:  # noqa: B027
+        """For the parent's copy of the journal. Each is given once."""
+
+    def interrupted(self) -> None:  # noqa: B027
+        """A method was left by an interrupt."""
+
+    def annotate(self, actor_states: Sequence[Any]) -> None:  # noqa: B027
+        """Put an actor's state for each env into the journal."""
+
+    def played_back(self, env_id: int) -> bool:
+        """After `rebuild`, whether the env is where it was."""
+        return False
 
     # For subclasses
 

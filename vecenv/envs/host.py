@@ -50,20 +50,17 @@ class GroupHost:
         try:
             result = getattr(self.group, method)(*args)
         except BaseException:
-            self.group.recorder.interrupted()
+            self.group.interrupted()
             raise
-        return self.reported(result) if self.group.journal.outbox else result  # type: ignore[no-any-return]
+        return self.reported(result)
 
     def rebuild(self, specs: Mapping[int, RebuildSpec]) -> Result | None:
         return self.ask("rebuild", specs)
 
     def reported(self, result: Result | None) -> Result | None:
         """With the journal's new entries, so that the parent's copy of it outlives this worker."""
-        journal = self.group.journal
-        if not journal.outbox:
-            return result
-        entries, journal.outbox = journal.outbox, []
-        return (result or Result())._replace(journal=entries)
+        entries = self.group.new_journal_entries()
+        return (result or Result())._replace(journal=entries) if entries else result
 
     def close(self) -> list[Failure]:
         return self.group.close()  # type: ignore[no-any-return]
