@@ -1,0 +1,105 @@
+"""What kind of env a command was given, and the line that suits it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from vecenv.cli.targets import Target
+
+_WAITING = 0.25  # an env that sleeps, and computes for less than this share of its time, waits
+
+
+@dataclass
+class Profile:
+    """Of one env. Times are in seconds."""
+
+    build: float = 0.0
+    steps: list[float] = field(default_factory=list)
+    resets: list[float] = field(default_factory=list)
+    waits: bool = False
+    is_async: bool = False
+    has_batch: bool = False
+
+
+def profile(target: Target, seconds: float) -> Profile:
+    """Makes one env, and steps it for that long, at least once."""
+    found = Profile()
+    with target.construction_errors():
+        factory, start = target.factory(), time.perf_counter()
+        env = factory()
+    found.build = time.perf_counter() - start
+    found.has_batch = not target.is_factory and bool(getattr(env.spec, "vector_entry_point", None))
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+
+        def timed(times: list[float], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            start, result = time.perf_counter(), call(*args, **kwargs)
+            if inspect.isawaitable(result):
+                found.is_async, result = True, loop.run_until_complete(result)
+            times.append(time.perf_counter() - start)
+            return result
+
+        try:
+            timed(found.resets, env.reset, seed=0)
+            while len(found.resets) < 4 and sum(found.resets) < seconds:
+                timed(found.resets, env.reset)
+            start, computed, slept = time.perf_counter(), time.process_time(), _sleeps()
+            while time.perf_counter() < start + seconds or not found.steps:
+                if any(np.all(flag) for flag in timed(found.steps, env.step, env.action_space.sample())[2:4]):
+                    timed(found.resets, env.reset)
+            # On a busy machine any env gets little CPU time, but only one that waits gives its core up.
+            idle = time.process_time() - computed < _WAITING * (time.perf_counter() - start)
+            found.waits = idle and _sleeps() - slept > len(found.steps) / 100
+        finally:
+            timed([], env.close)
+    found.steps, found.resets = (times[1:] or times for times in (found.steps, found.resets))  # the first are checked
+    return found
+
+
+def _sleeps() -> int:
+    return int(psutil.Process().num_ctx_switches().voluntary)
+
+
+def for_env(target: Target, num_envs: int, seconds: float = 0.5) -> list[str]:
+    return sentences(target, num_envs, profile(target, seconds))
+
+
+def sentences(target: Target, num_envs: int, found: Profile) -> list[str]:
+    said = []
+    ready = "With wait_num= in the Collector, a slow step holds up no other env"
+    if found.is_async:
+        said.append(f"This env is async, so each worker runs many at once. {ready}: {make_line(target, num_envs)}")
+    elif found.waits:
+        said.append(
+            f"This env waits for most of its {1000 * np.mean(found.steps):.3g} ms a step, so many can share a core, "
+            f"each on a thread of its own. {ready}: {make_line(target, num_envs, threaded=True)}"
+        )
+    if found.has_batch:
+        said.append(
+            "This id also has a native batch, which is usually faster. It is another implementation, whose "
+            f"observations and episodes can differ: {make_line(target, num_envs, batched=True)}"
+        )
+    return said
+
+
+def make_line(target: Target, num_envs: int, batched: bool = False, **options: Any) -> str:
+    """Python that makes these envs, from the current folder."""
+    module, _, name = target.spelled_out().rpartition(":")
+    env, lead = repr(target.spelled_out()), ""
+    if target.is_factory:
+        env, lead = f"{module}.{name}", f"import {module}; "
+    if (file := target.reference.file()) and (root := file.parents[module.count(".")]) != Path.cwd():
+        lead = f"import sys; sys.path.insert(0, {str(root)!r}); {lead}"
+    if kwargs := target.env_kwargs():
+        options["env_kwargs"] = kwargs
+    words = [f"vecenv.Batched({env})" if batched else env, f"num_envs={num_envs}"]
+    return f"{lead}vecenv.make({', '.join([*words, *(f'{key}={value!r}' for key, value in options.items())])})"
