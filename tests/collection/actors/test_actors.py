@@ -2,6 +2,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from functools import partial
 from types import SimpleNamespace
 
@@ -323,6 +324,27 @@ def test_a_list_of_envs_is_reset_and_rendered_as_under_a_collector(actors_of, ea
 def test_a_policy_in_place_of_make_policy_is_refused():
     with pytest.raises(TypeError, match="Marking is a policy itself"):
         vecenv.Actors(Indexed, 1, Marking(SimpleNamespace(index=0)))
+
+
+def test_what_a_user_of_a_collector_would_try_is_told_the_way(actors_of):
+    with pytest.raises(TypeError, match="ActorInfo") as caught:
+        actors_of(lambda obs: obs[:, 0], backend="dummy")
+    assert "lambda actor: policy" in "".join(traceback.format_exception(caught.value))
+    for name in ("wait_num", "groups", "caller_steps"):
+        with pytest.raises(TypeError, match=f"{name} cannot be used with Actors"):
+            actors_of(backend="dummy", **{name: 2})
+
+
+def test_the_envs_cannot_be_moved_behind_the_actors_backs(actors_of):
+    buffer = fill(actors := actors_of(backend="dummy"))
+    actors.collect(steps=4)
+    for call, way in (actors.call, "reset"), (actors.get_attr, "reset"), (actors.call, "close"):
+        with pytest.raises(ValueError, match=f"Use actors.{way}"):
+            call(way)
+    with pytest.raises(ValueError, match="Use actors.collect"):
+        actors.call("step", 0)
+    actors.collect(steps=4)
+    assert len(true_rows(buffer)) == 8
 
 
 def test_closed_actors_do_not_start(actors_of):

@@ -1,3 +1,4 @@
+import dataclasses
 import time
 
 import numpy as np
@@ -109,6 +110,16 @@ def test_a_version_is_raised_once_and_only_under_max_staleness(actors_of):
         for actors in (first, second, free):
             actors.set_weights(weights_of(number))
         assert (buffer.version, free.buffer.version) == (number, 0)
+
+
+def test_weights_in_a_dataclass_keep_their_shapes(actors_of):
+    def make_policy(actor):
+        return type("Policy", (), {"__call__": lambda self, obs: obs, "load_state_dict": lambda self, weights: None})()
+
+    actors, Params = actors_of(make_policy, backend="dummy"), dataclasses.make_dataclass("Params", ["kernel"])
+    actors.set_weights(Params(np.ones(3)))
+    with pytest.raises(ValueError, match=r"weights\['kernel'\] has shape \(4,\)"):
+        actors.set_weights(Params(np.ones(4)))
 
 
 def test_weights_that_would_not_fit_are_refused(actors_of, monkeypatch):

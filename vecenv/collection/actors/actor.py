@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,19 +11,9 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.collection import action_masks
 from vecenv.collection.actors.actor_envs import ActorEnvs, EnvsFailed
-from vecenv.collection.actors.messages import (
-    ActorInfo,
-    Blueprint,
-    Collect,
-    CollectResult,
-    LoadActor,
-    Prepare,
-    Quota,
-    Reset,
-    SavedActor,
-)
-from vecenv.collection.actors.policy import HostedPolicy
-from vecenv.collection.actors.randomness import NAMES, GlobalStreams, seed_globals
+from vecenv.collection.actors.messages import Blueprint, Collect, CollectResult, LoadActor, Quota, Reset
+from vecenv.collection.actors.policy import ActorPolicy
+from vecenv.collection.actors.randomness import derived, seed_globals
 from vecenv.collection.actors.weights import Shipped
 from vecenv.collection.driver import Driver
 from vecenv.collection.probing import Traits
@@ -35,7 +24,7 @@ from vecenv.envs.arguments import RebuildSpec, Result, Rules
 from vecenv.envs.host import GroupHost
 from vecenv.envs.results import BlockPlan, ResultBlock
 from vecenv.errors import SpaceMismatch
-from vecenv.failures import Failure, Phase
+from vecenv.failures import Failure
 
 
 class Actor(GroupHost):
@@ -43,9 +32,7 @@ class Actor(GroupHost):
         super().__init__(make_group, status, remote)
         self._blueprint: Blueprint = unpack(blueprint)
         self._rules, self._status, self._remote, self.ids = rules, status, remote, self.group.ids
-        self._seed = self._blueprint.seed  # the runner's; after a restart, the first env's new one
-        self._policy: HostedPolicy | None = None
-        self._streams = GlobalStreams(remote)
+        self._policy = ActorPolicy(self._blueprint, self.ids, status, remote, rules.most_steps > 0)
         self._driver: Any = None
         self._totals = Totals()
         self._sink_number = 0
@@ -74,17 +61,18 @@ class Actor(GroupHost):
         masked = self._blueprint.make_policy is None and bool(action_masks.maskable(actions))
         self._reads_infos = self._blueprint.takes_context or masked  # random actions look there for a mask
 
-    def prepare(self, request: Prepare) -> Result | None:
-        return self._answer(lambda: self._prepare(request))
+    def prepare(self, index: int, weights: Shipped | None) -> Result | None:
+        """Make the policy, and load these. The answer is whether it takes weights."""
+        return self._answer(lambda: self._prepare(index, weights))
 
-    def save(self, newest_weights: int) -> Result | None:
-        return self._answer(lambda: (self._progress(), self._saved(newest_weights)))
+    def save(self, index: int, newest_weights: int) -> Result | None:
+        return self._answer(lambda: (self._progress(), self._policy.saved(newest_weights)))
 
-    def load(self, request: Packed) -> Result | None:
-        return self._answer(lambda: self._load(unpack(request)))
+    def load(self, index: int, request: Packed) -> Result | None:
+        return self._answer(lambda: self._load(index, unpack(request)))
 
     def ping(self) -> None:
-        """Only a worker that owes an answer is seen to be lost."""
+        pass
 
     def _answer(self, work: Callable[[], Any]) -> Result | None:
         try:
@@ -95,13 +83,23 @@ class Actor(GroupHost):
     def _seed_builds(self) -> None:
         """For envs that draw from a global stream as they are built."""
         if self._remote:
-            seed_globals(_derived(self._seed, self.ids.start, 1))
+            seed_globals(derived(self._policy.seed, self.ids.start, 1))
+
+    def _prepare(self, index: int, weights: Shipped | None) -> bool:
+        try:
+            self._policy.ready(index, weights)
+        except Exception:
+            self._policy.hosted = None  # it may have taken some of the weights
+            if self._driver is not None:
+                self._reset = self._reset or Reset()  # its memory of the episodes goes with it
+            raise
+        return self._policy.hosted is not None and hasattr(self._policy.hosted.function, "load_state_dict")
 
     # Going on after a load, or after the loss of a worker
 
     def rebuild(self, specs: Mapping[int, RebuildSpec]) -> Result | None:
-        if self._driver is None or self._policy is None:
-            self._seed = next(iter(specs.values())).seed
+        if self._driver is None or self._policy.hosted is None:
+            self._policy.seed = next(iter(specs.values())).seed
         if self._driver is None:
             self._replaces_one = True
             self._seed_builds()
@@ -114,45 +112,17 @@ class Actor(GroupHost):
             self._annotate()
         return self.reported(None)
 
-    def _saved(self, newest_weights: int) -> SavedActor:
-        streams, policy = self._streams, self._policy
-        if policy is None:
-            return SavedActor(streams.saved(), streams.drew())
-        own = policy.saved()
-        unsaved, drew = tuple(own.pop("unsaved")), streams.drew() or own["drew"]
-        own["drew_globals"] = streams.drew()
-        return SavedActor(streams.saved(), drew, own, own["remembers"], unsaved, policy.weights == newest_weights)
-
-    def _load(self, request: LoadActor) -> bool:
+    def _load(self, index: int, request: LoadActor) -> bool:
         self._env.mend()
         self._rejoined_quota, self._rejoins, self._reset = -1, (), Reset()  # which stands if the policy fails
-        saved, progress = request.saved, request.progress
-        seed = progress[0].get("policy_seed", self._seed) if progress else self._seed
-        if seed != self._seed or not (request.own and saved.policy):  # `make_policy` may build anything from its seed
-            self._seed, self._policy = seed, None
-        same = self._load_policy(request) if request.own else not (saved.drew or saved.remembers)
-        if not same:
-            self._seed, self._policy = request.seed, None
-            self._ready_policy(request.actor, request.weights)
+        saved, progress, same = request.saved, request.progress, self._policy.load(index, request)
         if progress is None:
             self._driver, self._sink_number, self._reset = self._make_driver(), 0, None
         else:
             lost = bool(saved.unsaved) or (saved.remembers and not same)
             self._go_on([one | {"whole": one["whole"] and not lost} for one in progress], request.exact, request.infos)
         self._annotate()
-        return same or self._policy is None
-
-    def _load_policy(self, request: LoadActor) -> bool:
-        saved, weights = request.saved, request.weights
-        self._ready_policy(request.actor, weights)
-        streams, policy, same = {name: saved.streams[name] for name in NAMES & saved.streams.keys()}, self._policy, True
-        if policy is not None and saved.policy is not None:
-            same = policy.load(saved.policy)
-            policy.weights = weights.number if weights and saved.has_weights else 0
-        elif policy is not None:
-            same = policy.load_generators({path: one for path, one in saved.streams.items() if path not in NAMES})
-        drew = saved.policy["drew_globals"] if saved.policy else saved.drew and bool(streams)
-        return self._streams.load(streams, drew) and same
+        return same or self._policy.hosted is None
 
     def _go_on(self, progress: list[dict[str, Any]], exact: np.ndarray, infos: list[dict[str, Any]]) -> None:
         """The next request brings a new sink, whose first chunk tells the parent which segments it continues."""
@@ -164,47 +134,17 @@ class Actor(GroupHost):
         driver = self._driver or self._make_driver()
         links = np.full(len(self.ids), -1) if self._sink is None else driver.recorder.links()
         whole = not (self._reset or self._env.broken) and driver.goes_on()
-        return [
-            one | {"whole": whole, "policy_seed": self._seed, "linked": bool(links[row] >= 0) or row in self._rejoins}
-            for row, one in enumerate(driver.progress())
-        ]
+        common = {"whole": whole, "policy_seed": self._policy.seed}
+        linked = {*(links >= 0).nonzero()[0], *self._rejoins}
+        return [one | common | {"linked": row in linked} for row, one in enumerate(driver.progress())]
 
     def _annotate(self) -> None:
         """Have the parent's copy of the journal hold all that a new worker needs."""
         if self._rules.keep_going and self._rules.most_steps:
             quota = max(self._quota.number, self._rejoined_quota)
             # A new worker has a new policy, which must not inherit an episode that the last one knew more of.
-            cut = {"whole": False} if self._policy is not None and self._policy.remembers() else {}
+            cut = {"whole": False} if self._policy.hosted is not None and self._policy.hosted.remembers() else {}
             self.group.recorder.annotate([one | {"quota": quota} | cut for one in self._progress()])
-
-    # The policy
-
-    def _prepare(self, request: Prepare) -> bool:
-        try:
-            self._ready_policy(request.actor, request.weights)
-        except Exception:
-            self._policy = None  # it may have taken some of the weights
-            if self._driver is not None:
-                self._reset = self._reset or Reset()  # its memory of the episodes goes with it
-            raise
-        return self._policy is not None and hasattr(self._policy.function, "load_state_dict")
-
-    def _ready_policy(self, index: int, weights: Shipped | None) -> None:
-        if self._blueprint.make_policy is None:
-            return
-        if self._policy is None:
-            self._status[0] = Phase.MAKE_POLICY.mark(self.ids.start)
-            info = ActorInfo(index, _derived(self._seed, index, 0), np.array(self.ids))
-            self._policy = HostedPolicy(self._blueprint.make_policy, info, self._remote, self._rules.most_steps > 0)
-            self._streams = GlobalStreams(self._remote)
-        if weights is not None and weights.number != self._policy.weights:
-            self._status[0] = Phase.POLICY.mark(self.ids.start)
-            self._policy.load_weights(weights)
-        self._status[0] = 0
-
-    def _act(self, *arguments: Any) -> Any:
-        self._status[0] = Phase.POLICY.mark(self.ids.start)  # until the group marks its first env
-        return self._policy(*arguments)  # type: ignore[misc]
 
     # Collecting
 
@@ -212,18 +152,20 @@ class Actor(GroupHost):
         """Its values are the envs that took a real step, and a packed `CollectResult`."""
         env, rounds = self._env, self._env.rounds
         result = None
-        with self._reporting_failures():
+        try:
             if not self._follow(request):
                 result = CollectResult(self._held(), untold=True)
             elif not env.broken and not self._finished():
-                self._ready_policy(request.actor, request.weights)
-                self._halted = self._halt_of(request.quota)
-                if self._reset or not self._driver.goes_on():
-                    self._rejoins = ()
-                if self._reset:
-                    self._start_episodes(self._reset)
-                if self._quota.rounds:
-                    self._driver.advance()
+                self._advance(request)
+        except EnvsFailed:
+            pass
+        except Exception as error:
+            ours = isinstance(error, SpaceMismatch) or not self._status[0]
+            env.note([Failure(error, [*self.ids], "policy" if self._status[0] else "add", ours=ours)])
+            self._policy.hosted = None
+        except BaseException:
+            self.group.recorder.interrupted()
+            raise
         try:
             packed = pack_for_parent(result or self._result())
         except Exception as error:
@@ -236,27 +178,19 @@ class Actor(GroupHost):
             self._most_rounds *= 2
         return self.reported(Result((stepped, packed), None, failures))
 
-    def _start_episodes(self, reset: Reset) -> None:
-        if reset.seed is not None:  # the group seeds the global streams too, which is no draw
-            self._streams.drew()
-        self._driver.reset(reset.seed, reset.options)
-        if reset.seed is not None:
-            self._streams.note_seeded()
-        self._reset = None
-
-    @contextlib.contextmanager
-    def _reporting_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except EnvsFailed:
-            pass
-        except Exception as error:
-            ours = isinstance(error, SpaceMismatch) or not self._status[0]
-            self._env.note([Failure(error, [*self.ids], "policy" if self._status[0] else "add", ours=ours)])
-            self._policy = None
-        except BaseException:
-            self.group.recorder.interrupted()
-            raise
+    def _advance(self, request: Collect) -> None:
+        self._policy.ready(request.actor, request.weights)
+        self._halted = self._halt_of(request.quota)
+        if self._reset or not self._driver.goes_on():
+            self._rejoins = ()
+        if reset := self._reset:
+            self._policy.streams.drew()  # the group seeds the global streams too, which is no draw
+            self._driver.reset(reset.seed, reset.options)
+            if reset.seed is not None:
+                self._policy.streams.note_seeded()
+            self._reset = None
+        if self._quota.rounds:
+            self._driver.advance()
 
     def _follow(self, request: Collect) -> bool:
         """Take in what is new in a request. Says whether the actor then knows all that it needs."""
@@ -281,12 +215,11 @@ class Actor(GroupHost):
                 # The lost one may have had this seed, and played it.
                 self._reset = Reset(None, reset.options) if self._replaces_one else reset
                 if self._reset.reseeds:
-                    self._seed, self._policy = reset.seed, None
+                    self._policy.renew(reset.seed)
             self._replaces_one = False
             self._env.report_again()
         weights = request.weights
-        has_them = self._policy is not None and weights is not None and weights.number == self._policy.weights
-        return weights is None or weights.loadable() or has_them
+        return weights is None or weights.loadable() or self._policy.has(weights.number)
 
     def _make_driver(self) -> Driver:
         env, (make_policy, takes_context, initial_state, _) = self._env, self._blueprint
@@ -300,8 +233,8 @@ class Actor(GroupHost):
             reward_shape=env.reward_shape,
             unscaled=env.unscaled_rewards,
         )
-        policy = None if make_policy is None else self._act
-        return Driver(env, traits, policy, seed=self._seed, pass_context=takes_context, initial_state=initial_state)
+        policy, seed = None if make_policy is None else self._policy, self._policy.seed
+        return Driver(env, traits, policy, seed=seed, pass_context=takes_context, initial_state=initial_state)
 
     def _halt_of(self, quota: Quota) -> Callable[[], bool]:
         """When this request's chunk ends."""
@@ -336,7 +269,3 @@ class Actor(GroupHost):
         owed = None if self._quota.owed is None else self._driver.owed
         done = self._env.rounds - self._start
         return CollectResult(self._held(), False, chunk, self._totals.take(), done, owed, self._finished())
-
-
-def _derived(seed: int | None, *key: int) -> int:
-    return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)

@@ -13,11 +13,11 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
-from vecenv.buffers.intake.destinations import destination_of, require_destination
+from vecenv.buffers.intake.destinations import require_destination
 from vecenv.collection import memory, probing, resuming
 from vecenv.collection.actors.actor import Actor
-from vecenv.collection.actors.jobs import ask_each
-from vecenv.collection.actors.messages import ActorInfo, Blueprint, Prepare, Reset
+from vecenv.collection.actors.messages import ActorInfo, Blueprint, Reset
+from vecenv.collection.actors.requests import ask_each
 from vecenv.collection.actors.resuming import ActorStates
 from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightStore
@@ -81,8 +81,8 @@ class Actors(Collecting):
         memory.require_state(initial_state)
         self._initial_state, takes_context = initial_state, bool(pass_context) or initial_state is not None
         blueprint = Blueprint(_shipped(make_policy), takes_context, initial_state, self._seed)
-        if "caller_steps" in options:
-            raise TypeError("caller_steps cannot be used with Actors, which leave your process to the learner")
+        for name in options.keys() & {"caller_steps", "wait_num", "groups"}:
+            raise TypeError(f"{name} cannot be used with Actors, which each keep their own pace. Leave it out")
         pool, checked = pool_of(backend, options | {"num_workers": num_workers})
         # Resetting in the same step gives the same rows as any other mode, and batches of all of an actor's envs.
         checked = dataclasses.replace(checked, autoreset_mode=AutoresetMode.SAME_STEP)
@@ -111,21 +111,17 @@ class Actors(Collecting):
         self.single_reward_space = agreed.single_reward_space
         self.num_workers = len(dispatcher.workers)
         self._require_fit(buffer)
-        self._takes_weights, self._shared = all(self._prepare()), backend == "shmem"
+        takes_weights, shared = all(ask_each(dispatcher, "prepare", [None] * self.num_workers)), backend == "shmem"
         layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
         dispatcher.attach(Request("open", (*layouts, self.single_reward_space.shape)))
         if self._seed is not None:
             dispatcher.restarts.note_seeds({i: self._seed + i for i in range(self.num_envs)})
-        self._weights = WeightStore(self._shared, 0 if backend == "ray" else self.num_workers)
-        self._scheduler = Scheduler(dispatcher, self._weights, self._shared, self._takes_weights)
-        self._scheduler.seed = self._seed
+        self._weights = WeightStore(shared, 0 if backend == "ray" else self.num_workers, takes_weights)
+        self._scheduler = Scheduler(dispatcher, self._weights, shared, self._seed)
         self._states = ActorStates(dispatcher, self._scheduler, EnvStates(dispatcher, self._calls, self), self._weights)
         super().__init__(self._scheduler)
         self._warned = False
         self.buffer = buffer
-
-    def _prepare(self, **arguments: Any) -> list[Any]:
-        return ask_each(self._dispatcher, "prepare", [Prepare(i, **arguments) for i in range(self.num_workers)])
 
     @property
     def buffer(self) -> Any:
@@ -137,7 +133,7 @@ class Actors(Collecting):
         self._require_fit(buffer)
         with self.paused():
             self._put_down_steps()
-            self._scheduler.use(buffer, None if buffer is None else destination_of(buffer, self._shared))
+            self._scheduler.use(buffer)
             self._warned = self._warned or probing.warn_of_old_scales(self, buffer)
 
     def _put_down_steps(self) -> None:
@@ -190,32 +186,36 @@ class Actors(Collecting):
         raised by one first, if it has not changed since the last set. The first set is loaded before this returns.
         Later ones must have its names and shapes, and cost one copy.
         """
-        if not self._takes_weights:
+        if not self._weights.wanted:
             raise TypeError(
                 "set_weights needs a make_policy whose policy has a method load_state_dict(weights), such as a torch "
                 "Module. For a function, set that attribute: policy.load_state_dict = net.load_state_dict"
             )
         self._dispatcher.require_sound()
         written = self._weights.write(weights)
-        if self._weights.newest is not None:
-            self._scheduler.publish(written, self._states.are_new(written))
-            return
-        with self._turn():
-            self._dispatcher.require_idle("call", None)
-            self._prepare(weights=written.shipped())
-            self._scheduler.publish(written, self._states.are_new(written))
+        first = self._weights.newest is None
+        with self._turn() if first else contextlib.nullcontext():
+            if first:
+                self._dispatcher.require_idle("call", None)
+                ask_each(self._dispatcher, "prepare", [written.shipped()] * self.num_workers)
+            self._states.publish(written)
 
     # The envs. In the background, these take effect between two chunks.
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Each env's attribute `name`, found through its wrappers, and called with the arguments if it is callable."""
-        with self._turn():
-            return self._calls.apply(None, name, calls.call, name, args, kwargs)
+        return self._call(None, name, args, kwargs)
 
     def get_attr(self, name: str, env_ids: EnvIds = None) -> tuple[Any, ...]:
         """As `call` with no arguments, for the envs of `env_ids`."""
+        return self._call(env_ids, name, (), {})
+
+    def _call(self, env_ids: EnvIds, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if name in ("reset", "step", "close"):
+            way = "collect" if name == "step" else name
+            raise ValueError(f"the envs' {name} cannot be called behind their actors' backs. Use actors.{way}()")
         with self._turn():
-            return self._calls.apply(env_ids, name, calls.call, name, (), {})
+            return self._calls.apply(env_ids, name, calls.call, name, args, kwargs)
 
     def set_attr(self, name: str, values: Any, env_ids: EnvIds = None, broadcast: bool = False) -> None:
         """Set an attribute through the wrappers. A list or tuple has one value for each env, unless `broadcast`."""

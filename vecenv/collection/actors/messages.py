@@ -32,13 +32,6 @@ class Blueprint(NamedTuple):
     seed: int | None
 
 
-class Prepare(NamedTuple):
-    """Make the policy, and load these weights. The answer is whether it takes weights."""
-
-    actor: int  # its index
-    weights: Shipped | None = None
-
-
 class Reset(NamedTuple):
     seed: int | None = None
     options: dict[int, Packed] | None = None  # by env id
@@ -83,7 +76,6 @@ class SavedActor(NamedTuple):
 class LoadActor(NamedTuple):
     """The envs have been loaded: go on from there. The answer is whether the policy is the saved one."""
 
-    actor: int
     progress: list[dict[str, Any]] | None  # the driver's; None where the actors could not be asked
     exact: np.ndarray  # the envs that are where they were
     infos: list[dict[str, Any]]

@@ -12,13 +12,84 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from vecenv.collection.actors import randomness
-from vecenv.collection.actors.messages import ActorInfo
+from vecenv.collection.actors.messages import ActorInfo, Blueprint, LoadActor, SavedActor
 from vecenv.collection.actors.weights import Shipped
 from vecenv.data.packing import Packed, unpack
+from vecenv.failures import Phase, noted
 from vecenv.resume.snapshots import Node, Snapshot, Tracker, saves_itself
 
 _GENERATORS = frozenset({"generator", "random_state", "random", "torch_generator"})  # kinds of a snapshot's nodes
+
+
+class ActorPolicy:
+    """The policy that an actor has just now, if any, and the streams of its process. One is made when it is needed."""
+
+    def __init__(self, blueprint: Blueprint, ids: range, status: Any, own_process: bool, watched: bool) -> None:
+        self._make, self._ids, self._status = blueprint.make_policy, ids, status
+        self._own_process, self._watched, self._mark = own_process, watched, Phase.POLICY.mark(ids.start)
+        self.seed = blueprint.seed  # the run's; after a restart, the first env's new one
+        self.hosted: Any = None
+        self.streams = randomness.GlobalStreams(own_process)
+
+    def __call__(self, *arguments: Any) -> Any:
+        self._status[0] = self._mark  # until the group marks its first env
+        return self.hosted(*arguments)
+
+    def renew(self, seed: int | None) -> None:
+        self.seed, self.hosted = seed, None
+
+    def has(self, number: int) -> bool:
+        """That set of weights."""
+        return self.hosted is not None and self.hosted.weights == number
+
+    def ready(self, index: int, weights: Shipped | None) -> None:
+        if self._make is None:
+            return
+        if self.hosted is None:
+            self._status[0] = Phase.MAKE_POLICY.mark(self._ids.start)
+            info = ActorInfo(index, randomness.derived(self.seed, index, 0), np.array(self._ids))
+            self.hosted = HostedPolicy(self._make, info, self._own_process, self._watched)
+            self.streams = randomness.GlobalStreams(self._own_process)
+        if weights is not None and not self.has(weights.number):
+            self._status[0] = self._mark
+            self.hosted.load_weights(weights)
+        self._status[0] = 0
+
+    def saved(self, newest_weights: int) -> SavedActor:
+        streams, drew = self.streams.saved(), self.streams.drew()
+        if self.hosted is None:
+            return SavedActor(streams, drew)
+        own = self.hosted.saved() | {"drew_globals": drew}
+        unsaved = tuple(own.pop("unsaved"))
+        return SavedActor(streams, drew or own["drew"], own, own["remembers"], unsaved, self.has(newest_weights))
+
+    def load(self, index: int, request: LoadActor) -> bool:
+        """Says whether it goes on as the saved one would. If not, it is made from an unused seed."""
+        saved, progress = request.saved, request.progress
+        seed = progress[0].get("policy_seed", self.seed) if progress else self.seed
+        if seed != self.seed or not (request.own and saved.policy):  # `make_policy` may build anything from its seed
+            self.renew(seed)
+        same = self._load(index, saved, request.weights) if request.own else not (saved.drew or saved.remembers)
+        if not same:
+            self.renew(request.seed)
+            self.ready(index, request.weights)
+        return same
+
+    def _load(self, index: int, saved: SavedActor, weights: Shipped | None) -> bool:
+        self.ready(index, weights)
+        streams, same = {name: saved.streams[name] for name in randomness.NAMES & saved.streams.keys()}, True
+        if self.hosted is not None and saved.policy is not None:
+            same = self.hosted.load(saved.policy)
+            self.hosted.weights = weights.number if weights and saved.has_weights else 0
+        elif self.hosted is not None:  # version 1 has only its generators
+            generators = {path: one for path, one in saved.streams.items() if path not in streams}
+            self.hosted.drew |= bool(generators)
+            same = randomness.load_by_path(self.hosted.function, generators)
+        drew = saved.policy["drew_globals"] if saved.policy else saved.drew and bool(streams)
+        return self.streams.load(streams, drew) and same
 
 
 class HostedPolicy:
@@ -28,14 +99,19 @@ class HostedPolicy:
         make = unpack(make_policy)
         if own_process:
             randomness.seed_globals(info.seed)
-        self.function = make(info)
+        try:
+            self.function = make(info)
+        except (TypeError, AttributeError) as error:
+            if "'ActorInfo'" in str(error):
+                noted(error, "make_policy is given the actor, and returns its policy: pass `lambda actor: policy`")
+            raise
         if not callable(self.function):
             raise TypeError(f"make_policy must return a function from observations to actions, got {self.function!r}")
         self.weights = 0  # the number of the set that it has
         self._globals = _Globals(self.function)
         self._tracker = Tracker({"policy": self.function, "globals": self._globals.read()}, ask=False)
         # What is not watched for is taken to have happened.
-        self._remembers = self._drew = not watched
+        self._remembers = self.drew = not watched
         self._checksums = _checksums(self._take()) if watched else (0, 0)
 
     def __call__(self, *arguments: Any) -> Any:
@@ -64,7 +140,7 @@ class HostedPolicy:
             "own": self.function.state_dict() if asked else None,
             "unsaved": [] if asked else snapshot["unsaved"],
             "remembers": self._remembers,
-            "drew": self._drew,
+            "drew": self.drew,
         }
 
     def load(self, saved: Mapping[str, Any]) -> bool:
@@ -75,15 +151,10 @@ class HostedPolicy:
         self._globals.read()
         missed = self._tracker.restore(saved["snapshot"], settings=False)
         self._globals.write()
-        self._remembers, self._drew = saved["remembers"], saved["drew"]
+        self._remembers, self.drew = saved["remembers"], saved["drew"]
         self._checksums = _checksums(self._take())
         expected = bool(saved["snapshot"]["unsaved"])  # what holds those parts is missed with them
-        return expected or not (missed and (self._remembers or self._drew))
-
-    def load_generators(self, saved: Mapping[str, Any]) -> bool:
-        """From a state of release 0.2, which holds nothing else of a policy. Says whether it has them all."""
-        self._drew |= bool(saved)
-        return randomness.load_by_path(self.function, saved)
+        return expected or not (missed and (self._remembers or self.drew))
 
     def _take(self) -> Snapshot:
         self._globals.read()
@@ -91,7 +162,7 @@ class HostedPolicy:
 
     def _look(self, snapshot: Snapshot) -> None:
         generators, rest = _checksums(snapshot)
-        self._drew |= generators != self._checksums[0]
+        self.drew |= generators != self._checksums[0]
         self._remembers |= rest != self._checksums[1] or bool(snapshot["unsaved"])
 
     def _has_own_state_dict(self) -> bool:

@@ -18,6 +18,10 @@ from vecenv.envs.env_list import seed_global_streams
 NAMES = frozenset({"random", "numpy.random", "torch"})
 
 
+def derived(seed: int | None, *key: int) -> int:
+    return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
+
+
 def seed_globals(seed: int) -> None:
     """Of a process that is the actor's own. Torch's stream starts from the seed even if torch is imported later."""
     seed_global_streams(seed)

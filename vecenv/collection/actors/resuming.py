@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import pickle
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from vecenv.collection import resuming
-from vecenv.collection.actors.jobs import ask_each
 from vecenv.collection.actors.messages import LoadActor, SavedActor
+from vecenv.collection.actors.requests import ask_each
 from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightSet, WeightStore
 from vecenv.data import codec, states
@@ -29,10 +29,12 @@ class ActorStates:
         self._dispatcher, self._scheduler, self._envs, self._weights = dispatcher, scheduler, envs, weights
         self._loaded_weights: int | None = None  # their checksum, until the next `set_weights`
 
-    def are_new(self, weights: WeightSet) -> bool:
+    def publish(self, weights: WeightSet) -> None:
         """Setting again the weights that a state has just brought is no new version of them."""
-        loaded, self._loaded_weights = self._loaded_weights, None
-        return loaded is None or states.checksum(codec.encode(weights.load())) != loaded
+        versions, loaded, self._loaded_weights = self._scheduler.deliveries.versions, self._loaded_weights, None
+        if loaded is None or states.checksum(codec.encode(weights.load())) != loaded:
+            versions.note_new_weights()
+        self._weights.publish(weights, versions.current)
 
     def save(self) -> tuple[dict[str, Any], states.State]:
         """After a failure the actors cannot be asked, and `progress` is None."""
@@ -45,7 +47,7 @@ class ActorStates:
             answers = ask_each(dispatcher, "save", [newest.number if newest else 0] * len(dispatcher.workers))
             progress = [one | {"whole": one["whole"] and goes_on} for some, _ in answers for one in some]
             actors = {(w.ids.start, w.ids.stop): one for w, (_, one) in zip(dispatcher.workers, answers, strict=True)}
-            saved = self._own_part(at_rest=True) | {"progress": progress, "actors": _packed(actors)}, self._envs.save()
+            saved = self._own_part(at_rest=True) | {"progress": progress, **_packed(actors)}, self._envs.save()
         if (unsaved := _unsaved(actors)) and dispatcher.options.resumable:
             warnings.warn(unsaved, stacklevel=4)
         return saved
@@ -58,15 +60,15 @@ class ActorStates:
         newest, scheduler = self._weights.newest, self._scheduler
         # Encoded apart, so that weights which need pickle keep nothing else from being loaded without it.
         weights = None if newest is None else [codec.encode(newest.load())]
-        saved = {"progress": None, "actors": None, "weights": weights}
-        return saved | scheduler.saved(at_rest) | {"buffer": resuming.fingerprint(scheduler.buffer)}
+        saved = {"progress": None, "actors": None, "weights": weights, "seed": scheduler.seed}
+        return saved | scheduler.deliveries.saved(at_rest) | {"buffer": resuming.fingerprint(scheduler.buffer)}
 
     def loader(self, content: Mapping[str, Any], allow_pickle: bool) -> resuming.Loader:
         with self._dispatcher.turns.take():
             self._scheduler.recover()
             envs = self._envs.checked(content["envs"], allow_pickle)
         weights = None
-        if content.get("weights") and self._scheduler.takes_weights:
+        if content.get("weights") and self._weights.wanted:
             with contextlib.suppress(codec.NeedsPickle):
                 weights = self._weights.write(codec.decode(content["weights"][0], allow_pickle))
         return lambda: self._load(content, envs, weights)
@@ -78,11 +80,11 @@ class ActorStates:
             scheduler.forget()
             restored = self._envs.restore(envs)
             requests = []
-            for index, worker in enumerate(dispatcher.workers):
+            for worker in dispatcher.workers:
                 rows, ids = worker.rows, worker.ids
                 own = content["progress"] and content["progress"][rows], restored.exact[rows], restored.infos[rows]
                 seed = dispatcher.restarts.unused_seed(ids.start, spend=False)
-                requests.append(LoadActor(index, *own, *_saved_for(ids, actors), seed, shipped))
+                requests.append(LoadActor(*own, *_saved_for(ids, actors), seed, shipped))
             kept = ask_each(dispatcher, "load", [dispatcher.pool.pack(one) for one in requests])
             remade = {w.ids: one.saved for w, one, same in zip(dispatcher.workers, requests, kept) if not same}  # noqa: B905
             for ids in remade:
@@ -97,8 +99,8 @@ class ActorStates:
     def _take_weights(self, saved: list[Any] | None, weights: WeightSet | None) -> None:
         self._loaded_weights = states.checksum(saved[0]) if saved else None
         if weights is not None:
-            self._scheduler.publish(weights, new=False)
-        self._scheduler.lacks_weights = bool(saved) and weights is None and self._scheduler.takes_weights
+            self._weights.publish(weights, self._scheduler.deliveries.versions.current)
+        self._weights.withheld = bool(saved) and weights is None and self._weights.wanted
 
 
 def _saved_for(ids: range, actors: Actors | None) -> tuple[SavedActor, bool]:
@@ -134,40 +136,26 @@ def _remade(remade: Mapping[range, SavedActor], num_workers: int) -> str | None:
     )
 
 
-def _packed(actors: Actors) -> dict[tuple[int, int], dict[str, Any]]:
-    """Their policies mostly hold the same weights, which only the first then has."""
-    first, *others = (_nodes(one) for one in actors.values())
-    packed: dict[tuple[int, int], dict[str, Any]] = {
-        ends: one._asdict() | {"as_in_first": []} for ends, one in actors.items()
-    }
-    for nodes, saved in zip(others, list(packed.values())[1:], strict=True):
-        for place, (node, original) in enumerate(zip(nodes, first, strict=False)):
-            if node[0] == original[0] and node[0] in ("array", "tensor") and _equal(node[_DETAIL], original[_DETAIL]):
-                node[_DETAIL] = None
-                saved["as_in_first"].append(place)
-    return packed
+def _packed(actors: Actors) -> dict[str, Any]:
+    """Their policies mostly hold the same weights, so each array is kept once, under its digest."""
+    arrays: dict[str, Any] = {}
+    for node in _array_nodes(actors):
+        digest = hashlib.sha256(pickle.dumps(node[_DETAIL])).hexdigest()
+        arrays[digest], node[_DETAIL] = node[_DETAIL], digest
+    return {"actors": {ends: one._asdict() for ends, one in actors.items()}, "arrays": arrays}
 
 
 def _unpacked(content: Mapping[str, Any]) -> Actors | None:
     if (streams := content.get("policies")) is not None:  # version 1
         return {ends: SavedActor(one, bool(one)) for ends, one in streams.items()}
-    if (packed := content.get("actors")) is None:
+    if content.get("actors") is None:
         return None
-    actors = {ends: SavedActor(*(one[name] for name in SavedActor._fields)) for ends, one in packed.items()}
-    first = _nodes(next(iter(actors.values())))
-    for ends, one in actors.items():
-        for place in packed[ends]["as_in_first"]:
-            _nodes(one)[place][_DETAIL] = first[place][_DETAIL]
+    actors = {ends: SavedActor(**one) for ends, one in content["actors"].items()}
+    for node in _array_nodes(actors):
+        node[_DETAIL] = content["arrays"][node[_DETAIL]]
     return actors
 
 
-def _nodes(actor: SavedActor) -> list[list[Any]]:
-    return actor.policy["snapshot"]["nodes"] if actor.policy else []
-
-
-def _equal(first: Any, second: Any) -> bool:
-    if isinstance(first, list):
-        return all(map(_equal, first, second))
-    if isinstance(first, np.ndarray):
-        return bool((first.dtype, first.shape, first.tobytes()) == (second.dtype, second.shape, second.tobytes()))
-    return bool(first == second)
+def _array_nodes(actors: Actors) -> list[list[Any]]:
+    nodes = [node for one in actors.values() if one.policy for node in one.policy["snapshot"]["nodes"]]
+    return [node for node in nodes if Node(*node).kind in ("array", "tensor")]

@@ -6,6 +6,7 @@ with, and a slot is not written again while a request that names it is unanswere
 
 from __future__ import annotations
 
+import dataclasses
 import io
 import math
 import pickle
@@ -68,12 +69,29 @@ class WeightSet:
 
 
 class WeightStore:
-    def __init__(self, shared: bool, readers: int) -> None:
-        """`readers` are the actors on this machine, each of which takes a copy."""
+    def __init__(self, shared: bool, readers: int, wanted: bool) -> None:
+        """`readers` are the actors on this machine, which each take a copy. `wanted`: their policies take weights."""
+        self.wanted, self.withheld = wanted, False  # the second: a state had some that could not be loaded
         self._shared, self._readers, self._lock = shared, readers, new_lock()
         self._slots: list[_Slot] = []
         self._count = 0
-        self.newest: WeightSet | None = None  # set by the owner, once the set is accepted
+        self.newest: WeightSet | None = None
+
+    def publish(self, weights: WeightSet, version: int | None) -> None:
+        """Have every later request name these."""
+        weights.version = version
+        self.newest, self.withheld = weights, False
+
+    def stamp(self, version: int | None) -> None:
+        if self.newest is not None:
+            self.newest.version = version
+
+    def require_present(self) -> None:
+        if self.withheld:
+            raise RuntimeError(
+                "the weights in the state that was loaded had to be pickled, and unpickling can run any code. Call "
+                "set_weights before collecting, or if you trust the state, load it with allow_pickle=True"
+            )
 
     def write(self, weights: Any) -> WeightSet:
         shapes = dict(_shapes(weights, ()))
@@ -120,6 +138,8 @@ def _shapes(tree: Any, path: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
     if isinstance(tree, Mapping | list | tuple):
         for key, part in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
             yield from _shapes(part, (*path, key))
+    elif dataclasses.is_dataclass(tree):
+        yield from _shapes({one.name: getattr(tree, one.name, None) for one in dataclasses.fields(tree)}, path)
     elif getattr(tree, "is_nested", False):  # a tensor of tensors, which has no one shape
         yield from _shapes(tree.unbind(), path)
     else:
