@@ -1,0 +1,94 @@
+"""`evaluate`: a collector's `run`, with a progress bar, videos and a report."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv.collection.actors import Actors
+from vecenv.collection.collector import Collector
+from vecenv.data.episodes import Episode, Job
+from vecenv.evaluation.filming import Filming
+from vecenv.evaluation.report import Report, success_of
+
+
+def evaluate(
+    envs: Any,
+    policy: Any = None,
+    jobs: Iterable[Job | int] | None = None,
+    video: str | os.PathLike[str] | None = None,
+    *,
+    video_episodes: int | str = "all",
+    video_keys: str | Sequence[str] | None = None,
+    video_fps: float | None = None,
+    keep: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> Report:
+    """Play each job, or seed, once. `policy` and `options` are a `Collector`'s; `Actors` take only the jobs.
+
+    `video` is a folder for videos of "all" the episodes, the first n, or the "failed" ones. They show `render()`, or
+    else the observation's images, or those of `video_keys`. `keep` gives each episode its steps. An exception that
+    ends the evaluation has the finished episodes in its attribute `report`.
+    """
+    from tqdm.auto import tqdm
+
+    if isinstance(envs, Actors) and jobs is None and not callable(policy):
+        policy, jobs = None, policy
+    if not isinstance(jobs, Iterable) or isinstance(jobs, (str, bytes, Mapping, set, frozenset)):
+        raise TypeError(f"jobs must be vecenv.Job objects or seeds, in order, such as range(100), got {jobs!r}")
+    if video is None and (video_episodes != "all" or video_keys is not None or video_fps is not None):
+        raise ValueError("video_episodes, video_keys and video_fps need a folder. Give one as video=")
+    episodes: list[Episode] = []
+    named_envs: list[Any] = []
+    with _player(envs, policy, options) as player:
+        filming = None if video is None else Filming(envs, video, video_episodes, video_keys, video_fps)
+        played = player.run(_noting_envs(jobs, named_envs), keep=keep, observer=filming)
+        bar = tqdm(total=operator.length_hint(jobs) or None, unit="episode", disable=not progress)
+        try:
+            with contextlib.closing(played), bar:
+                hits = 0
+                for episode in played:
+                    episodes.append(episode)
+                    if (success := success_of(episode)) is not None:
+                        hits += success
+                        bar.set_postfix(success=f"{hits / len(episodes):.1%}", refresh=False)
+                    bar.update()
+        except BaseException as error:
+            vars(error)["report"] = _report(episodes, named_envs, filming)
+            raise
+    return _report(episodes, named_envs, filming)
+
+
+@contextlib.contextmanager
+def _player(envs: Any, policy: Any, options: dict[str, Any]) -> Iterator[Collector | Actors]:
+    if not isinstance(envs, Actors):
+        yield Collector(envs, policy, **options)
+        return
+    if given := [name for name in options if name != "buffer"] + ["policy"] * (policy is not None):
+        raise TypeError(f"Actors keep the {given[0]} that they were made with, so call evaluate(actors, jobs)")
+    own = envs.buffer
+    envs.buffer = options.get("buffer")  # a learner must not train on its own test
+    try:
+        yield envs
+    finally:
+        envs.buffer = own
+
+
+def _noting_envs(jobs: Iterable[Any], named_envs: list[Any]) -> Iterator[Any]:
+    for job in jobs:
+        named_envs.append(job.env if isinstance(job, Job) else None)
+        yield job
+
+
+def _report(episodes: list[Episode], named_envs: list[Any], filming: Filming | None) -> Report:
+    episodes = sorted(episodes, key=operator.attrgetter("index"))
+    told = [success_of(episode) for episode in episodes]
+    successes = np.array([bool(one) for one in told]) if any(one is not None for one in told) else None
+    videos = [None if filming is None else filming.video_of(episode) for episode in episodes]
+    return Report(episodes, successes, videos, [named_envs[episode.index] for episode in episodes])
