@@ -12,7 +12,7 @@ from tests.support import ROOT, run_script
 def test_exports():
     runners = "VectorEnv DummyVectorEnv SubprocVectorEnv ShmemVectorEnv RayVectorEnv make"
     data = "Actors Collector Decision Batch ReplayBuffer RolloutBuffer Prioritized RateLimiter Hindsight Normalizer"
-    data += " save_run load_run"
+    data += " evaluate save_run load_run"
     errors = "VecEnvError WorkerDied EnvTimeout SpaceMismatch EnvError NotEnoughData RateLimited"
     assert set(vecenv.__all__) == set(f"{runners} {data} {errors}".split())
     assert all(hasattr(vecenv, name) for name in vecenv.__all__)

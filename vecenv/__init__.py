@@ -7,6 +7,7 @@ from vecenv.collection.collector import Collector
 from vecenv.collection.policies import Decision
 from vecenv.data.episodes import Episode, Job
 from vecenv.errors import EnvError, EnvTimeout, NotEnoughData, RateLimited, SpaceMismatch, VecEnvError, WorkerDied
+from vecenv.evaluation import evaluate
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import DummyVectorEnv, RayVectorEnv, ShmemVectorEnv, SubprocVectorEnv, make
 from vecenv.runs import load_run, save_run
@@ -40,6 +41,7 @@ __all__ = [
     "VecEnvError",
     "VectorEnv",
     "WorkerDied",
+    "evaluate",
     "load_run",
     "make",
     "save_run",
