@@ -10,13 +10,8 @@ import numpy as np
 from vecenv.data import infos
 from vecenv.data.layout import Layout, object_array
 from vecenv.data.packing import snapshot
-
-# Gymnasium's name, its name before 1.0, and that of SB3 and SuperSuit.
-_FINAL_OBS_KEYS = ("final_obs", "final_observation", "terminal_observation")
-
-
-def final_obs_key(info: dict[str, Any]) -> str | None:
-    return next((key for key in _FINAL_OBS_KEYS if key in info), None)
+from vecenv.envs.libraries import final_obs_key as final_obs_key
+from vecenv.envs.libraries import final_rows
 
 
 def split_info(
@@ -38,16 +33,9 @@ def split_info(
 
 def with_final_obs(layout: Layout, obs: Any, final_obs: Any, finished: np.ndarray) -> Any:
     """Under SAME_STEP: a new batch with the observations that the steps led to."""
-    final = _final_rows(layout, final_obs, finished)
+    final = final_rows(layout, final_obs, finished)
     whole = isinstance(final_obs, np.ndarray) and len(finished) == len(final_obs)
     return final if whole else patched(layout, snapshot(obs), finished, final)
-
-
-def _final_rows(layout: Layout, final_obs: Any, rows: np.ndarray) -> Any:
-    """From a column with an observation in each of these rows, or from a dict of columns."""
-    if isinstance(final_obs, dict):
-        return layout.stack([infos.row(final_obs, row) for row in rows.tolist()])
-    return layout.stack([final_obs[row] for row in rows])
 
 
 def patched(layout: Layout, obs: Any, rows: np.ndarray, new: Any) -> Any:
@@ -61,4 +49,7 @@ def patched(layout: Layout, obs: Any, rows: np.ndarray, new: Any) -> Any:
 
 def patched_info(info: dict[str, Any], count: int, new: dict[int, dict[str, Any]]) -> dict[str, Any]:
     """A vector info of `count` rows, with some replaced."""
-    return infos.from_rows(((row, new[row] if row in new else infos.row(info, row)) for row in range(count)), count)
+    rows, kept = list(new), np.ones(count, bool)
+    kept[rows] = False
+    others = infos.with_rows(infos.take(info, np.flatnonzero(kept)), count - len(rows))
+    return infos.joined([(kept, others), (rows, infos.from_rows(enumerate(new.values()), len(rows)))], count)

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-import sys
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from vecenv.collection.probing import Traits
-from vecenv.data import infos
 from vecenv.data.layout import Layout
 from vecenv.data.packing import snapshot
-from vecenv.data.tensors import is_tensor, to_numpy
+from vecenv.envs.libraries import Driven, driven
+from vecenv.envs.results import Kind
 from vecenv.envs.rewards import Tap
 from vecenv.runner.stepper import as_autoreset
 
@@ -25,28 +21,50 @@ Info = dict[str, Any]
 class OwnEnvs:
     """A runner of ours with no vector wrapper, or an actor's envs. Nothing needs converting or guarding."""
 
-    # Masks over the last step's rows, for envs that may end an episode without a reset. See `AtariEnvs`.
-    may_go_on: np.ndarray | None = None
+    batch_size: int | None = None  # of a first-ready env of another library
+    may_go_on: np.ndarray | None = None  # masks the last result's rows whose `Kind` was OPEN_END, if there are any
     were_reset: np.ndarray | None = None
 
     def __init__(self, envs: Any, traits: Traits) -> None:
         self.envs, self.traits, self.num_envs, self.watch = envs, traits, envs.num_envs, traits.watch
         self.observations, self.actions = Layout(envs.single_observation_space), Layout(envs.single_action_space)
-        self.normalised = traits.unscaled is not None
+        self.normalised, self._everyone = traits.unscaled is not None, np.arange(envs.num_envs)
+
+    @property
+    def stepper(self) -> Any:
+        """What has `send` and `receive`, or None where only whole steps work."""
+        return getattr(self.envs, "stepper", None) if self.traits.bare and not self.traits.batched else None
 
     def reset(self, seed: int | None, options: Any) -> tuple[Any, Info]:
         self.watch.claim()
-        return self._reset(seed=seed, options=options)
+        self.may_go_on = None
+        return self._reset(self.envs.reset, seed=seed, options=options)
 
     def reset_some(self, ids: np.ndarray) -> tuple[Any, Info]:
         """Under DISABLED. The results have one row for each id."""
-        return self._reset(env_ids=ids)
+        return self._reset(self.envs.reset, env_ids=ids)
 
-    def _reset(self, **arguments: Any) -> tuple[Any, Info]:
-        return self.watch.run(lambda: as_autoreset(self.envs.reset, **arguments))  # type: ignore[no-any-return]
+    def _reset(self, reset: Any, **arguments: Any) -> tuple[Any, Info]:
+        return self.watch.run(lambda: as_autoreset(reset, **arguments))  # type: ignore[no-any-return]
 
     def step(self, actions: Any) -> tuple[Any, ...]:
-        return self.watch.run(self.envs.step, actions)  # type: ignore[no-any-return]
+        result = self.watch.run(self.envs.step, actions)
+        if self.traits.batched:
+            self._note(self.traits.kinds(self._everyone))  # type: ignore[misc]
+        return result  # type: ignore[no-any-return]
+
+    def _note(self, kinds: np.ndarray) -> None:
+        self.were_reset = None if self.may_go_on is None else self.may_go_on & (kinds == Kind.FILLER)
+        self.may_go_on = kinds == Kind.OPEN_END if kinds.max() == Kind.OPEN_END else None
+
+    def kinds(self, ids: np.ndarray) -> np.ndarray | None:
+        """Whether each of the results just returned is a STEP, a FILLER or LOST. None where the mode says it all."""
+        if (kinds := self._kinds(ids)) is None or self.may_go_on is None:
+            return kinds
+        return np.where(self.may_go_on, np.int8(Kind.STEP), kinds)
+
+    def _kinds(self, ids: np.ndarray) -> np.ndarray | None:
+        return None if self.traits.kinds is None else self.traits.kinds(ids)
 
     def unscaled(self, ids: np.ndarray, rewards: np.ndarray) -> np.ndarray:
         """The `rewards` of these envs' last step, as they were before any NormalizeReward."""
@@ -65,11 +83,10 @@ class OwnEnvs:
 class OtherEnvs(OwnEnvs):
     """Another library's vector env, or a wrapped one. It may speak in tensors, and keep or change what it exchanges."""
 
-    _convert: Callable[[np.ndarray], Any] | None = None  # to the type of its observations, if that is not NumPy's
-    _dtypes: list[Any]  # of its observations' leaves
-
-    def __init__(self, envs: Any, traits: Traits) -> None:
+    def __init__(self, envs: Any, traits: Traits, library: Driven) -> None:
         super().__init__(envs, traits)
+        self._library, self._last_kinds = library, None
+        self._asks_kinds = library.plays_on or bool(library.batch_size)
         within = envs.unwrapped.envs if isinstance(envs.unwrapped, gym.vector.SyncVectorEnv) else ()
         self._taps: list[tuple[Any, Tap]] = []  # with the rows that each is for. The innermost come last
         if not self.normalised:
@@ -77,26 +94,32 @@ class OtherEnvs(OwnEnvs):
             self.normalised = bool(self._taps)
 
     def reset(self, seed: int | None, options: Any) -> tuple[Any, Info]:
-        obs, info = super().reset(seed, options)
-        parts = self.observations.flatten(obs)
-        fixed = [part for leaf, part in zip(self.observations.leaves, parts, strict=True) if leaf.fixed]
-        self._convert = next(filter(None, map(_converter, fixed)), None)
-        self._dtypes = [part.dtype if _converter(part) else None for part in parts]
-        return self._plain_obs(obs), self._plain_info(info)
+        self.watch.claim()
+        self.may_go_on = self._last_kinds = None
+        return self._reset(self._library.reset, seed=seed, options=options)
 
     def reset_some(self, ids: np.ndarray) -> tuple[Any, Info]:
         mask = np.zeros(self.num_envs, bool)
         mask[ids] = True
-        obs, info = self._reset(options={"reset_mask": mask})
-        return self.observations.take(self._plain_obs(obs), ids), infos.take(self._plain_info(info), ids)
+        return self._reset(self._library.reset_some, mask=mask)
 
     def step(self, actions: Any) -> tuple[Any, ...]:
-        actions = snapshot(actions) if self._convert is None else _mapped(self._converted, actions)
+        return self._step(self.watch.run, actions)
+
+    def _step(self, run: Any, actions: Any) -> tuple[Any, ...]:
+        library = self._library
         for _, tap in self._taps:
             tap.total = 0.0
-        obs, reward, terminated, truncated, info = self.watch.run(self.envs.step, actions)
-        flags = (np.asarray(to_numpy(flag), bool) for flag in (terminated, truncated))
-        return self._plain_obs(obs), np.asarray(to_numpy(reward)), *flags, self._plain_info(info)
+        result = run(library.step, actions if library.convert else snapshot(actions))
+        if self._asks_kinds:
+            self._last_kinds = library.kinds(result)
+            self._note(self._last_kinds)
+        elif self.traits.batched:
+            self._note(self.traits.kinds(self._everyone))  # type: ignore[misc]
+        return result  # type: ignore[no-any-return]
+
+    def _kinds(self, ids: np.ndarray) -> np.ndarray | None:
+        return self._last_kinds if self._asks_kinds else super()._kinds(ids)
 
     def unscaled(self, ids: np.ndarray, rewards: np.ndarray) -> np.ndarray:
         beneath = super().unscaled(ids, rewards).astype(np.float64)
@@ -105,90 +128,58 @@ class OtherEnvs(OwnEnvs):
         return beneath
 
     def shown_obs(self, obs: Any) -> Any:
-        if self._convert is None:
+        if (convert := self._library.convert) is None:
             return obs if self.traits.ours else snapshot(obs)
-        parts = zip(self.observations.flatten(obs), self._dtypes, strict=True)
-        convert: Any = self._convert
+        parts = zip(self.observations.flatten(obs), self._library.dtypes, strict=True)
         return self.observations.unflatten(
             [snapshot(x) if kind is None else convert(x, dtype=kind) for x, kind in parts]
         )
 
     def shown(self, value: Any) -> Any:
-        return value if self._convert is None else _mapped(self._converted, value)
-
-    def _plain_obs(self, obs: Any) -> Any:
-        return obs if self._convert is None else _mapped(to_numpy, obs)
-
-    def _plain_info(self, info: Any) -> Info:
-        if self._convert is not None:
-            info = _mapped(to_numpy, info)
-        return infos.from_rows(enumerate(info), len(info)) if isinstance(info, list) else info  # as DictInfoToList's
-
-    def _converted(self, value: Any) -> Any:
-        numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-        return self._convert(value) if numbers and self._convert else value
+        return self._library.converted(value)
 
 
-class AtariEnvs(OtherEnvs):
-    """ALE's vector env. Under `life_loss_info` it reports a lost life as `terminated`, and plays on without a reset.
+class FirstReadyEnvs(OtherEnvs):
+    """EnvPool or ALE with a `batch_size`. ALE's actions go to the envs of its last result, whichever were meant.
 
-    It does not show that option, but its frame counters tell which envs a step has reset.
+    So `receive` and `send` take turns, each with one whole batch, and all the other envs are always in flight.
     """
 
+    def __init__(self, envs: Any, traits: Traits, library: Driven) -> None:
+        super().__init__(envs, traits, library)
+        self.batch_size = library.batch_size
+        self._first: tuple[Any, Info] | None = None  # the first batch of resets, until it is received
+        self._actions: Any = None
+
+    @property
+    def stepper(self) -> FirstReadyEnvs:
+        return self
+
     def reset(self, seed: int | None, options: Any) -> tuple[Any, Info]:
-        obs, info = super().reset(seed, options)
-        self._began, self._lives, self.may_go_on = _first_frames(info), info["lives"], None
-        return obs, info
+        """Only starts them. Each env's first result from `receive` is that of its reset."""
+        self._first, self._actions = super().reset(seed, options), None
+        return None, {}
 
-    def step(self, actions: Any) -> tuple[Any, ...]:
-        obs, reward, terminated, truncated, info = super().step(actions)
-        began, lives = _first_frames(info), info["lives"]
-        reset = began != self._began
-        if self.traits.mode is AutoresetMode.NEXT_STEP:
-            # Only the next step shows whether a lost life ends the game, so it needs a real action.
-            self.were_reset = None if self.may_go_on is None else self.may_go_on & reset
-            lost_life = terminated & (lives > 0) & (lives < self._lives)
-            self.may_go_on = lost_life if lost_life.any() else None
-        elif (played_on := terminated & ~reset).any():
-            info["final_obs"][played_on] = obs[played_on]  # ALE leaves these rows unwritten
-            own = {key: column for key, column in info.items() if key != "final_obs"}
-            rows = ((row, infos.row(own, row)) for row in np.flatnonzero(played_on).tolist())
-            info["final_info"] = infos.from_rows(rows, self.num_envs)
-        self._began, self._lives = began, lives
-        return obs, reward, terminated, truncated, info
+    def send(self, actions: Any, ids: list[int], together: bool = False, hold: bool = False) -> None:
+        if self._actions is not None or not np.array_equal(ids, self._library.rows):  # type: ignore[arg-type]
+            raise RuntimeError(f"actions must go to the envs of the last batch, {self._library.rows}, not to {ids}")
+        self._actions = snapshot(actions)
 
-
-def _first_frames(info: Info) -> np.ndarray:
-    """The number of the frame at which each env's game began."""
-    return info["frame_number"] - info["episode_frame_number"]  # type: ignore[no-any-return]
+    def receive(self, count: int | None = None) -> tuple[list[int], tuple[Any, ...]]:
+        if self._first is not None:
+            (obs, info), self._first, size = self._first, None, self._library.batch_size or 0
+            self._last_kinds = np.full(size, Kind.FILLER, np.int8)
+            result: tuple[Any, ...] = obs, np.zeros(size), np.zeros(size, bool), np.zeros(size, bool), info
+        elif self._actions is None:
+            raise RuntimeError("the last batch must be sent its actions before the next is received")
+        else:
+            actions, self._actions, self.may_go_on = self._actions, None, None
+            result = self._step(lambda step, own: step(own), actions)  # the caller has the watch
+        return self._library.rows.tolist(), result  # type: ignore[union-attr]
 
 
 def adapted(envs: Any, traits: Traits) -> OwnEnvs:
     if traits.bare:
         return OwnEnvs(envs, traits)
-    ale = sys.modules.get("ale_py.vector_env")
-    return (AtariEnvs if ale and isinstance(envs.unwrapped, ale.AtariVectorEnv) else OtherEnvs)(envs, traits)
-
-
-def _converter(example: Any) -> Callable[..., Any] | None:
-    """A function that copies a NumPy array to the library and device of `example`; None if that is NumPy."""
-    if is_tensor(example):
-        return functools.partial(_to_torch, device=example.device)
-    if isinstance(example, np.ndarray) or not hasattr(example, "__array_namespace__"):
-        return None
-    return functools.partial(example.__array_namespace__().asarray, device=example.device, copy=True)
-
-
-def _to_torch(array: np.ndarray, **options: Any) -> Any:
-    return sys.modules["torch"].from_numpy(array.copy()).to(**options)
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """`function` on each array of a batch or an info, and on those within a column of objects."""
-    if isinstance(value, dict):
-        return {key: _mapped(function, item) for key, item in value.items()}
-    if type(value) in (tuple, list):
-        return type(value)([_mapped(function, item) for item in value])
-    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
-        return np.fromiter((_mapped(function, item) for item in value), object, len(value))
-    return function(value)
+    library = driven(envs, traits.mode)
+    return (FirstReadyEnvs if library.batch_size else OtherEnvs)(envs, traits, library)

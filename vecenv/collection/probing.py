@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -15,6 +15,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv.buffers import RolloutBuffer
 from vecenv.collection.random_actions import Draw, sampled, sampled_by_env
 from vecenv.collection.watching import SharedWatch, Watch
+from vecenv.envs.libraries import declared_mode, wrappers
 from vecenv.runner import VectorEnv
 
 
@@ -29,6 +30,7 @@ class Traits(NamedTuple):
     unscaled: Callable[[np.ndarray], np.ndarray | None] | None = None  # ids -> rewards beneath each NormalizeReward
     summary_keys: tuple[str, ...] = ()  # under which vector wrappers tell of an episode that has ended
     watch: Watch = Watch()
+    batched: bool = False  # of native batches, which step only as a whole. It comes with `kinds`
 
 
 def traits_of(envs: gym.vector.VectorEnv, autoreset_mode: AutoresetMode | str | None) -> Traits:
@@ -42,25 +44,19 @@ def traits_of(envs: gym.vector.VectorEnv, autoreset_mode: AutoresetMode | str | 
             "sums of normalised rewards. For true returns, use vecenv.make or the vector NormalizeReward",
             stacklevel=3,
         )
-    reward_space = getattr(base, "single_reward_space", None)
+    batched, reward_space = getattr(runner, "batched", False), getattr(base, "single_reward_space", None)
     return Traits(
         mode,
         bare=envs is runner,
         ours=runner is not None,
-        kinds=runner.stepper.kinds if runner is not None and runner.max_restarts else None,
+        kinds=runner.stepper.kinds if runner is not None and (runner.max_restarts or batched) else None,
         draw=_draw(envs),
         reward_shape=getattr(reward_space, "shape", None) or (),
         unscaled=runner.stepper.unscaled_rewards if runner is not None and normalised else None,
         summary_keys=tuple(vars(layer)["_stats_key"] for layer in wrappers(envs) if "_stats_key" in vars(layer)),
         watch=SharedWatch(envs),
+        batched=batched,
     )
-
-
-def wrappers(envs: gym.vector.VectorEnv) -> Iterator[Any]:
-    """Outermost first."""
-    while isinstance(envs, gym.vector.VectorWrapper):
-        yield envs
-        envs = envs.env
 
 
 def _require_single_spaces(envs: gym.vector.VectorEnv) -> None:
@@ -75,7 +71,7 @@ def _require_single_spaces(envs: gym.vector.VectorEnv) -> None:
 
 
 def _mode(envs: gym.vector.VectorEnv, stated: AutoresetMode | str | None) -> AutoresetMode:
-    declared = _declared_mode(envs)
+    declared = declared_mode(envs)
     if stated is None:
         if declared is None:
             raise ValueError(
@@ -89,17 +85,6 @@ def _mode(envs: gym.vector.VectorEnv, stated: AutoresetMode | str | None) -> Aut
     if declared not in (None, AutoresetMode(stated)):
         raise ValueError(f"autoreset_mode={stated!r}, but {envs} declares {declared}. Leave the argument out")
     return AutoresetMode(stated)
-
-
-def _declared_mode(envs: gym.vector.VectorEnv) -> AutoresetMode | None:
-    base = envs.unwrapped
-    # Before Gymnasium 1.4, runners of one env class shared one metadata dict, so the newest overwrote the others'.
-    if envs.metadata is base.metadata and isinstance(getattr(base, "autoreset_mode", None), AutoresetMode):
-        return base.autoreset_mode  # type: ignore[attr-defined,no-any-return]
-    if envs.metadata is gym.vector.VectorEnv.metadata:  # ALE writes its own mode there, for all to inherit
-        return None
-    mode = envs.metadata.get("autoreset_mode")
-    return None if mode is None else AutoresetMode(mode)
 
 
 def _draw(envs: gym.vector.VectorEnv) -> Draw | None:

@@ -27,6 +27,7 @@ class Rules(NamedTuple):
     keep_going: bool  # after one env fails, go on to the others: the parent will restart it
     most_steps: int = 0  # of an episode in the journal; 0 without `resumable`
     hosted_policy: bool = False  # its results are read in its own process, by an actor
+    mode_stated: bool = True  # else a native batch keeps its own mode
 
 
 class Result(NamedTuple):
@@ -48,6 +49,12 @@ class Description(NamedTuple):
     metadata: dict[str, Any]
     render_mode: str | None
     normalised: bool  # its rewards are
+    batch: BatchDescription | None = None
+
+
+class BatchDescription(NamedTuple):
+    autoreset_mode: AutoresetMode  # of its results
+    first_seed: int | None  # where that was fixed at construction
 
 
 class Call(NamedTuple):
@@ -66,6 +73,7 @@ class ResetArgs(NamedTuple):
     seeds: Mapping[int, int | None]  # of the envs to reset; the others that are named repeat their last observation
     options: Mapping[int, Packed]
     standing: bool = False  # an env that has options for its autoresets gets those instead
+    envs: Mapping[int, Packed] = {}  # a job's factory or EnvSpec. Any other env that is reset is the runner's own again
 
 
 class RebuildSpec(NamedTuple):
@@ -79,3 +87,4 @@ class RebuildSpec(NamedTuple):
     flags: tuple[bool, bool] = (False, False)  # terminated and truncated, of its last result
     mid_episode: bool = False
     record: Any = None  # from the journal, of an env that is to be played back to where it was
+    source: Packed | None = None  # from `ResetArgs.envs`, of an env that had been swapped

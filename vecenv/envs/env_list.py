@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import random
-import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +22,8 @@ from vecenv.data.packing import (
 )
 from vecenv.envs import foreign, rewards
 from vecenv.envs.arguments import ActionPart, Call, Description, Ids, RebuildSpec, ResetArgs, Result, Rules
-from vecenv.envs.group import Group
+from vecenv.envs.group import Group, seed_global_streams
+from vecenv.envs.recipes import Recipe, require_fit
 from vecenv.envs.results import SPARE, Kind, ResultBlock
 from vecenv.failures import Failure, Phase
 from vecenv.resume.recorder import Position, Recorder, Resumption
@@ -56,6 +55,7 @@ class EnvList(Group):
         self._last_info: list[Any] = [{}] * len(ids)
         self.reset_options: list[Packed | None] = [None] * len(ids)
         self._specs: dict[int, RebuildSpec] = {}
+        self._swapped: dict[int, Packed] = {}  # the sources of the envs that are not the runner's own
         self._never_reset: set[int] = set()  # of the rebuilt envs
         self._taps: dict[int, rewards.Tap] = {}  # of the envs whose rewards are normalised
         # A weak reference, so that the block's views go with the group.
@@ -112,6 +112,8 @@ class EnvList(Group):
             spec = self._specs[k] = specs[self.ids[k]]  # first: an interrupt must not leave neither env nor spec
             self.discard(k)  # it has failed already, so a second failure is no news
             self.reset_options[k] = spec.reset_options
+            if spec.source is not None:
+                self._swapped[k] = spec.source
             self._last_obs[k] = NOTHING if spec.last_obs is None else unpack(spec.last_obs)
             self._terminated[k], self._truncated[k] = spec.flags
             self._state[k] = _LOST if spec.mid_episode else _ENDED
@@ -139,6 +141,8 @@ class EnvList(Group):
                 if self.ids[k] not in seeds:
                     self._repeat(k, slot)
                     continue
+                if args.envs or self._swapped:
+                    self._swap(k, args.envs.get(self.ids[k]))
                 if self._remote and (seed := seeds[self.ids[k]]) is not None:
                     seed_global_streams(seed)
                 own = self.reset_options[k] if args.standing else None
@@ -153,7 +157,9 @@ class EnvList(Group):
                     break
         return self._result(slot, rows, notes, failures, "reset")
 
-    def step(self, ids: Ids, slot: int, parts: Sequence[ActionPart] | None, timed: bool = False) -> Result | None:
+    def step(
+        self, ids: Ids, slot: int, parts: Sequence[ActionPart] | None, timed: bool = False, hold: bool = False
+    ) -> Result | None:
         rows = self._rows if ids is None else self._rows_of(ids)
         envs, state, last_obs, usual_rewards = self.envs, self._state, self._last_obs, self._usual_rewards
         status, marks, write, first = self._status, self._step_marks, self._writers[slot], self.ids.start
@@ -170,7 +176,7 @@ class EnvList(Group):
                 self.recorder.watch(k for k in rows if state[k] in (_RUNNING, _FLAGGED))
         for k, action in zip(rows, self._plain[1].copy() if plain else self._own_actions(rows, parts)):  # noqa: B905
             try:
-                if state[k] and self._step_border(k, slot, notes):
+                if state[k] and self._step_border(k, slot, notes, hold):
                     continue
                 status[0] = marks[k]
                 obs, reward, terminated, truncated, info = envs[k].step(action)
@@ -181,7 +187,7 @@ class EnvList(Group):
                 except (TypeError, ValueError):
                     self._rewards[k] = rewards.conformed(reward, self._rewards.shape[1:])
                 if terminated or truncated:
-                    info = self._end_episode(k, slot, terminated, truncated, self._kept(info))
+                    info = self._end_episode(k, slot, terminated, truncated, self._kept(info), hold)
                 elif info and (sifted or type(info) is not dict):
                     info = self._kept(info)
                 if info:
@@ -255,9 +261,12 @@ class EnvList(Group):
 
     def _construct(self, k: int) -> Any:
         self._status[0] = Phase.CONSTRUCT.mark(self.ids[k])
-        env = self._factories(k)()
-        if not isinstance(env, gym.Env):
+        factory = self._factories(k)
+        env = (Recipe.like(factory, unpack(self._swapped[k])) if k in self._swapped else factory)()
+        if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):  # EnvPool's is both
             raise foreign.refusal(env)
+        if k in self._swapped:
+            require_fit(env, self._block.plan, self.ids[k])
         inner = env.unwrapped
         for i, other in zip(self.ids, self.envs, strict=True):
             if other is not None and other.unwrapped is inner:
@@ -270,10 +279,29 @@ class EnvList(Group):
             for name, (assign, value) in self._specs[k].attributes.items():
                 assign(env, opened(value), name)
                 self.recorder.assigned(k, name, assign, value)
+        self._taps.pop(k, None)
         if tap := rewards.Tap.of(env):
             self._taps[k] = tap
         self.envs[k] = env
         return env
+
+    def _swap(self, k: int, source: Packed | None) -> None:
+        """Have this env in the row, or with None the runner's own. The old one is closed first, to save memory."""
+        if source == self._swapped.get(k):
+            return
+        if source is not None and Recipe.makes(self._factories(k), unpack(source)):
+            return self._swap(k, None)
+        if failure := self.discard(k):
+            raise failure.exception()
+        self.journal.forget([self.ids[k]], "was swapped for a job's env")
+        self._swapped.pop(k, None)
+        if source is not None:
+            self._swapped[k] = source
+            try:
+                self._construct(k)
+            except BaseException:
+                del self._swapped[k]
+                raise
 
     def _enter(self, k: int, phase: Phase) -> Any:
         env = self.envs[k] if self.envs[k] is not None else self._construct(k)
@@ -338,7 +366,7 @@ class EnvList(Group):
         for column, blank in zip(self._columns[slot], self.observations.empty(1), strict=True):
             column[k] = blank[0]
 
-    def _step_border(self, k: int, slot: int, notes: list[tuple[int, Any]]) -> bool:
+    def _step_border(self, k: int, slot: int, notes: list[tuple[int, Any]], hold: bool) -> bool:
         """Deal with what the env's last step left. Says whether that took the place of this step."""
         state = self._state[k]
         self._set_outcome(k, False, False)
@@ -352,14 +380,14 @@ class EnvList(Group):
             self._enter(k, Phase.STEP)
             self._repeat(k, slot)
             self._specs[k] = self._specs[k]._replace(announce=False)
-            info = self._end_episode(k, slot, False, True, {"restarted": True}) | {"restarted": True}
+            info = self._end_episode(k, slot, False, True, {"restarted": True}, hold) | {"restarted": True}
         if info:
             notes.append((self.ids[k], info))
         return True
 
-    def _end_episode(self, k: int, slot: int, terminated: Any, truncated: Any, info: dict[Any, Any]) -> dict[Any, Any]:
+    def _end_episode(self, k: int, slot: int, terminated: Any, truncated: Any, info: Any, hold: bool) -> Any:
         self._terminated[k], self._truncated[k] = bool(terminated), bool(truncated)
-        if not self._same_step:
+        if hold or not self._same_step:
             self._state[k] = _ENDED
             return info
         # Copied first: an env may reuse one array and one dict for its reset.
@@ -395,12 +423,3 @@ class EnvList(Group):
         if failures and not self._rules.keep_going:  # the envs after the one that failed were passed over
             self.recorder.interrupted()
         return super()._result(slot, rows, notes, failures, phase)
-
-
-def seed_global_streams(seed: int) -> None:
-    """For envs that draw from Python's, NumPy's or torch's own generator. Only in a process that is a worker."""
-    own = int(np.random.SeedSequence(seed, spawn_key=(1,)).generate_state(1)[0])  # an env may use `seed` as it is
-    random.seed(own)
-    np.random.seed(own)
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.manual_seed(own)

@@ -27,7 +27,9 @@ def old_gym_wrapper(env: Any) -> str | None:
 
 def refusal(env: Any) -> TypeError:
     """The error for a factory that returned `env`, which is no Gymnasium env."""
-    if wrapper := old_gym_wrapper(env):
+    if is_a(env, "gymnasium", "VectorEnv"):
+        what = "a vector env. For one in each worker, write `vecenv.make(vecenv.Batched(lambda ids: ...), num_envs)`"
+    elif wrapper := old_gym_wrapper(env):
         what = f"an env of OpenAI's old `gym`. Install Shimmy, and return `shimmy.{wrapper}(env=env)`"
     elif is_a(env, "dm_env", "Environment"):
         what = (

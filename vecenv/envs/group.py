@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import random
+import sys
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,10 +24,12 @@ from vecenv.resume.recorder import Resumption
 class Group(ABC):
     """Its methods take env ids. Within it, `k` is an env's row. An env's exception is returned as a failure."""
 
+    batched = False  # whether its envs can only be reset and stepped all together
+
     def __init__(self, ids: range, rules: Rules, status: Any, remote: bool) -> None:
         """`status[0]` gets the mark of the env and phase that it is in. `remote`: this process is not the caller's."""
         self.ids, self._rules, self._status, self._remote = ids, rules, status, remote
-        self._rows = range(len(ids))
+        self._rows, self.autoreset_mode = range(len(ids)), rules.autoreset_mode
         self._pack: Packer = pack_for_parent if remote and not rules.hosted_policy else pack_copy
         self._pack_value: Packer = pack_for_parent if remote else pack_data
 
@@ -44,8 +48,13 @@ class Group(ABC):
         """Observations go to this slot of the block. The values are packed infos."""
 
     @abstractmethod
-    def step(self, ids: Ids, slot: int, parts: Sequence[ActionPart] | None, timed: bool = False) -> Result | None:
-        """As `reset`. `parts` are the actions, or None for envs just rebuilt. If `timed`, it says when it ended."""
+    def step(
+        self, ids: Ids, slot: int, parts: Sequence[ActionPart] | None, timed: bool = False, hold: bool = False
+    ) -> Result | None:
+        """As `reset`. `parts` are the actions, or None for envs just rebuilt. If `timed`, it says when it ended.
+
+        With `hold`, an env whose episode ends is not reset in this step, whatever the mode.
+        """
 
     @abstractmethod
     def apply(self, ids: Ids, call: Call) -> Result: ...
@@ -130,10 +139,8 @@ class Group(ABC):
                 return Result(values, failures=(self._failure(k, error, doing),))
         return Result(values)
 
-    def _result(
-        self, slot: int, rows: Sequence[int], notes: list[tuple[int, Any]], failures: list[Failure], phase: str
-    ) -> Result:
-        """Of a reset or a step. `notes` are the infos, each with its env's id."""
+    def _result(self, slot: int, rows: Sequence[int], notes: Any, failures: list[Failure], phase: str) -> Result:
+        """Of a reset or a step. `notes` are the infos, as `_packed_infos` takes them."""
         self._status[0] = 0
         try:
             objects = {
@@ -144,12 +151,17 @@ class Group(ABC):
                 for index, (leaf, column) in enumerate(zip(self.observations.leaves, self._columns[slot], strict=True))
                 if not leaf.fixed
             }
-            return Result(infos.pack(notes, self._pack), objects, tuple(failures), time.perf_counter())
+            return Result(self._packed_infos(notes), objects, tuple(failures), time.perf_counter())
         except Unsendable as error:
             return Result(failures=(*failures, Failure.unsendable(error, phase)))
 
-    def _failure(self, k: int, error: Exception, doing: str = "") -> Failure:
-        ids, phase = [self.ids[k]], read_mark(self._status[0])[1].label
+    def _packed_infos(self, notes: Any) -> Any:
+        """From a list of infos, each with its env's id."""
+        return infos.pack(notes, self._pack)
+
+    def _failure(self, k: int | None, error: Exception, doing: str = "") -> Failure:
+        """Of one row, or with None of all."""
+        ids, phase = [*self.ids] if k is None else [self.ids[k]], read_mark(self._status[0])[1].label
         if isinstance(error, Unsendable):
             return Failure.unsendable(error, phase)
         if isinstance(error, _Reserved):
@@ -163,3 +175,12 @@ class Group(ABC):
 
 class _Reserved(Exception):
     pass
+
+
+def seed_global_streams(seed: int) -> None:
+    """For envs that draw from Python's, NumPy's or torch's own generator. Only in a process that is a worker."""
+    own = int(np.random.SeedSequence(seed, spawn_key=(1,)).generate_state(1)[0])  # an env may use `seed` as it is
+    random.seed(own)
+    np.random.seed(own)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(own)

@@ -8,6 +8,7 @@ from typing import Any
 
 from vecenv.data.packing import Bulk
 from vecenv.envs.arguments import Ids, RebuildSpec, Result, Rules
+from vecenv.envs.batch import BatchGroup, are_batched
 from vecenv.envs.env_list import EnvList
 from vecenv.envs.factories import Factories, Slice
 from vecenv.envs.results import SPARE, BlockPlan, ResultBlock
@@ -18,6 +19,8 @@ from vecenv.system.shared_array import SharedArray
 def hosts_of(factories: Sequence[Any], rules: Rules, host: Callable[..., Any]) -> Callable[[range], Any]:
     """For `Pool.start`: each worker's object is `host(make_group, status, remote)`."""
     every = Factories(factories)
+    if are_batched(factories, rules):
+        return lambda ids: functools.partial(host, functools.partial(BatchGroup, ids, Slice(every, ids[:1]), rules))
     return lambda ids: functools.partial(host, functools.partial(EnvList, ids, Slice(every, ids), rules))
 
 

@@ -40,6 +40,7 @@ class Kind:
     STEP = 0  # a real one
     FILLER = 1  # a reset, or one that took the place of a step
     LOST = 2  # the env failed, so its episode is lost, and the result stands in
+    OPEN_END = 3  # a real step that ended its episode. Only the next one shows whether the env resets or plays on
 
 
 class BlockPlan:

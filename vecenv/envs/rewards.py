@@ -35,6 +35,12 @@ def space_of(env: Any) -> gym.spaces.Box:
     return space
 
 
+def space_of_batch(envs: Any) -> gym.spaces.Box:
+    """That of one env of a vector env."""
+    space = getattr(envs, "single_reward_space", None) or getattr(envs.unwrapped, "single_reward_space", None)
+    return space if isinstance(space, gym.spaces.Box) else unbounded()
+
+
 def conformed(reward: Any, shape: tuple[int, ...]) -> np.ndarray:
     """`reward` as an array of this shape. An array of one number passes for a number, as in Gymnasium."""
     try:

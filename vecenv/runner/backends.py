@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,8 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from vecenv import arguments
+from vecenv.envs.batch import Batched
+from vecenv.envs.recipes import Recipe
 from vecenv.runner.inputs import check_num_envs
 from vecenv.runner.options import Options, check_options
 from vecenv.runner.vector_env import VectorEnv
@@ -18,7 +19,7 @@ from vecenv.workers.local import LocalPool
 from vecenv.workers.pool import Pool, PoolOptions
 from vecenv.workers.process.pool import ProcessPool
 
-EnvSource = str | EnvSpec | Callable[..., gym.Env[Any, Any]]
+EnvSource = str | EnvSpec | Batched | Callable[..., gym.Env[Any, Any]]
 
 # Packages that register their ids only when they are imported.
 _REGISTERED_BY = {"ALE/": "ale_py", "MiniGrid-": "minigrid", "BabyAI-": "minigrid"}
@@ -35,7 +36,10 @@ class DummyVectorEnv(VectorEnv):
     @property
     def envs(self) -> list[gym.Env[Any, Any]]:
         """The envs themselves, as in `SyncVectorEnv`."""
-        return list(self._dispatcher.pool.workers[0].hosted.object.group.envs)
+        group = self._dispatcher.pool.workers[0].hosted.object.group
+        if group.batched:
+            raise AttributeError("a Batched runner has no `envs`: they are rows of one native batch")
+        return list(group.envs)
 
 
 class SubprocVectorEnv(VectorEnv):
@@ -115,8 +119,8 @@ def make(
 ) -> VectorEnv:
     """A runner of `num_envs` copies (1 by default) of a Gymnasium id, an `EnvSpec` or what a factory returns.
 
-    A list of those has one for each env. `env_kwargs` go to every env, and `wrappers` are applied to each in order.
-    `options` go to the runner.
+    A list of those has one for each env, and `Batched` gives each worker a native batch. `env_kwargs` go to every env,
+    and `wrappers` are applied to each in order. `options` go to the runner.
     """
     return runner_class(backend)(env_factories(env, num_envs, wrappers, env_kwargs), **options)
 
@@ -162,13 +166,32 @@ def env_factory(env: Any, wrappers: Any = (), env_kwargs: Mapping[str, Any] | No
         raise TypeError(f"wrappers must be a list of functions that each wrap an env, got {wrappers!r}")
     if not isinstance(env_kwargs, Mapping | None):
         raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}")
+    if isinstance(env, Batched):
+        return _batch_factory(env, wrappers, dict(env_kwargs or {}))
     if isinstance(env, str):
         _register(env)
-    if isinstance(env, (str, EnvSpec)):
-        env = functools.partial(gym.make, env)
-    elif not callable(env):
+    elif not isinstance(env, EnvSpec) and not callable(env):
         raise TypeError(f"env must be a Gymnasium id, an EnvSpec or a function that makes an env, got {env!r}")
-    return functools.partial(_build, env, wrappers, dict(env_kwargs or {}))
+    return Recipe(env, wrappers, dict(env_kwargs or {}))
+
+
+def job_env(env: Any) -> Any:
+    """`Job.env`, checked, to be packed for `ResetArgs.envs`. A worker may not know an id, so it gets the spec."""
+    if isinstance(env, Batched):
+        raise TypeError(f"a job's env must be one env's id or factory, got {env}")
+    env_factory(env)
+    return gym.registry.get(env, env) if isinstance(env, str) else env
+
+
+def _batch_factory(batch: Batched, wrappers: Sequence[Any], kwargs: dict[str, Any]) -> Batched:
+    if wrappers:
+        raise ValueError(
+            "wrappers cannot be used with Batched, whose envs are no objects to wrap. Apply vector wrappers to the "
+            "runner, or to the batch within its factory"
+        )
+    if isinstance(batch.source, str):
+        _register(batch.source)
+    return batch.given(kwargs)
 
 
 def _register(env_id: str) -> None:
@@ -186,10 +209,3 @@ def _register(env_id: str) -> None:
     except (gym.error.NameNotFound, gym.error.NamespaceNotFound) as error:
         advice = f"If a package registers it on import, name that too: 'package:{name}'"
         raise type(error)(f"{error} {advice}" if not module else str(error)) from None
-
-
-def _build(factory: Callable[..., Any], wrappers: Iterable[Any], kwargs: dict[str, Any]) -> Any:
-    env = factory(**kwargs)
-    for wrapper in wrappers:
-        env = wrapper(env)
-    return env

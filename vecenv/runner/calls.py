@@ -44,7 +44,8 @@ class Calls:
     def assign(self, env_ids: EnvIds, name: str, assign: Callable[..., None], values: Any, broadcast: bool) -> None:
         """`assign(env, value, name)` for each env, now and whenever it is rebuilt."""
         each, restarts = inputs.spread("values", values, self._listed(env_ids), broadcast), self._dispatcher.restarts
-        packed = {i: self._pack(name, value) for i, value in each.items()}
+        distinct = {key: self._pack(name, one) for key, one in {id(one): one for one in each.values()}.items()}
+        packed = {i: distinct[id(value)] for i, value in each.items()}
         posts = self.job([*each], name, _assign, (name, assign), packed).posts
         job = _Setting(posts, [*each], name, lambda i: restarts.note_attribute(i, name, assign, packed[i]))
         had = self._run(job).results()

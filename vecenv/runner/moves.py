@@ -39,7 +39,8 @@ class Move(Job):
             dispatcher.charge(failure)
         if restarts.on:
             failed = [i for failure in result.failures for i in failure.env_ids]
-            restarts.note_results([i for i in self._moved(request, ids or worker.ids) if i not in failed], self.slot)
+            moved = self._moved(request, ids or worker.ids)
+            restarts.note_results(sorted({*moved} - {*failed}) if failed else moved, self.slot)
             again = Request(request.method, (request.args[0], failed, *request.args[2:]))
             restarts.rebuild(worker, result.failures, [(self, again)])
 
@@ -53,6 +54,14 @@ class Move(Job):
 
 class Resetting(Move):
     phase = "reset"
+
+    def receive(self, worker: Worker, request: Request, result: Result, rows: Any) -> None:
+        args = request.args[3]
+        for failure in result.failures:
+            if failure.phase == "construct" and failure.env_ids[0] in args.envs:
+                raise failure.exception()  # a bad job costs no restart. Left as by an interrupt: a reset mends it
+        self._dispatcher.restarts.note_envs(args)
+        super().receive(worker, request, result, rows)
 
     def _moved(self, request: Request, ids: Sequence[int]) -> Sequence[int]:
         return [i for i in ids if i in request.args[3].seeds]
@@ -72,5 +81,5 @@ class Stepping(Move):
         return None
 
     def again(self, request: Request, culprits: list[int], spared: Sequence[int]) -> Request:
-        *head, actions, timed = request.args
-        return Request(request.method, (*head, actions if spared else None, timed))  # a rebuilt env takes none
+        head, actions, tail = request.args[:3], request.args[3], request.args[4:]
+        return Request(request.method, (*head, actions if spared else None, *tail))  # a rebuilt env takes none

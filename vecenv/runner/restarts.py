@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.data.layout import object_array
 from vecenv.data.packing import Packed, snapshot, unpack
-from vecenv.envs.arguments import RebuildSpec, Result
+from vecenv.envs.arguments import RebuildSpec, ResetArgs, Result
 from vecenv.envs.results import SPARE, Kind, ResultBlock
 from vecenv.errors import VecEnvError, name_envs
 from vecenv.failures import Failure
@@ -38,10 +38,11 @@ class Restarts:
         self._own_failures = np.zeros(n, int)  # in a row
         self._idle_failures = np.zeros(n, int)  # deaths of its worker that were no env's doing
         self._unfinished: set[Worker] = set()  # being replaced: it may run, and not know what its envs were
-        self._attributes: list[dict[str, tuple[Callable[..., Any], Packed]]] = [{} for _ in range(n)]
+        self._attributes: list[dict[str, tuple[Callable[..., Any], Packed]]] = [{}] * n  # replaced, never changed
         self._reset_options: dict[int, Packed | None] = {}
-        self._seeds = [np.random.SeedSequence() for _ in range(n)]
-        self._never_reset = set(range(n))
+        self._seeds: list[Any] = [np.random.SeedSequence().entropy] * n  # each becomes a SeedSequence when it is used
+        self._sources: dict[int, Packed] = {}  # of the envs that a job has swapped
+        self._everyone, self._never_reset = np.arange(n), set(range(n))
         self._observed, self._flags = np.zeros(n, bool), np.zeros((n, 2), bool)
         copies = options.resumable and options.max_restarts
         self._journal = Journal(range(n), options.rules.most_steps) if copies else None  # as of the last replies
@@ -63,14 +64,24 @@ class Restarts:
         self._never_reset.difference_update(seeds)
         for i, seed in seeds.items():
             if seed is not None:
-                self._seeds[i] = np.random.SeedSequence(seed, spawn_key=(i,))
+                self._seeds[i] = seed
+
+    def note_envs(self, args: ResetArgs) -> None:
+        """Which of the envs that are being reset are to be a job's."""
+        if args.envs or self._sources:
+            self._sources = {i: one for i, one in self._sources.items() if i not in args.seeds} | {**args.envs}
 
     def never_reset(self, ids: Iterable[int]) -> bool:
         return self._never_reset.issuperset(ids)
 
     def unused_seed(self, i: int, spend: bool = True) -> int:
-        sequence = self._seeds[i] if spend else np.random.SeedSequence(**self._seeds[i].state)
+        sequence = self._sequence(i) if spend else np.random.SeedSequence(**self._sequence(i).state)
         return int(sequence.spawn(1)[0].generate_state(1)[0] >> 1)
+
+    def _sequence(self, i: int) -> np.random.SeedSequence:
+        if not isinstance(self._seeds[i], np.random.SeedSequence):
+            self._seeds[i] = np.random.SeedSequence(self._seeds[i], spawn_key=(i,))
+        return self._seeds[i]  # type: ignore[no-any-return]
 
     def note_attribute(self, i: int, name: str, assign: Callable[..., None], value: Packed) -> None:
         # A rebuilt env gets them in the order in which they were last set.
@@ -80,14 +91,15 @@ class Restarts:
     def note_reset_options(self, options: Mapping[int, Packed | None]) -> None:
         self._reset_options.update(options)
 
-    def note_results(self, ids: list[int], slot: int) -> None:
+    def note_results(self, ids: Sequence[int], slot: int) -> None:
         """These envs have good results in the block. Called only where restarts are on."""
         block: Any = self._block
+        rows = slice(ids.start, ids.stop) if isinstance(ids, range) else np.array(ids, np.intp)
         for last, column in zip(self._last_obs, block.columns[slot], strict=True):
-            last[ids] = object_array(snapshot(list(column[ids]))) if last.dtype == object else column[ids]
-        self._flags[ids, 0], self._flags[ids, 1] = block.terminated[ids], block.truncated[ids]
-        self._observed[ids] = True
-        self.note_steps(np.array(ids, np.intp)[block.kind[ids] == Kind.STEP])
+            last[rows] = object_array(snapshot(list(column[rows]))) if last.dtype == object else column[rows]
+        self._flags[rows, 0], self._flags[rows, 1] = block.terminated[rows], block.truncated[rows]
+        self._observed[rows] = True
+        self.note_steps(self._everyone[rows][block.kind[rows] == Kind.STEP])
 
     def note_steps(self, ids: Any) -> None:
         """Only a real step clears the counts, or an env that can be reset but not stepped would never stop."""
@@ -155,6 +167,7 @@ class Restarts:
 
     def _spec(self, i: int, announce: bool, spared: bool) -> RebuildSpec:
         spec = RebuildSpec(self.unused_seed(i), self._attributes[i], self._reset_options.get(i), announce)
+        spec = spec._replace(source=self._sources.get(i))
         if self._journal is not None:
             if not spared:
                 self._journal[i].forget(RESTARTING)  # now, since the new worker may die before it answers
@@ -178,7 +191,7 @@ class Restarts:
         return {
             "attributes": {name: unpack(value) for name, (_, value) in self._attributes[i].items()},
             "reset_options": None if options is None else unpack(options),
-            "new_seeds": self._seeds[i].state,
+            "new_seeds": self._sequence(i).state,
         }
 
     def load(self, i: int, saved: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.spaces import Box
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
+from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_differing_spaces
 
 from vecenv.data.layout import Layout, Leaf
@@ -26,11 +27,16 @@ class Agreement:
     metadata: dict[str, Any]
     render_mode: str | None
     normalised: list[int]  # the envs whose rewards are
+    batch_mode: AutoresetMode | None  # that of native batches' results; None for envs of their own
+
+    @property
+    def batched(self) -> bool:
+        return self.batch_mode is not None
 
 
 def agree(runner: str, reports: Sequence[Description], observation_mode: Any) -> Agreement:
     """Check each env's description against the first."""
-    single, action_space, reward_space, metadata, render_mode, _ = reports[0]
+    single, action_space, reward_space, metadata, render_mode, _, batch = reports[0]
     batched = None
     if isinstance(observation_mode, tuple):
         batched, single = observation_mode
@@ -62,7 +68,23 @@ def agree(runner: str, reports: Sequence[Description], observation_mode: Any) ->
     if observation_mode == "different":
         batched = batch_differing_spaces([report.observation_space for report in reports])
     normalised = [i for i, report in enumerate(reports) if report.normalised]
-    return Agreement(single, batched, action_space, copy.deepcopy(reward_space), metadata, render_mode, normalised)
+    mode = batch and _batch_mode(reports)
+    reward_space = copy.deepcopy(reward_space)
+    return Agreement(single, batched, action_space, reward_space, metadata, render_mode, normalised, mode)
+
+
+def _batch_mode(reports: Sequence[Any]) -> AutoresetMode:
+    """The one mode of all the batches, which must not be copies of each other."""
+    batches = [report.batch for report in {id(report): report for report in reports}.values()]
+    seeds = [batch.first_seed for batch in batches if batch.first_seed is not None]
+    if len(set(seeds)) < len(seeds):
+        raise ValueError(
+            f"the workers' batches were made with the seeds {seeds}, so they would play the same episodes. Give each "
+            "its own in the factory: `Batched(lambda ids: envpool.make_gymnasium(..., seed=ids.start))`"
+        )
+    if len(modes := {batch.autoreset_mode for batch in batches}) > 1:
+        raise ValueError(f"all batches must have one autoreset mode, got {sorted(mode.value for mode in modes)}")
+    return modes.pop()  # type: ignore[no-any-return]
 
 
 def stores(buffers: Space[Any], envs: Space[Any]) -> bool:

@@ -1,6 +1,19 @@
 """Infos: Gymnasium's vector form, and how they travel from the envs to it."""
 
-from vecenv.data.infos.vector import columns, from_rows, mask_name, merge, row, split, take
-from vecenv.data.infos.wire import pack, reporters
+from vecenv.data.infos.vector import columns, from_rows, joined, mask_name, merge, only, row, split, take, with_rows
+from vecenv.data.infos.wire import Columns, pack
 
-__all__ = ["columns", "from_rows", "mask_name", "merge", "pack", "reporters", "row", "split", "take"]
+__all__ = [
+    "Columns",
+    "columns",
+    "from_rows",
+    "joined",
+    "mask_name",
+    "merge",
+    "only",
+    "pack",
+    "row",
+    "split",
+    "take",
+    "with_rows",
+]

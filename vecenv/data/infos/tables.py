@@ -97,11 +97,6 @@ def dicts(table: Table) -> Iterator[tuple[int, dict[str, Any]]]:
     return zip(ids, [{key: kind(value) for key, kind, value in zip(keys, kinds, row)} for row in rows])  # noqa: B905
 
 
-def reporters(table: Table, key: str) -> list[int]:
-    ids, keys, _, _ = _read(table[0])
-    return list(ids) if key in keys else []
-
-
 @functools.lru_cache(1024)
 def _read(header: bytes) -> tuple[Sequence[int], list[str], list[type], np.dtype[Any]]:
     ids, keys, kinds = pickle.loads(header)

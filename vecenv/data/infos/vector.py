@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.data.infos import tables
-from vecenv.data.infos.tables import Table
-from vecenv.data.infos.wire import PYTHON_FORMS, SCALAR_FORMS, PackedInfos, pack, untabled, values_of
+from vecenv.data.infos.wire import PYTHON_FORMS, SCALAR_FORMS, Columns, pack, untabled, values_of
 from vecenv.data.layout import exact_dtype, object_array
 
 _PYTHON_DTYPES = {"int": np.dtype(np.int64), "float": np.dtype(np.float64), "bool": np.dtype(bool)}
@@ -17,6 +16,8 @@ _PYTHON_DTYPES = {"int": np.dtype(np.int64), "float": np.dtype(np.float64), "boo
 
 def merge(packs: Sequence[Any], rows: int, row_of: Mapping[int, int] | None = None) -> dict[Any, Any]:
     """One vector info of `rows` rows, from packs and tables. `row_of` maps env ids to rows, where they differ."""
+    if packs and type(packs[0]) is Columns:
+        return joined([(one.rows(row_of), one.unpacked()) for one in packs], rows)
     if {*map(type, packs)} == {tuple} and (whole := tables.merge(packs, rows, row_of)):
         return whole
     by_key: dict[Any, list[tuple[list[int], Any, Any]]] = {}
@@ -34,8 +35,11 @@ def merge(packs: Sequence[Any], rows: int, row_of: Mapping[int, int] | None = No
     return merged
 
 
-def split(packs: Sequence[PackedInfos | Table], rows: int, row_of: Mapping[int, int] | None = None) -> dict[Any, Any]:
+def split(packs: Sequence[Any], rows: int, row_of: Mapping[int, int] | None = None) -> dict[Any, Any]:
     """In place of `merge`: under "each", one dict for each row, with the values as that env gave them."""
+    if packs and type(packs[0]) is Columns:
+        whole = merge(packs, rows, row_of)
+        return {"each": [row(whole, index) for index in range(rows)]}
     each: list[dict[Any, Any]] = [{} for _ in range(rows)]
     for one in packs:
         if isinstance(one, tuple):
@@ -46,6 +50,57 @@ def split(packs: Sequence[PackedInfos | Table], rows: int, row_of: Mapping[int, 
             for env_id, value in zip(piece[0], values_of(key, *piece), strict=True):
                 each[env_id if row_of is None else row_of[env_id]][key] = value
     return {"each": each}
+
+
+def joined(parts: Sequence[tuple[Any, Mapping[Any, Any]]], rows: int) -> dict[Any, Any]:
+    """A new vector info of `rows` rows, column by column. Each part is an index of some rows, and their vector info."""
+    by_key: dict[Any, list[tuple[Any, Any, Any]]] = {}
+    for at, info in parts:
+        for key, column, mask in columns(info):
+            if mask is None or mask.any():
+                by_key.setdefault(key, []).append((at, column, mask))
+    whole: dict[Any, Any] = {}
+    for key, pieces in by_key.items():
+        if all(isinstance(column, Mapping) for _, column, _ in pieces):
+            whole[key] = joined([(at, column) for at, column, _ in pieces], rows)
+        else:
+            whole[key] = _joined_column([(at, column) for at, column, _ in pieces], rows)
+        whole[mask_name(key, by_key)] = reported = np.zeros(rows, bool)
+        for at, _, mask in pieces:
+            reported[at] = True if mask is None else mask
+    return whole
+
+
+def _joined_column(pieces: list[tuple[Any, Any]], rows: int) -> np.ndarray:
+    arrays = [column for _, column in pieces]
+    dtype = None
+    if all(isinstance(one, np.ndarray) and one.shape[1:] == arrays[0].shape[1:] for one in arrays):
+        dtype = arrays[0].dtype if len({one.dtype for one in arrays}) == 1 else exact_dtype(arrays)
+    if dtype is not None and not dtype.hasobject:
+        whole = np.zeros((rows, *arrays[0].shape[1:]), dtype)
+        for at, column in pieces:
+            whole[at] = column
+        return whole
+    whole = np.empty(rows, object)
+    for at, column in pieces:
+        nested = isinstance(column, Mapping)
+        whole[at] = object_array([row(column, k) for k in range(len(whole[at]))] if nested else column)
+    return whole
+
+
+def with_rows(info: Mapping[Any, Any], rows: int) -> dict[Any, Any]:
+    """A batch's info with an array of `rows` rows under each key. A value that has no such rows is every env's."""
+    whole: dict[Any, Any] = {}
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            whole[key] = with_rows(value, rows)
+        elif isinstance(value, np.ndarray) and value.shape[:1] == (rows,):
+            whole[key] = value
+        elif isinstance(value, (list, tuple)) and len(value) == rows:
+            whole[key] = _column(key, list(value), None, rows)
+        else:
+            whole[key] = _column(key, [value], None, 1).repeat(rows, 0)
+    return whole
 
 
 def from_rows(infos: Iterable[tuple[int, Mapping[Any, Any]]], rows: int) -> dict[Any, Any]:
@@ -78,6 +133,13 @@ def take(info: Mapping[Any, Any], rows: np.ndarray) -> dict[Any, Any]:
         else:
             taken[key] = column[rows] if _has_rows(column) else column
     return taken
+
+
+def only(info: Mapping[Any, Any], keys: Container[Any]) -> dict[Any, Any]:
+    """These keys of a vector info, with their masks."""
+    kept = [(key, column, mask) for key, column, mask in columns(info) if key in keys]
+    names = {key: column for key, column, _ in kept}
+    return names | {mask_name(key, names): mask for key, _, mask in kept if mask is not None}
 
 
 def mask_name(key: Any, reported: Container[Any]) -> str:

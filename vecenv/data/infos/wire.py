@@ -13,7 +13,7 @@ import numpy as np
 
 from vecenv.data.infos import tables
 from vecenv.data.infos.tables import Table
-from vecenv.data.packing import Packer, pack_of_env, unpack_of_env
+from vecenv.data.packing import Packed, Packer, pack_of_env, unpack_of_env
 
 # key -> (env ids, form, data). The form is one of:
 #   "int", "float", "bool"   a list of such Python values
@@ -27,6 +27,21 @@ PYTHON_FORMS = {int: "int", float: "float", bool: "bool"}
 SCALAR_FORMS = {np.dtype(code).type: (np.dtype(code).str, None) for code in "?bhilqBHILQefdFD"}
 _PLAIN = {str, type(None)}
 _ADVICE = "; leave it out with info_keys, or convert it in a wrapper"
+
+
+class Columns:
+    """The vector info of a native batch, which travels whole."""
+
+    def __init__(self, ids: range, info: Mapping[Any, Any], packer: Packer) -> None:
+        self._ids = ids
+        self._packed: Packed = pack_of_env(packer, info, ids[0], "its batch's info", _ADVICE)
+
+    def rows(self, row_of: Mapping[int, int] | None) -> slice:
+        first = self._ids[0] if row_of is None else row_of[self._ids[0]]
+        return slice(first, first + len(self._ids))
+
+    def unpacked(self) -> Any:
+        return unpack_of_env(self._packed, self._ids[0], "its batch's info", _ADVICE)
 
 
 def pack(infos: Iterable[tuple[int, Mapping[Any, Any]]], packer: Packer, path: str = "") -> PackedInfos:
@@ -75,13 +90,6 @@ def untabled(one: PackedInfos | Table) -> PackedInfos:
         else (ids, SCALAR_FORMS[kind], data.tobytes())
         for key, (kind, data) in columns.items()
     }
-
-
-def reporters(one: PackedInfos | Table | None, key: str) -> list[int]:
-    """The envs that reported `key`."""
-    if isinstance(one, tuple):
-        return tables.reporters(one, key)
-    return one[key][0] if one and key in one else []
 
 
 def values_of(key: Any, ids: list[int], form: Any, data: Any) -> list[Any]:
