@@ -53,11 +53,26 @@ def episodes(envs, steps, **reset):
     return [own[:steps] for own in taken]
 
 
-@pytest.mark.parametrize("name", ["CartPole-v1", pytest.param("phys2d/CartPole-v1", marks=pytest.mark.slow)])
-def test_a_vector_entry_point_gives_its_own_results(name):
-    if "/" in name:
-        pytest.importorskip("jax")
-    actions = np.random.default_rng(0).integers(2, size=(40, 6))
+@pytest.mark.slow
+def test_a_jax_batch_gets_and_gives_its_own_arrays():
+    jax = pytest.importorskip("jax")
+
+    class OnJax(gym.vector.VectorWrapper):
+        def reset(self, **arguments):
+            return jax.numpy.asarray(self.env.reset(**arguments)[0]), {}
+
+        def step(self, actions):
+            assert isinstance(actions, jax.Array)
+            return *map(jax.numpy.asarray, self.env.step(np.asarray(actions))[:4]), {"a": actions}
+
+    actions = np.arange(21).reshape(7, 3)
+    with vecenv.make(Batched(lambda ids: OnJax(Counters(ids))), 3, backend="dummy") as envs:
+        assert_same(play(envs, actions), play(Counters(range(3)), actions))
+        assert type(envs.step(actions[0])[4]["a"]) is np.ndarray
+
+
+def test_a_vector_entry_point_gives_its_own_results():
+    name, actions = "CartPole-v1", np.random.default_rng(0).integers(2, size=(40, 6))
     with vecenv.make(Batched(name), 6, backend="dummy") as envs:
         assert_same(play(envs, actions, seed=3), play(gym.make_vec(name, 6), actions, seed=3))
 
@@ -124,7 +139,7 @@ def test_a_collector_stores_exact_rows_and_infos_in_every_mode(own, asked):
         buffer = vecenv.ReplayBuffer(200, envs.single_observation_space, envs.single_action_space, info_keys=["t"])
         stats = vecenv.Collector(envs, lambda obs: obs[:, 2] + 1, buffer).collect(steps=60)
     rows = buffer.get(buffer.ids())
-    np.testing.assert_array_equal(rows.next_obs, rows.obs + [0, 0, 1])
+    np.testing.assert_array_equal(rows.next_obs - rows.obs, [[0, 0, 1]] * len(rows.obs))
     np.testing.assert_array_equal(rows.reward, rows.obs[:, 2] + 1)
     np.testing.assert_array_equal(rows.terminated, rows.next_obs[:, 2] == 2 + rows.obs[:, 0] % 3)
     np.testing.assert_array_equal(rows.next_info["t"], rows.next_obs[:, 2])
@@ -167,7 +182,7 @@ def test_a_restart_rebuilds_the_batch_and_stores_no_false_row(fault, mode):
         with pytest.warns(RuntimeWarning, match="restarting envs .*2, 3"):
             stats = collector.collect(steps=60)
     rows = buffer.get(buffer.ids())
-    np.testing.assert_array_equal(rows.next_obs, rows.obs + [0, 0, 1])
+    np.testing.assert_array_equal(rows.next_obs - rows.obs, [[0, 0, 1]] * len(rows.obs))
     assert set(rows.reward) == {10} and not rows.truncated.any() and stats.restarts
     assert sorted(stats.episode_lengths) == sorted(rows.next_obs[rows.terminated, 2])
 
@@ -211,9 +226,9 @@ def test_a_subset_is_refused_and_harms_nothing():
 
 
 def test_a_batch_that_ignores_reset_masks_is_found_out():
-    with vecenv.make(counters(masks=False), 3, backend="dummy", autoreset_mode="SameStep") as envs:
-        with pytest.raises(ValueError, match="ignores options"):
-            play(envs, np.zeros((2, 3), int))
+    envs = vecenv.make(counters(masks=False), 3, backend="dummy", autoreset_mode="SameStep")
+    with envs, pytest.raises(ValueError, match="ignores options"):
+        play(envs, np.zeros((2, 3), int))
 
 
 def test_a_state_says_that_a_batch_starts_afresh():

@@ -20,7 +20,10 @@ from typing import Any
 import cloudpickle
 import gymnasium as gym
 
+from vecenv.envs.batch import Batched
 from vecenv.runner.backends import env_factory
+
+_BATCHED = "batched:"
 
 
 class UsageError(Exception):
@@ -96,7 +99,7 @@ class Target:
 
     @property
     def reference(self) -> Reference:
-        return Reference("ENV", self.env, self.folder)
+        return Reference("ENV", self.env.removeprefix(_BATCHED), self.folder)
 
     def env_kwargs(self) -> dict[str, Any]:
         """--kwargs, as JSON or as a Python literal."""
@@ -111,23 +114,31 @@ class Target:
         """ENV as a Gymnasium id, `module:id` or `module:factory`. A file is imported for this."""
         reference = self.reference
         if not reference.file():
-            return self.env
+            return reference.text
         module = reference.module()
         return f"{module.__name__}:{reference.name or _env_of(reference, module)}"
 
     def factory(self) -> Callable[[], Any]:
-        """A function that makes one env."""
+        """A function that makes one env, or a `Batched`. `make` and `Actors` take either."""
         env = self.spelled_out()
         try:
             if self.is_factory:
-                return env_factory(Reference("ENV", env).function(), env_kwargs=self.env_kwargs())
-            # Workers import the module of an id for themselves. That of a file may have no name, so they get its spec.
-            spec = gym.registry.get(env.rpartition(":")[2]) if self.reference.file() else None
-            return env_factory(spec or env, env_kwargs=self.env_kwargs())
+                source: Any = Reference("ENV", env).function()
+            else:
+                # Workers import an id's module for themselves. That of a file may have no name, so they get its spec.
+                source = (gym.registry.get(env.rpartition(":")[2]) if self.reference.file() else None) or env
+            if self.env.startswith(_BATCHED) and not isinstance(source, Batched):
+                source = Batched(source)
+            return env_factory(source, env_kwargs=self.env_kwargs())
         except (gym.error.Error, ImportError) as error:
             raise UsageError(
                 f"ENV {self.env!r} is neither a Gymnasium id nor module:factory nor file.py. {error}"
             ) from error
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether ENV begins with `batched:`, or names a `Batched`."""
+        return isinstance(self.factory(), Batched)
 
     @property
     def is_factory(self) -> bool:
@@ -150,6 +161,7 @@ def _env_of(reference: Reference, module: ModuleType) -> str:
     own = _defined_in(module)
     classes = {name: kind for name, kind in own.items() if isinstance(kind, type) and issubclass(kind, gym.Env)}
     factories: list[str] = [name for name in ("make", "make_env") if name in own]
+    factories = factories or [name for name, value in vars(module).items() if isinstance(value, Batched)]
     entry_points = [*own.values(), *(f"{module.__name__}:{name}" for name in own)]
     ids = [spec.id for spec in gym.registry.values() if spec.entry_point in entry_points]
     envs = [name for name, kind in classes.items() if not issubclass(kind, gym.Wrapper)]

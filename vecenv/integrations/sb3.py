@@ -15,7 +15,9 @@ from gymnasium.vector import AutoresetMode
 from vecenv import arguments, buffers
 from vecenv.buffers.sampling.hindsight import ACHIEVED, DESIRED, plan_of
 from vecenv.data.layout import Layout, object_array
+from vecenv.envs.batch import Batched
 from vecenv.integrations import adapting
+from vecenv.runner.backends import env_factories
 from vecenv.runner.inputs import check_factories
 
 arguments.require("stable_baselines3", "sb3", "vecenv.integrations.sb3")
@@ -45,21 +47,32 @@ class VecEnv(vec_env.VecEnv):
     """SB3's vector API over a vecenv runner, with the same results as `DummyVecEnv`.
 
     `backend` and `options` are those of `vecenv.make`. `start_method` is `SubprocVecEnv`'s name for `context`.
+    A `vecenv.Batched` may take the place of `env_fns`, with `num_envs`.
     """
 
     def __init__(
         self,
-        env_fns: Iterable[Callable[[], gym.Env[Any, Any]]],
+        env_fns: Iterable[Callable[[], gym.Env[Any, Any]]] | Batched,
         start_method: str | None = None,
         *,
+        num_envs: int | None = None,
         backend: str = "shmem",
         **options: Any,
     ) -> None:
+        if isinstance(env_fns, Batched):
+            if num_envs is None:
+                raise TypeError(f"say how many envs there are: VecEnv({env_fns}, num_envs=64)")
+            env_fns = env_factories(env_fns, num_envs, env_kwargs=options.pop("env_kwargs", None))
+        elif num_envs is not None:
+            raise TypeError(f"num_envs={num_envs} goes only with a vecenv.Batched. Leave it out")
         if start_method is not None and options.setdefault("context", start_method) != start_method:
             raise ValueError(f"give either start_method={start_method!r} or context={options['context']!r}, not both")
         if (keys := arguments.info_key_set(options.get("info_keys", "all"))) is not None:
             options["info_keys"] = keys | {"episode", "is_success"}  # what SB3's logs are made of
-        factories = [functools.partial(adapting.converting_old_gym, one) for one in check_factories(env_fns)]
+        factories = [
+            one if isinstance(one, Batched) else functools.partial(adapting.converting_old_gym, one)
+            for one in check_factories(env_fns)
+        ]
         self._runner = runner = adapting.start(factories, backend, AutoresetMode.SAME_STEP, options)
         self._calls = runner.calls
         try:
@@ -107,7 +120,7 @@ class VecEnv(vec_env.VecEnv):
             self.reset_infos[i] = own = infos[i]
             del own["TimeLimit.truncated"]
             ending = {"TimeLimit.truncated": not terminated[i], "terminal_observation": own.pop("final_obs")}
-            infos[i] = own.pop("final_info") | ending
+            infos[i] = own.pop("final_info", {}) | ending
         return obs, reward.astype(np.float32), dones, infos
 
     def close(self, timeout: float | None = None, terminate: bool = False) -> None:

@@ -59,6 +59,8 @@ def pack(infos: Iterable[tuple[int, Mapping[Any, Any]]], packer: Packer, path: s
 
 
 def _pack_key(key: Any, ids: list[int], values: list[Any], packer: Packer, path: str) -> tuple[list[int], Any, Any]:
+    if type(key) is not str:
+        pack_of_env(packer, key, ids[0], f"the info key {key!r}", _ADVICE)
     kinds = set(map(type, values))
     # Gymnasium keeps final observations whole, as objects.
     if len(kinds) == 1 and key != "final_obs":
