@@ -6,6 +6,7 @@ from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.collection.policies import Decision
 from vecenv.data.episodes import Episode, Job
+from vecenv.envs.batch import Batched
 from vecenv.errors import EnvError, EnvTimeout, NotEnoughData, RateLimited, SpaceMismatch, VecEnvError, WorkerDied
 from vecenv.evaluation import evaluate
 from vecenv.runner import VectorEnv
@@ -19,6 +20,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Actors",
     "Batch",
+    "Batched",
     "Collector",
     "Decision",
     "DummyVectorEnv",
