@@ -33,7 +33,7 @@ nav:
   - vecenv: README.md
   - Collecting:
       - docs/runners.md
-      - Native batches: batches.md
+      - docs/batches.md
       - docs/collecting.md
       - docs/actors.md
       - docs/failures.md
