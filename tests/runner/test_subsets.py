@@ -153,3 +153,16 @@ def test_reset_takes_options_for_each_env(build, name):
         [(12, {"task": 2})],
         [(13, {})],
     )
+
+
+def test_resets_stay_in_flight_beside_held_steps(build):
+    envs = build("shmem", counters([1] * 4), autoreset_mode="SameStep")
+    envs.reset()
+    envs.stepper.send_resets({0: vecenv.Job(seed=1)})
+    envs.stepper.send(np.zeros(2, int), [2, 3], hold=True)
+    seen = {}
+    while len(seen) < 3:
+        ids, (obs, _, terminated, truncated, _) = envs.stepper.receive_steps()
+        seen |= dict(zip(ids, zip(obs[:, 1:].tolist(), (terminated | truncated).tolist(), strict=True), strict=True))
+        assert {2, 3} <= seen.keys()
+    assert seen == {0: ([1, 0], False), 2: ([0, 1], True), 3: ([0, 1], True)}

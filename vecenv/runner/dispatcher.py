@@ -245,11 +245,24 @@ class Dispatcher:
         with self._moving():
             if only is not None:
                 self._wait(lambda: not only.waiting)
-            jobs = [only] if only else self._first(min(count or flying, flying), deadline)
-            for job in jobs:
-                self._arrived.remove(job)
-                for i in job.ids or ():
-                    del self._in_flight[i]
+            jobs = self._taken([only] if only else self._first(min(count or flying, flying), deadline))
+        return jobs
+
+    def receive_after(self, awaited: Sequence[Job]) -> list[Job]:
+        """All the jobs that have finished by the time that these have, and at least one."""
+        self.require_idle("step", ())
+        with self._moving():
+            self._wait(lambda: (self._arrived and not any(job.waiting for job in awaited)) or self.pool.idle())
+            if not self.pool.idle() and not self.pool.in_process:
+                self._receive(0.0)
+            jobs = self._taken(sorted(self._arrived, key=lambda job: [*(job.ids or ())]))
+        return jobs
+
+    def _taken(self, jobs: list[Job]) -> list[Job]:
+        for job in jobs:
+            self._arrived.remove(job)
+            for i in job.ids or ():
+                del self._in_flight[i]
         return jobs
 
     def _first(self, count: int, deadline: float) -> list[Job]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextvars
+import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,7 @@ class Stepper:
         self._actions, self._normalised = Layout(agreed.single_action_space), agreed.normalised
         self._all, options = range(dispatcher.num_envs), dispatcher.options
         self._format_infos, self._manual_resets = options.info_format, options.autoreset_mode is AutoresetMode.DISABLED
+        self._batched = agreed.batched
         self._way = "ask" if shared else "move"  # the method of `GroupHost`
         self.moves = 0  # calls that have begun to reset, step or load envs: one for each, whoever made it
         # Beside the block: the copy handed to the caller, the one kept for restarts, and those of a transport.
@@ -98,6 +100,8 @@ class Stepper:
         seeds = inputs.seeds_by_env(seed, listed)
         if mask is not None:
             seeds = {i: seeds[i] for i in np.flatnonzero(mask).tolist()}
+        if self._batched and (ids is not None or len(seeds) < len(self._all) or each is not None):
+            raise _of_a_subset("reset with env_ids, a reset_mask or a list of options")
         if each is None:
             packed = dict.fromkeys(seeds, inputs.packed(self._pool.pack, "options", options))
         else:
@@ -134,7 +138,7 @@ class Stepper:
                 self._dispatcher.run(job := self._general_job(actions, ids))
             elif self._dispatcher.broadcast(job, job.posts[0][1]):
                 if self._dispatcher.restarts.on:
-                    self._dispatcher.restarts.note_results([*self._all], job.slot)
+                    self._dispatcher.restarts.note_results(self._all, job.slot)
                 return self.step_result(None, [], job.slot)
             return self.step_result(ids, job.values, job.slot)
 
@@ -143,32 +147,63 @@ class Stepper:
             return self._general_job(actions, None)
         return Stepping(self._dispatcher, usual.posts, None, usual.slot)
 
-    def send(self, actions: Any, ids: list[int], together: bool = False) -> list[Move]:
+    def send(self, actions: Any, ids: list[int], together: bool = False, hold: bool = False) -> list[Move]:
         """Leave steps in flight: as one job if `together`, and else so that each env is reported as it finishes.
 
-        An env whose episode is over is reset in place of its step, even under DISABLED.
+        An env whose episode is over is reset in place of its step, even under DISABLED. With `hold`, one whose episode
+        ends is not reset, even under SAME_STEP, and the envs of a worker are reported together.
         """
+        if self._batched:
+            raise _of_a_subset("send")
         dispatcher = self._dispatcher
         with dispatcher.turns.take():
             dispatcher.require_idle("step", ids)
             self.moves += 1
             self._pool.before_work(len(ids))
-            if together:
-                shares = [(ids, self._posts(actions, ids, dispatcher.divide(ids), SPARE, True))]
+            if together or hold:
+                shares = dispatcher.divide(ids)
             else:
-                singly = [(dispatcher.worker_of[i], [i], [row]) for row, i in enumerate(ids)]
-                posts = self._posts(actions, ids, singly, SPARE, True)
-                shares = [([i], [post]) for i, post in zip(ids, posts, strict=True)]
-            jobs: list[Move] = [Stepping(dispatcher, posts, own, SPARE) for own, posts in shares]
+                shares = [(dispatcher.worker_of[i], [i], [row]) for row, i in enumerate(ids)]
+            posts = self._posts(actions, ids, shares, SPARE, True, hold)
+            parts = [(posts, ids)] if together else [([post], post[1].args[1]) for post in posts]
+            jobs: list[Move] = [Stepping(dispatcher, some, own, SPARE) for some, own in parts]
             dispatcher.send(jobs)
             return jobs
+
+    def send_resets(self, jobs: Mapping[int, Any]) -> None:
+        """Leave resets in flight, each with just the `seed`, `options` and `env` of its job. They come back as steps.
+
+        A job's `env` is what `backends.job_env` gives.
+        """
+        if self._batched:
+            raise _of_a_subset("a job")
+        dispatcher, pack, moves = self._dispatcher, self._pool.pack, []
+        with dispatcher.turns.take():
+            dispatcher.require_idle("reset", [*jobs])
+            for i, job in jobs.items():
+                env = {} if job.env is None else {i: inputs.packed(pack, "the job's env", job.env)}
+                args = ResetArgs({i: job.seed}, {i: inputs.packed(pack, "options", job.options)}, envs=env)
+                moves.append(self._resetting([i], SPARE, args))
+            self.moves += 1
+            dispatcher.restarts.note_seeds({i: job.seed for i, job in jobs.items()})
+            dispatcher.send(moves)
 
     def receive(self, count: int | None, deadline: float = math.inf, only: Job | None = None) -> tuple[list[int], Step]:
         """The ids and results of steps that were sent: the first `count` to finish, or `only` that job's."""
         with self._dispatcher.turns.take():
-            jobs = self._dispatcher.receive(count, deadline, only)
-            ids = [i for job in jobs for i in job.ids or ()]
-            return ids, self.step_result(ids, [value for job in jobs for value in job.values])
+            return self._received(self._dispatcher.receive(count, deadline, only))
+
+    def receive_steps(self) -> tuple[list[int], Step]:
+        """All that has finished once the steps have that are behind no reset, or with none of those, once any has."""
+        with self._dispatcher.turns.take():
+            steps: list[Job] = []
+            for worker in self._dispatcher.workers:
+                steps += itertools.takewhile(lambda job: job.phase == "step", (job for job, _ in worker.unanswered))
+            return self._received(self._dispatcher.receive_after(steps))
+
+    def _received(self, jobs: list[Job]) -> tuple[list[int], Step]:
+        ids = [i for job in jobs for i in job.ids or ()]
+        return ids, self.step_result(ids, [value for job in jobs for value in job.values])
 
     def step_result(self, ids: Sequence[int] | None, values: Values, slot: int = SPARE) -> Step:
         block = self._block
@@ -182,6 +217,10 @@ class Stepper:
         """The `Kind` of these envs' last results."""
         return self._block.kind[ids]  # type: ignore[no-any-return]
 
+    def at_fault(self, ids: np.ndarray) -> np.ndarray:
+        """The mask of those that have failed by their own doing since their last real step."""
+        return self._dispatcher.restarts._own_failures[ids] > 0  # type: ignore[no-any-return]  # noqa: SLF001
+
     def unscaled_rewards(self, ids: np.ndarray) -> np.ndarray | None:
         """These envs' last rewards, from beneath their NormalizeReward. None if no env has one."""
         rewards = self._block.unscaled_rewards(self._normalised)
@@ -189,6 +228,8 @@ class Stepper:
 
     def require_steppable(self, ids: list[int] | None) -> None:
         self._dispatcher.require_idle("step", ids)
+        if ids is not None and self._batched:
+            raise _of_a_subset("env_ids")
         if self._manual_resets:
             ended = np.flatnonzero(self._block.terminated | self._block.truncated).tolist()
             if ended := [i for i in ended if ids is None or i in ids]:
@@ -220,12 +261,12 @@ class Stepper:
         posts = self._posts(actions, ids, self._dispatcher.divide(ids), slot, False)
         return Stepping(self._dispatcher, posts, ids, slot)
 
-    def _posts(self, actions: Any, ids: list[int] | None, shares: Any, slot: int, timed: bool) -> Posts:
-        """Check the actions, put the arrays among them in the block, and make a request for each share."""
+    def _posts(self, actions: Any, ids: list[int] | None, shares: Any, slot: int, *flags: bool) -> Posts:
+        """Check the actions, put the arrays among them in the block, and make a request for each share and `flags`."""
         shared, pack = self._shared, self._pool.pack_copy
         columns = inputs.check_actions(self._actions, actions, self._all if ids is None else ids)
         posts = [
-            (worker, Request(self._way, ("step", own, slot, inputs.action_parts(columns, rows, shared, pack), timed)))
+            (worker, Request(self._way, ("step", own, slot, inputs.action_parts(columns, rows, shared, pack), *flags)))
             for worker, own, rows in shares
         ]
         for index, column in enumerate(columns if shared else ()):
@@ -240,6 +281,13 @@ class Stepper:
             return self._format_infos([packed for _, packed in values], len(self._all if ids is None else ids), row_of)
         except Unsendable as error:
             self._dispatcher.fail(Failure.unsendable(error, phase))
+
+
+def _of_a_subset(what: str) -> ValueError:
+    return ValueError(
+        f"{what} cannot be used with Batched: a native batch resets and steps no subset of its envs. Use step or "
+        "step_async on all of them, or make envs of their own"
+    )
 
 
 def _shared_array(plan: BlockPlan) -> SharedArray:

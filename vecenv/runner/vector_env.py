@@ -56,14 +56,16 @@ class VectorEnv(gym.vector.VectorEnv):
         self.max_restarts, self.resumable = checked.max_restarts, checked.resumable
         self._dispatcher = Dispatcher(self._make_pool(checked.pool), checked, self.num_envs, type(self).__name__)
         with self._dispatcher.starting(self):
-            self._connect()
+            self._connect("autoreset_mode" in options)
 
     def _make_pool(self, options: PoolOptions) -> Pool:
         raise TypeError("VectorEnv is the base of the backends. Use vecenv.make or vecenv.ShmemVectorEnv")
 
-    def _connect(self) -> None:
-        descriptions = self._dispatcher.build(hosts_of(self.env_fns, self._dispatcher.options.rules, GroupHost))
+    def _connect(self, mode_stated: bool) -> None:
+        rules = self._dispatcher.options.rules._replace(mode_stated=mode_stated)
+        descriptions = self._dispatcher.build(hosts_of(self.env_fns, rules, GroupHost))
         agreed = agree(type(self).__name__, descriptions, self.observation_mode)
+        self.batched, self.autoreset_mode = agreed.batched, agreed.batch_mode or self.autoreset_mode
         self.single_observation_space = agreed.single_observation_space
         self.single_action_space = agreed.single_action_space
         self.single_reward_space = agreed.single_reward_space

@@ -81,7 +81,7 @@ class Child:
         """The env that the worker is in and the phase; all of its envs when it is in none, or in the policy."""
         mark, begun = self.status.words[DOING], self.status.words[BEGUN]
         env_id, phase = read_mark(mark)
-        ids = [env_id] if mark and phase.label != "policy" else list(self.ids)
+        ids = [env_id] if mark > 0 and phase.label != "policy" else list(self.ids)
         return ids, phase.label if mark or begun else "construct"
 
     def _dump(self) -> str:
