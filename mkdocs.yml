@@ -40,6 +40,7 @@ nav:
   - Storing:
       - docs/buffers.md
       - docs/sampling.md
+      - docs/datasets.md
       - docs/checkpoints.md
       - docs/runs.md
       - docs/resuming.md

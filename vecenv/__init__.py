@@ -2,6 +2,7 @@
 
 from vecenv import moved
 from vecenv.buffers import Batch, Hindsight, Normalizer, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
+from vecenv.buffers.dataset import Dataset
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.collection.policies import Decision
@@ -22,6 +23,7 @@ __all__ = [
     "Batch",
     "Batched",
     "Collector",
+    "Dataset",
     "Decision",
     "DummyVectorEnv",
     "EnvError",

@@ -18,6 +18,7 @@ from tests.interrupts import each_interrupt
 from tests.support import assert_same
 from vecenv.cli import main
 from vecenv.data.infos import row
+from vecenv.data.layout import Layout
 from vecenv.integrations.minari import from_dataset, to_dataset
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -210,3 +211,55 @@ def test_collect_reports_when_it_is_stopped_before_an_episode_ends(capfd):
     assert main(line.split()) == 130
     out, err = capfd.readouterr()
     assert (json.loads(out)["interrupted"], json.loads(out)["minari"]) == ("SIGINT", None) and "not written" in err
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_a_dataset_goes_out_and_comes_back(tmp_path, data_format):
+    space = spaces.Dict({"cameras/left": IMAGE, 1: spaces.Tuple([spaces.Text(4), spaces.Discrete(3)])}, seed=0)
+    with vecenv.Dataset.create(tmp_path / "out", space, spaces.Discrete(9), info_keys="all") as data:
+        for length in (1, 4):
+            obs, times = Layout(space).stack([space.sample() for _ in range(length + 1)]), np.arange(length + 1)
+            info = {
+                "t": times,
+                "a.b/c": {"grid": np.ones((length + 1, 2, 2), np.int8)},
+                "late": times,
+                "_late": times > 2,
+            }
+            data.add_episode(obs, times[1:], times[1:], length > 1, info=info, extras={"v": times[1:] / 2}, seed=length)
+    to_dataset(data, "folder-v0", data_format=data_format)
+    loaded = from_dataset("folder-v0", tmp_path / "in")
+    assert [(each.seed, each.terminated) for each in loaded.records()] == [(1, False), (4, True)]
+    assert_same(by_env(loaded), by_env(data))
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+@pytest.mark.parametrize("folder", [False, True])
+def test_a_foreign_episode_with_flags_in_the_middle_and_odd_infos(tmp_path, data_format, folder):
+    infos = {"steps": {"qpos": np.ones((3, 2))}, "all": np.ones((4, 2))} if data_format == "hdf5" else {}
+    flags = {"terminations": [True, False, False], "truncations": [False] * 3}
+    episode = EpisodeBuffer(observations=[0, 1, 2, 3], actions=[1, 1, 0], rewards=[1.0, 2, 3], infos=infos, **flags)
+    both = {"observation_space": spaces.Discrete(4), "action_space": spaces.Discrete(2), "data_format": data_format}
+    with pytest.warns(UserWarning, match="None"):
+        minari.create_dataset_from_buffers("foreign-v0", [episode], **both)
+    loaded = from_dataset("foreign-v0", tmp_path / "in" if folder else None)
+    rows = loaded.get(loaded.ids(), n_step=3, gamma=1)
+    assert rows.reward.tolist() == [1, 5, 3] and rows.next_obs.tolist() == [1, 3, 3] and len(loaded.episodes()) == 1
+    assert not infos or (rows.info["_steps"].tolist(), rows.next_info["_steps"].all()) == ([False, True, True], True)
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow", "parquet"])
+def test_infos_that_differ_between_episodes_survive_combining(tmp_path, data_format):
+    infos = [
+        {"a/b": [0, 1, 2], "done?": [False, False, True], "name": ["", "x", "é"]},
+        {"": {"%2F": np.eye(3), 7: np.arange(3, dtype=np.uint8)}, "image": np.ones((3, 32, 32, 3), np.uint8)},
+        None,
+    ]
+    with vecenv.Dataset.create(tmp_path / "out", spaces.Discrete(3), spaces.Discrete(2)) as data:
+        for info in infos:
+            data.add_episode([0, 1, 2], [0, 1], info=info)
+    sources = [to_dataset(data, name, data_format=data_format) for name in ("one-v0", "two-v0")]
+    if data_format == "hdf5":  # in the others, Minari cannot read what it has combined
+        sources += [both := minari.combine_datasets(sources, "both-v0"), minari.combine_datasets([both], "again-v0")]
+    for source in sources:
+        rows, expected = from_dataset(source.id).get(range(6)), data.get(range(6))
+        assert_same([row(rows.next_info, t) for t in range(6)], [row(expected.next_info, t) for t in range(6)])

@@ -1,7 +1,8 @@
-"""Minari: a buffer's whole episodes to a dataset, and a dataset into a buffer."""
+"""Minari: the whole episodes of a buffer or a `vecenv.Dataset` to a Minari dataset, and back."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 import shutil
@@ -15,6 +16,8 @@ from gymnasium import spaces
 
 from vecenv import arguments
 from vecenv.buffers import Batch, ReplayBuffer
+from vecenv.buffers.config import Path
+from vecenv.buffers.dataset import Dataset
 from vecenv.data import infos
 from vecenv.data.layout import Layout, object_array, path_name
 from vecenv.system.interrupts import allowing, deferred
@@ -46,17 +49,20 @@ def check_spaces(
     _Writer(observation_space, action_space)
 
 
-def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
+def to_dataset(buffer: ReplayBuffer | Dataset, dataset_id: str, **metadata: Any) -> Any:
     """Write the buffer's whole episodes, oldest first and with lossless images, and return the `MinariDataset`.
 
     `metadata` goes to `minari.create_dataset_from_buffers`: `env`, `author`, `description` and so on.
     """
-    if not isinstance(buffer, ReplayBuffer):
-        raise TypeError(f"buffer must be a vecenv.ReplayBuffer, got {buffer!r}")
+    if not isinstance(buffer, (ReplayBuffer, Dataset)):
+        raise TypeError(f"buffer must be a vecenv.ReplayBuffer or a vecenv.Dataset, got {buffer!r}")
     _require_scalar(buffer.reward_space)
     check_new_id(dataset_id)
     writer = _Writer(buffer.observation_space, buffer.action_space, metadata.get("data_format") in ("arrow", "parquet"))
-    episodes = buffer.core.whole_episodes()
+    if isinstance(buffer, Dataset):
+        episodes = (writer.episode(buffer.get(each.ids), each.seed) for each in buffer.records())
+    else:
+        episodes = (writer.episode(batch) for batch in buffer.core.whole_episodes())
     first = next(episodes, None)
     if first is None:
         raise ValueError(
@@ -68,7 +74,7 @@ def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
             warnings.filterwarnings("ignore", r"(`\w+` is set to|env_spec is) None")  # one for each optional field
             dataset = _minari().create_dataset_from_buffers(
                 dataset_id,
-                allowing(allow, map(writer.episode, itertools.chain([first], episodes))),  # one in memory at a time
+                allowing(allow, itertools.chain([first], episodes)),  # one in memory at a time
                 observation_space=writer.observation_space,
                 action_space=writer.action_space,
                 jpeg_encoding=False,
@@ -86,8 +92,11 @@ def to_dataset(buffer: ReplayBuffer, dataset_id: str, **metadata: Any) -> Any:
     return dataset
 
 
-def from_dataset(dataset_id: str, **buffer_options: Any) -> ReplayBuffer:
-    """A new buffer with a local dataset's episodes. `capacity` is its size and `info_keys` is "all", unless given."""
+def from_dataset(dataset_id: str, path: Path | None = None, **buffer_options: Any) -> Any:
+    """A local dataset's episodes in a new `ReplayBuffer`, or with `path` in a new `Dataset` there, one at a time.
+
+    The options go to the one that is made. `capacity` is the dataset's size and `info_keys` is "all", unless given.
+    """
     if not _path(dataset_id).exists():
         raise FileNotFoundError(
             f"there is no Minari dataset {dataset_id!r} at {_path(dataset_id)}. Set MINARI_DATASETS_PATH, or get it "
@@ -96,14 +105,19 @@ def from_dataset(dataset_id: str, **buffer_options: Any) -> ReplayBuffer:
     dataset = _minari().load_dataset(dataset_id)
     key_of = _key_of(dataset.storage.metadata)
     observation_outline, action_outline = dataset.storage.metadata.get(_OUTLINES, (None, None))
-    buffer = ReplayBuffer(
-        observation_space=_restored(dataset.observation_space, key_of, observation_outline),
-        action_space=_restored(dataset.action_space, key_of, action_outline),
-        **{"capacity": max(dataset.total_steps, 1), "info_keys": "all", **buffer_options},
-    )
+    observations = Layout(_restored(dataset.observation_space, key_of, observation_outline))
+    actions = Layout(_restored(dataset.action_space, key_of, action_outline))
+    options = {"observation_space": observations.space, "action_space": actions.space, "info_keys": "all"}
+    episodes = _episodes(dataset, observations, actions, key_of)
+    if path is not None:
+        with Dataset.create(path, **options | buffer_options) as data, deferred() as allow:
+            for episode in episodes:
+                allow(functools.partial(data.add_episode, **episode))
+        return data
+    buffer = ReplayBuffer(**{"capacity": max(dataset.total_steps, 1)} | options | buffer_options)
     with deferred() as allow:
-        for batch in _batches(dataset, Layout(buffer.observation_space), key_of):
-            allow(buffer.extend, batch)
+        for episode in episodes:
+            allow(buffer.extend, _batch(episode, observations))
     return buffer
 
 
@@ -123,13 +137,14 @@ class _Writer:
         self.observation_space = self._observations.rebuilt(rename=self._name)
         self.action_space = self._actions.rebuilt(rename=self._name)
 
-    def episode(self, batch: Batch) -> Any:
+    def episode(self, batch: Batch, seed: int | None = None) -> Any:
         self.env_ids.append(int(batch.env_id[0]))
         parts = zip(self._observations.flatten(batch.obs), self._observations.flatten(batch.next_obs), strict=True)
         # Minari wants text as a list, since it takes a tuple for a Tuple space.
         observations = [np.concatenate([a[:1], b]) if isinstance(a, np.ndarray) else [a[0], *b] for a, b in parts]
         actions = [a if isinstance(a, np.ndarray) else list(a) for a in self._actions.flatten(batch.action)]
         return _minari().data_collector.EpisodeBuffer(
+            seed=seed,
             observations=_renamed(self._observations.unflatten(observations), self._name),
             actions=_renamed(self._actions.unflatten(actions), self._name),
             rewards=batch.reward,
@@ -203,30 +218,49 @@ def _infos(batch: Batch) -> dict[Any, Any]:
     return infos.from_rows(enumerate(rows), len(rows))
 
 
-def _batches(dataset: Any, layout: Layout, key_of: Callable[[str], Any]) -> Iterator[Batch]:
+def _episodes(
+    dataset: Any, observations: Layout, actions: Layout, key_of: Callable[[str], Any]
+) -> Iterator[dict[str, Any]]:
+    """As the arguments of `Dataset.add_episode`. One that has a flag set before its last step is parted there."""
     stream = 0
     details = list(dataset.storage.get_episode_metadata(dataset.episode_indices))
     for episode, detail in zip(dataset.iterate_episodes(), details, strict=True):
         steps = len(episode.rewards)
         if not steps:
             continue
-        observations = _renamed(episode.observations, key_of)
+        obs, action = _renamed(episode.observations, key_of), _renamed(episode.actions, key_of)
         info = _readable(_renamed(episode.infos or {}, key_of), steps)
         extras, _ = info.pop(_EXTRAS, {}), info.pop(f"_{_EXTRAS}", None)
-        yield Batch(
-            obs=layout.take(observations, slice(-1)),
-            action=_renamed(episode.actions, key_of),
-            reward=episode.rewards,
-            next_obs=layout.take(observations, slice(1, None)),
-            terminated=episode.terminations,
-            truncated=episode.truncations,
-            env_id=np.full(steps, detail.get(_ENV_ID, stream)),
-            info=infos.take(info, np.arange(steps)),
-            next_info=infos.take(info, np.arange(steps) + 1),
-            extras=infos.take(extras, np.arange(steps)),
-        )
-        # After an episode with no ending, one that began on the same observation would be taken to go on from it.
-        stream += not (episode.terminations[-1] or episode.truncations[-1])
+        done = np.logical_or(episode.terminations, episode.truncations)
+        for low, high in itertools.pairwise([0, *(done[:-1].nonzero()[0] + 1).tolist(), steps]):
+            yield {
+                "obs": observations.take(obs, slice(low, high + 1)),
+                "action": actions.take(action, slice(low, high)),
+                "reward": episode.rewards[low:high],
+                "terminated": bool(episode.terminations[high - 1]),
+                "truncated": bool(episode.truncations[high - 1]),
+                "info": infos.take(info, np.arange(low, high + 1)),
+                "extras": infos.take(extras, np.arange(low, high)),
+                "env_id": int(detail.get(_ENV_ID, stream)),
+                "seed": int(detail["seed"]) if not low and str(detail.get("seed")).isdigit() else None,
+            }
+        stream += not done[-1]  # else an episode that began on its last observation would be taken to go on from it
+
+
+def _batch(episode: dict[str, Any], layout: Layout) -> Batch:
+    times = np.arange(len(episode["reward"]))
+    return Batch(
+        obs=layout.take(episode["obs"], slice(-1)),
+        action=episode["action"],
+        reward=episode["reward"],
+        next_obs=layout.take(episode["obs"], slice(1, None)),
+        terminated=(times == times[-1]) & episode["terminated"],
+        truncated=(times == times[-1]) & episode["truncated"],
+        env_id=np.full(len(times), episode["env_id"]),
+        info=infos.take(episode["info"], times),
+        next_info=infos.take(episode["info"], times + 1),
+        extras=episode["extras"],
+    )
 
 
 def _readable(info: dict[str, Any], steps: int) -> dict[str, Any]:

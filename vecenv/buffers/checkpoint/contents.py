@@ -20,7 +20,7 @@ from vecenv.buffers.columns.memory import CHUNK_BYTES, spans, zeros
 from vecenv.buffers.store.frames import FramePool
 from vecenv.buffers.store.rows import MID_EPISODE, Rows
 from vecenv.buffers.store.sparse import SparseColumns
-from vecenv.buffers.store.storage import Blobs, Storage, lz4
+from vecenv.buffers.store.storage import Blobs, Storage, unpacked
 from vecenv.buffers.store.store import Store
 from vecenv.data import codec
 from vecenv.data.layout import object_array, path_name
@@ -225,7 +225,7 @@ class Import:
                 if isinstance(storage, Blobs) and storage.compressed:
                     storage.put_blob(index, blob)
                 else:
-                    frame = np.frombuffer(lz4().decompress(blob, storage.frame_bytes), storage.dtype)
+                    frame = np.frombuffer(unpacked(blob, storage.frame_bytes), storage.dtype)
                     storage.put(np.array([index]), frame.reshape(1, *storage.shape))
 
     def _read(

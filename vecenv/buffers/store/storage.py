@@ -5,6 +5,7 @@ A storage is told which index to use and knows nothing of rows. `put` keeps no r
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import sys
@@ -20,6 +21,7 @@ from vecenv import system
 from vecenv.arguments import require
 from vecenv.buffers.columns.memory import Block, extended, zeros
 from vecenv.buffers.columns.values import detached
+from vecenv.buffers.store import readers
 from vecenv.system.interrupts import deferred
 
 SMALLEST_COMPRESSED = 128  # bytes; a smaller frame would gain less than a bytes object costs
@@ -92,12 +94,11 @@ class Objects(Plain):
 
 
 class Blobs(Storage):
-    """Frames as byte strings: raw, or each one an LZ4 block."""
+    """Frames as byte strings, raw or `packed`."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], compressed: bool) -> None:
         super().__init__(shape, dtype)
         self.compressed = compressed
-        self._lz4: Any = lz4() if compressed else None
 
     @abstractmethod
     def put_blob(self, index: int, blob: Any) -> None: ...
@@ -108,7 +109,7 @@ class Blobs(Storage):
     def put(self, indices: np.ndarray, frames: np.ndarray) -> None:
         for row, index in enumerate(indices.tolist()):
             raw = frames[row : row + 1].ravel().view(np.uint8).data
-            self.put_blob(index, self._lz4.compress(raw, store_size=False) if self.compressed else raw)
+            self.put_blob(index, packed(raw) if self.compressed else raw)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         return self._take_all(indices)[0]
@@ -130,7 +131,7 @@ class Blobs(Storage):
                     target[:] = fetched[index]
                 else:
                     blob = self.take_blob(index)
-                    target[:] = self._lz4.decompress(blob, size) if self.compressed else blob
+                    target[:] = unpacked(blob, size) if self.compressed else blob
                     fetched[index] = target
         return results
 
@@ -163,14 +164,17 @@ class Compressed(Blobs):
 class OnDisk(Blobs):
     """Frames in one scratch file, which the system deletes however the process ends.
 
-    It is read and written, not mapped, so a full disk is an OSError and not a SIGBUS.
+    It is read and written, not mapped, so a full disk is an OSError and not a SIGBUS. A forked child may read it, and
+    what that child sees is not overwritten while it lives.
     """
 
     def __init__(self, size: int, shape: tuple[int, ...], dtype: np.dtype[Any], compressed: bool, folder: str) -> None:
         super().__init__(shape, dtype, compressed)
-        self._extents = zeros(size, (2,), np.int64)  # offset and length
+        self._extents = zeros(size, (3,), np.int64)  # offset, length, and the readers' generation when it was written
         self._vacant: defaultdict[int, list[int]] = defaultdict(list)  # offsets, by the room at each
+        self._kept: defaultdict[tuple[readers.Reader, ...], list[tuple[int, int]]] = defaultdict(list)  # room, offset
         self._owner, self._folder = os.getpid(), folder
+        readers.watch()
         with deferred():
             self._file = tempfile.TemporaryFile(buffering=0, suffix=".frames", prefix="vecenv-", dir=folder)  # noqa: SIM115
             self._delete = weakref.finalize(self, self._file.close)
@@ -184,17 +188,22 @@ class OnDisk(Blobs):
 
     def put_blob(self, index: int, blob: Any) -> None:
         file, room = self._open_file(), self._room(len(blob))
-        offset, length = self._extents[index].tolist()
-        if self._room(length) != room:
+        if os.getpid() != self._owner:
+            raise RuntimeError("a forked process can only read a buffer with directory=; to add there, pickle it")
+        offset, length, written_in = self._extents[index].tolist()
+        seen_by = self._seen_by(written_in) if readers.readers or self._kept else ()
+        if self._room(length) != room or seen_by:
             # In this order an interrupt can lose an extent, but never gives one to two frames.
             self._extents[index] = 0
-            if length:
+            if length and seen_by:
+                self._kept[seen_by].append((self._room(length), offset))
+            elif length:
                 self._vacant[self._room(length)].append(offset)
             if self._vacant[room]:
                 offset = self._vacant[room].pop()
             else:
                 offset, self.disk_bytes = self.disk_bytes, self.disk_bytes + room
-        self._extents[index] = offset, len(blob)
+        self._extents[index] = offset, len(blob), readers.generation
         written = 0
         try:
             while written < len(blob):
@@ -203,7 +212,7 @@ class OnDisk(Blobs):
             raise OSError(error.errno, f"cannot store a frame: {error.strerror}", self._folder) from None
 
     def take_blob(self, index: int) -> bytes:
-        offset, length = self._extents[index].tolist()
+        offset, length, _ = self._extents[index].tolist()
         blob = system.read_at(self._open_file(), length, offset)
         if len(blob) != length:
             raise OSError(f"the buffer's frame file in {self._folder} was cut short by something else")
@@ -213,16 +222,22 @@ class OnDisk(Blobs):
         self._delete()
         self.disk_bytes = 0
 
+    def _seen_by(self, generation: int) -> tuple[readers.Reader, ...]:
+        """The children that can read an extent of this age. What was kept for those that have ended is freed."""
+        readers.drop_ended()
+        for group in [group for group in self._kept if not any(reader.alive for reader in group)]:
+            for room, offset in self._kept.pop(group):
+                self._vacant[room].append(offset)
+        return tuple(reader for reader in readers.readers if reader.generation >= generation)
+
     def _room(self, length: int) -> int:
         """Compressed lengths are rounded up to a few sizes, so that extents can be used again."""
         unit = 1 << max(length.bit_length() - 3, 5) if self.compressed else 1
-        return -(-length // unit) * unit
+        return max(length, min(-(-length // unit) * unit, self.frame_bytes + 1))
 
     def _open_file(self) -> int:
         if not self._delete.alive:
             raise RuntimeError("the buffer is closed, which deleted its frames on disk; read or save it before close()")
-        if os.getpid() != self._owner:
-            raise RuntimeError("a buffer with directory= belongs to the process that made it; pickle it to pass it on")
         return self._file.fileno()
 
 
@@ -237,5 +252,16 @@ def make_storage(
     return Compressed(size, shape, dtype) if compress else Plain(size, shape, dtype)
 
 
+def packed(raw: memoryview) -> bytes:
+    """An LZ4 block; or, where that is no smaller, a zero byte and the frame itself. No block starts with one."""
+    blob: bytes = lz4().compress(raw, store_size=False)
+    return blob if len(blob) < len(raw) else b"\0" + raw
+
+
+def unpacked(blob: bytes, size: int) -> Any:
+    return memoryview(blob)[1:] if blob[0] == 0 else lz4().decompress(blob, size)
+
+
+@functools.cache
 def lz4() -> Any:
     return require("lz4.block", "compress", "compress=True")

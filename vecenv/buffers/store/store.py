@@ -53,7 +53,7 @@ class Store:
             )
             for i, group in enumerate(groups)
         ]
-        self.team = _is_team(observations, reward_shape)
+        self.team = is_team(observations, reward_shape)
         plain = all(layout.fixed and not layout.nested for layout in (self.observations, self.actions))
         self.fast_append = FastAppend(self.rows, self.pools[0], grows) if plain and not groups[0].stack else None
 
@@ -268,7 +268,7 @@ class Store:
                 storage.close()
 
 
-def _is_team(observations: Layout, reward_shape: tuple[int, ...]) -> bool:
+def is_team(observations: Layout, reward_shape: tuple[int, ...]) -> bool:
     """Whether there is a reward for each agent, and observations say which are in the game, as `Team`'s do."""
     flags = {leaf.path for leaf in observations.leaves if leaf.dtype == bool and leaf.shape == reward_shape[:1]}
     return bool(reward_shape) and flags >= {("alive",), ("terminated",), ("truncated",)}

@@ -1,0 +1,123 @@
+"""Large arrays as blobs. Each stands alone, or needs just one other of its episode: the key, `back` entries ago."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from fractions import Fraction
+
+import numpy as np
+import zstandard
+
+from vecenv.arguments import require
+from vecenv.data.layout import Leaf
+
+_SMALLEST_FRAME = 1024  # bytes; a smaller array lies in its entry's row
+_SMALLEST_SIDE = 32  # pixels; a smaller grid of bytes is seldom a picture
+_FURTHEST_KEY = 255
+_X264 = {
+    "crf": "30",
+    "preset": "veryfast",
+    "tune": "zerolatency",
+    "forced-idr": "1",
+    "x264-params": "scenecut=0:keyint=infinite",
+}
+
+Encode = Callable[[np.ndarray, int], tuple[bytes, int]]  # (one env's frame, its time in the episode) -> (blob, back)
+
+
+def codec_of(leaf: Leaf, images: str) -> str:
+    """How a new dataset stores this leaf."""
+    if not leaf.fixed:
+        return "json"
+    if images == "video" and leaf.dtype == np.uint8 and _colour_axis(leaf.shape) is not None:
+        return "h264"
+    return "zstd" if leaf.nbytes >= _SMALLEST_FRAME else "row"
+
+
+def _colour_axis(shape: tuple[int, ...]) -> int | None:
+    """Of an RGB image or a stack of them."""
+    for axis, sides in ((-1, shape[-3:-1]), (-3, shape[-2:])):
+        if len(shape) >= 3 and shape[axis] == 3 and min(sides) >= _SMALLEST_SIDE:
+            return axis
+    return None
+
+
+class Exact:
+    """Zstandard, of the frame or of its bytes minus the key's. A frame that would not shrink stays as it is."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self._leaf, self._size = leaf, leaf.nbytes
+        self._compress = zstandard.ZstdCompressor(level=1).compress
+        self._decompress = zstandard.ZstdDecompressor().decompress
+
+    def encoder(self) -> Encode:
+        key, key_time, spent = np.empty(0, np.uint8), 0, 0
+
+        def encode(frame: np.ndarray, time: int) -> tuple[bytes, int]:
+            nonlocal key, key_time, spent
+            raw, back = frame.reshape(-1).view(np.uint8), time - key_time
+            if time and back <= _FURTHEST_KEY:
+                blob = self._compress((raw - key).data)
+                if len(blob) * back < spent:  # a key serves for as long as it lowers the mean size
+                    spent += len(blob)
+                    return blob, back
+            blob = self._compress(raw.data)
+            key, key_time, spent = raw.copy(), time, min(len(blob), self._size)
+            return blob if len(blob) < self._size else raw.tobytes(), 0
+
+        return encode
+
+    def decode(self, key: bytes, blobs: Iterable[bytes | None]) -> Iterator[np.ndarray]:
+        """The frames of some blobs that share a key. None stands for the key itself."""
+        base = self._bytes(key)
+        for blob in blobs:
+            frame = base if blob is None else base + self._bytes(blob)
+            yield frame.view(self._leaf.dtype).reshape(self._leaf.shape)
+
+    def _bytes(self, blob: bytes) -> np.ndarray:
+        if len(blob) != self._size:
+            if zstandard.frame_content_size(blob) != self._size:
+                raise ValueError(f"a frame of {self._leaf.name!r} does not declare its {self._size} bytes")
+            blob = self._decompress(blob)
+        return np.frombuffer(blob, np.uint8)
+
+
+class Video:
+    """H.264 in pairs of a key frame and one predicted from it. A stack of images is one tall picture."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self._av = require("av", "video", 'a dataset with images="video"')
+        self._axis = _colour_axis(leaf.shape) or -1
+        self._shape = np.moveaxis(np.empty(leaf.shape, np.uint8), self._axis, -1).shape
+        self._height, self._width = int(np.prod(self._shape[:-2])), self._shape[-2]
+        self._decoder = self._av.CodecContext.create("h264", "r")
+        self._decoder.thread_count = 1  # more would hold frames back, and would not survive a fork
+        self._reformat = self._av.video.reformatter.VideoReformatter().reformat
+
+    def encoder(self) -> Encode:
+        padding = ((0, self._height % 2), (0, self._width % 2), (0, 0))  # colour is kept for 2 x 2 pixels
+        codec, kinds = self._av.CodecContext.create("libx264", "w"), self._av.video.frame.PictureType
+        codec.height, codec.width = self._height + padding[0][1], self._width + padding[1][1]
+        codec.pix_fmt, codec.time_base, codec.framerate = "yuv420p", Fraction(1, 30), Fraction(30)
+        codec.thread_count, codec.options, count = 1, dict(_X264), 0
+
+        def encode(frame: np.ndarray, time: int) -> tuple[bytes, int]:
+            nonlocal count
+            pixels = np.moveaxis(frame, self._axis, -1).reshape(self._height, self._width, 3)
+            picture = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(np.pad(pixels, padding, "edge")), "rgb24")
+            picture = self._reformat(picture, format="yuv420p")
+            picture.pts, picture.pict_type, count = count, kinds.P if time % 2 else kinds.I, count + 1
+            (packet,) = codec.encode(picture)
+            return bytes(packet), int(not packet.is_keyframe)
+
+        return encode
+
+    def decode(self, key: bytes, blobs: Iterable[bytes | None]) -> Iterator[np.ndarray]:
+        (base,) = self._decoder.decode(self._av.Packet(key))
+        for blob in blobs:
+            (picture,) = [base] if blob is None else self._decoder.decode(self._av.Packet(blob))
+            pixels = self._reformat(picture, format="rgb24").to_ndarray()[: self._height, : self._width]
+            yield np.moveaxis(pixels.reshape(self._shape), -1, self._axis)
+
+
+CODECS: dict[str, type[Exact] | type[Video]] = {"zstd": Exact, "h264": Video}

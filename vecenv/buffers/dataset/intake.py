@@ -1,0 +1,126 @@
+"""A dataset under `Actors`: each actor encodes its own frames, and the parent writes what they send."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from vecenv.buffers.dataset.dataset import Dataset
+from vecenv.buffers.dataset.files import Header
+from vecenv.buffers.dataset.writer import DatasetWriter, Delivery
+from vecenv.buffers.intake.destinations import destination_of
+from vecenv.system.interrupts import deferred
+
+_CHUNK_ROWS, _CHUNK_BYTES = 8192, 32 << 20  # of raw frames
+
+
+@dataclass
+class EncodedChunk:
+    deliveries: list[Delivery]
+    keys: np.ndarray  # of each step's episode, in the order of the appends
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+
+class Sink:
+    """An actor's buffer. It is also the plan from which an actor makes its own."""
+
+    def __init__(self, header: Header) -> None:
+        self._header, self.config = header, (config := header.config)
+        self.observation_space, self.action_space = config.observation_space, config.action_space
+        self.reward_space, self.info_keys = config.reward_space, config.info_keys
+        self._writer: DatasetWriter | None = None
+        self._deliveries: list[Delivery] = []
+
+    def open(self) -> tuple[Sink, None]:
+        return Sink(self._header), None
+
+    def writer(self) -> DatasetWriter:
+        self._drain()
+        self._writer = DatasetWriter(self._header, self)
+        return self._writer
+
+    def admit(self) -> None:
+        """The size of a chunk bounds what is held."""
+
+    def put(self, delivery: Delivery) -> None:
+        self._deliveries.append(delivery)
+
+    def flush(self) -> None:
+        """What ends here is on disk once the parent has flushed."""
+
+    def __len__(self) -> int:
+        return len(self._keys())
+
+    def take(self) -> EncodedChunk:
+        keys, deliveries, self._deliveries = self._keys(), self._deliveries, []
+        return EncodedChunk(deliveries, keys)
+
+    def _keys(self) -> np.ndarray:
+        self._drain()
+        steps = [each.entries.keys for each in self._deliveries if each.entries is not None and not each.begun]
+        return np.concatenate([np.empty(0, np.int64), *steps])
+
+    def _drain(self) -> None:
+        if self._writer is not None:
+            self._writer.flush()
+
+
+@dataclass
+class Receiver:
+    """Keys link one actor's entries, so it holds no frames and no links."""
+
+    first_env: int
+    stored: EncodedChunk | None = None
+
+    def has(self, chunk: EncodedChunk) -> bool:
+        return self.stored is chunk
+
+    def grant(self, *wanted: Any) -> dict[int, Any]:
+        return {}
+
+    def settle(self, held: Any) -> None:
+        pass
+
+    def links(self, num_envs: int) -> np.ndarray:
+        return np.full(num_envs, -1)
+
+    def link(self, previous: np.ndarray) -> None:
+        pass
+
+
+class DatasetDestination:
+    def __init__(self, dataset: Dataset, shared: bool) -> None:
+        self._recording = dataset.recording
+        self._recording.admit()
+        self.config, self.plan = self._recording.header.config, Sink(self._recording.header)
+
+    def chunk_format(self) -> dict[str, Any]:
+        return {"dataset": self._recording.header.checksum}
+
+    def superseded(self) -> bool:
+        return False
+
+    def receiver(self, first_env: int) -> Receiver:
+        return Receiver(first_env)
+
+    def chunk_rows(self, writers: int, repeatable: bool = True) -> int:
+        return min(_CHUNK_ROWS, _CHUNK_BYTES // max(self.config.step_bytes, 1))
+
+    def store(self, receiver: Receiver, chunk: EncodedChunk, version: int | None) -> np.ndarray:
+        self._recording.admit()
+        with deferred():
+            for delivery in chunk.deliveries:
+                delivery.begun = {key: (env + receiver.first_env, link) for key, (env, link) in delivery.begun.items()}
+                self._recording.put(delivery)
+            receiver.stored = chunk
+        return chunk.keys
+
+    def flush(self) -> None:
+        self._recording.flush()
+
+
+destination_of.register(Dataset, DatasetDestination)
