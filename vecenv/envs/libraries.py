@@ -65,6 +65,8 @@ def driven(envs: Any, mode: AutoresetMode) -> Driven:
         return Atari(envs, mode)
     if is_a(envs.unwrapped, "envpool", "GymnasiumEnvPoolMixin"):
         return EnvPool(envs, mode)
+    if type(envs.unwrapped).__module__.startswith("supersuit."):
+        return SuperSuit(envs, mode)
     return (CartPoles if is_a(envs, "gymnasium", "CartPoleVectorEnv") else Driven)(envs, mode)
 
 
@@ -172,6 +174,25 @@ class CartPoles(Driven):
         envs.state[:, mask] = starts = envs.np_random.uniform(envs.low, envs.high, (4, mask.sum()))
         envs.steps[mask], envs.prev_done[mask], self._reset_next[mask] = 0, False, False
         return starts.T.astype(np.float32), {}
+
+
+class SuperSuit(Driven):
+    """It writes a reset's info over that of the last step. Only the keys that resets do not have are that step's."""
+
+    def reset(self, seed: Any, options: Any) -> tuple[Any, Info]:
+        obs, info = super().reset(seed, options)
+        self._reset_keys = {key for key, _, _ in infos.columns(info)}
+        return obs, info
+
+    def step(self, actions: Any) -> tuple[Any, ...]:
+        *outcome, info = super().step(actions)
+        if (ended := info.get("_terminal_observation")) is not None:
+            own = {key for key, _, _ in infos.columns(info)} - self._reset_keys - {"terminal_observation"}
+            last, rows = infos.only(info, own), np.flatnonzero(ended)
+            going_on = [(~ended, infos.take(last, np.flatnonzero(~ended)))]
+            info = infos.only(info, self._reset_keys | {"terminal_observation"}) | infos.joined(going_on, len(ended))
+            info |= {"final_info": infos.joined([(rows, infos.take(last, rows))], len(ended)), "_final_info": ended}
+        return *outcome, info
 
 
 class Atari(Driven):
