@@ -168,7 +168,12 @@ def test_supersuit_is_told_what_to_declare_and_then_works(by_key):
 
     from tests.integrations.teams import Skirmish
 
-    game = Skirmish(lifetimes=(3, 3), nested=by_key)
+    class Scored(Skirmish):
+        def step(self, actions):
+            *outcome, infos = super().step(actions)
+            return *outcome, {agent: info | {"score": self.t} for agent, info in infos.items()}
+
+    game = Scored(lifetimes=(3, 3), nested=by_key)
     envs = supersuit.concat_vec_envs_v1(supersuit.pettingzoo_env_to_vec_env_v1(game), 2, base_class="gymnasium")
     with pytest.raises(TypeError, match="single_observation_space.*SuperSuit"):
         vecenv.Collector(envs)
@@ -180,4 +185,11 @@ def test_supersuit_is_told_what_to_declare_and_then_works(by_key):
     rows = buffer.get(buffer.ids())
     obs, next_obs = (part["observation"] if by_key else part for part in (rows.obs, rows.next_obs))
     assert (next_obs - obs == [0, 0, 1]).all() and (rows.terminated | rows.truncated).sum() == 8
-    assert [set(info) for info in stats.final_infos] == [{"t", "action_mask"}] * 8
+    assert list(stats.final_infos) == [{"score": 3}] * 8  # SuperSuit has put the reset's "t" over the last step's
+
+
+def test_returns_that_cannot_be_known_are_refused():
+    envs = gym.vector.AsyncVectorEnv([lambda: gym.wrappers.NormalizeReward(gym.make("CartPole-v1"))])
+    with pytest.raises(ValueError, match="NormalizeReward.*ShmemVectorEnv"):
+        vecenv.Collector(envs)
+    envs.close()

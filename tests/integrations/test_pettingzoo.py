@@ -296,3 +296,25 @@ def test_mistakes():
     game.possible_agents = []
     with pytest.raises(ValueError, match="no possible_agents"):
         Team(game)
+
+
+def test_an_observation_of_one_number_that_is_never_zero_keeps_its_shape():
+    class Scalars(Skirmish):
+        def observation_space(self, agent):
+            return gym.spaces.Box(1, 2, ())
+
+        def results(self):
+            present, obs, infos = super().results()
+            return present, dict.fromkeys(obs, np.float32(1.5)), infos
+
+    assert Team(Scalars()).reset()[0]["obs"].tolist() == [1.5] * 3
+
+
+def test_who_acts_is_known_through_supersuits_wrappers():
+    import supersuit
+    from pettingzoo.classic import tictactoe_v3
+    from pettingzoo.utils.conversions import turn_based_aec_to_parallel
+
+    team = Team(supersuit.clip_reward_v0(turn_based_aec_to_parallel(tictactoe_v3.env())))
+    assert team.reset()[0]["acts"].tolist() == [True, False]
+    assert team.step(np.array([4, 0]))[0]["acts"].tolist() == [False, True]

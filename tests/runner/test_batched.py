@@ -252,3 +252,42 @@ def test_lost_lives_give_the_rows_of_a_collector_over_ale_itself(options):
         stored.append((rows.obs, rows.next_obs, rows.terminated))
         assert rows.terminated.sum() > 10
     assert_same(stored[:1], stored[1:])
+
+
+def test_returns_are_true_under_normalised_rewards():
+    def normalised(ids):
+        return gym.vector.SyncVectorEnv([lambda: gym.wrappers.NormalizeReward(gym.make("CartPole-v1"))] * len(ids))
+
+    for factory in (normalised, lambda ids: gym.wrappers.vector.NormalizeReward(gym.make_vec("CartPole-v1", len(ids)))):
+        with vecenv.make(Batched(factory), 2, backend="dummy") as envs:
+            stats = vecenv.Collector(envs, seed=0).collect(episodes=4)
+        assert stats.episode_returns.tolist() == stats.episode_lengths.tolist()
+
+
+@pytest.mark.slow
+def test_sb3_gets_a_batch_with_its_last_observations_and_infos():
+    from vecenv.integrations import sb3
+
+    envs = sb3.VecEnv(counters(), num_envs=3, backend="dummy")
+    envs.reset()
+    envs.step(np.zeros(3, int))
+    obs, _, dones, infos = envs.step(np.zeros(3, int))
+    assert dones.tolist() == [True, False, False] and obs.tolist() == [[0, 2, 0], [1, 1, 2], [2, 1, 2]]
+    assert infos[0]["terminal_observation"].tolist() == [0, 1, 2] and [info["t"] for info in infos] == [2, 2, 2]
+    assert envs.reset_infos[0]["t"] == 0
+    envs.close()
+    from stable_baselines3 import A2C
+
+    envs = sb3.VecEnv(Batched("CartPole-v1"), num_envs=4, backend="dummy")
+    assert A2C("MlpPolicy", envs, seed=0).learn(200).num_timesteps == 200
+    envs.close()
+
+
+def test_the_command_line_names_a_batch(tmp_path):
+    from vecenv.cli.targets import Target
+
+    (tmp_path / "own_batch.py").write_text("import vecenv\npoles = vecenv.Batched('CartPole-v1')")
+    for name in ("batched:CartPole-v1", "batched:tests.runner.batches:Counters", str(tmp_path / "own_batch.py")):
+        with vecenv.make(Target(name).factory(), 2, backend="dummy") as envs:
+            assert envs.batched and Target(name).is_batched and len(envs.reset()[0]) == 2
+    assert not Target("CartPole-v1").is_batched

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
 from vecenv.collection.probing import Traits
@@ -12,7 +11,6 @@ from vecenv.data.layout import Layout
 from vecenv.data.packing import snapshot
 from vecenv.envs.libraries import Driven, driven
 from vecenv.envs.results import Kind
-from vecenv.envs.rewards import Tap
 from vecenv.runner.stepper import as_autoreset
 
 Info = dict[str, Any]
@@ -87,11 +85,7 @@ class OtherEnvs(OwnEnvs):
         super().__init__(envs, traits)
         self._library, self._last_kinds = library, None
         self._asks_kinds = library.plays_on or bool(library.batch_size)
-        within = envs.unwrapped.envs if isinstance(envs.unwrapped, gym.vector.SyncVectorEnv) else ()
-        self._taps: list[tuple[Any, Tap]] = []  # with the rows that each is for. The innermost come last
-        if not self.normalised:
-            self._taps = [(rows, tap) for rows, env in [(..., envs), *enumerate(within)] if (tap := Tap.of(env))]
-            self.normalised = bool(self._taps)
+        self.normalised = self.normalised or bool(library.taps)
 
     def reset(self, seed: int | None, options: Any) -> tuple[Any, Info]:
         self.watch.claim()
@@ -108,8 +102,6 @@ class OtherEnvs(OwnEnvs):
 
     def _step(self, run: Any, actions: Any) -> tuple[Any, ...]:
         library = self._library
-        for _, tap in self._taps:
-            tap.total = 0.0
         result = run(library.step, actions if library.convert else snapshot(actions))
         if self._asks_kinds:
             self._last_kinds = library.kinds(result)
@@ -122,10 +114,7 @@ class OtherEnvs(OwnEnvs):
         return self._last_kinds if self._asks_kinds else super()._kinds(ids)
 
     def unscaled(self, ids: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-        beneath = super().unscaled(ids, rewards).astype(np.float64)
-        for rows, tap in self._taps:
-            beneath[rows] = tap.read(beneath[rows].shape)
-        return beneath
+        return super().unscaled(ids, rewards) if self.traits.unscaled else self._library.unscaled(rewards)
 
     def shown_obs(self, obs: Any) -> Any:
         if (convert := self._library.convert) is None:

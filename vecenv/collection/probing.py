@@ -38,11 +38,6 @@ def traits_of(envs: gym.vector.VectorEnv, autoreset_mode: AutoresetMode | str | 
     base, mode = envs.unwrapped, _mode(envs, autoreset_mode)
     runner = base if isinstance(base, VectorEnv) else None
     normalised = runner is not None and runner.stepper.unscaled_rewards(np.arange(1)) is not None
-    if isinstance(base, gym.vector.AsyncVectorEnv) and any(_envs_with(base, "return_rms")):
-        raise ValueError(
-            "AsyncVectorEnv does not give the rewards from beneath its envs' NormalizeReward, so episode_returns would "
-            "be false. Put vecenv.ShmemVectorEnv in its place, or use the vector NormalizeReward"
-        )
     batched, reward_space = getattr(runner, "batched", False), getattr(base, "single_reward_space", None)
     return Traits(
         mode,

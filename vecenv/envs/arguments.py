@@ -28,6 +28,9 @@ class Rules(NamedTuple):
     most_steps: int = 0  # of an episode in the journal; 0 without `resumable`
     hosted_policy: bool = False  # its results are read in its own process, by an actor
     mode_stated: bool = True  # else a native batch keeps its own mode
+    threaded: bool = False
+    timeout: float | None = None  # `env_timeout`, which envs that run side by side must keep for themselves
+    may_fork: bool = False  # the number of processes was left open
 
 
 class Result(NamedTuple):
@@ -38,6 +41,7 @@ class Result(NamedTuple):
     failures: tuple[Failure, ...] = ()
     finished: float = 0.0  # by `time.perf_counter`
     journal: Any = None  # its new entries, where the parent keeps a copy
+    advice: str | None = None  # for the user, once
 
 
 class Description(NamedTuple):

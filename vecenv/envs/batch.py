@@ -97,14 +97,13 @@ class BatchGroup(Group):
         threads = os.environ.get("OMP_NUM_THREADS", "")
         self._threads = int(threads) if remote and threads.isdigit() else None
         self._batch: Any = None
-        self._tap: rewards.Tap | None = None
         self._last_obs: Any = None  # None before the first reset
         self._spec: RebuildSpec | None = None  # its first env's, from a rebuild until the next reset
         self._owed: tuple[Any, Info] | None = None  # the result of a reset, to be given in place of the next step
 
     @property
     def normalised(self) -> list[int]:
-        return [*self._rows] if self._tap else []
+        return [*self._rows] if self._batch and self._batch.taps else []
 
     def attach(self, block: ResultBlock, rows: slice) -> None:
         super().attach(block, rows)
@@ -116,7 +115,7 @@ class BatchGroup(Group):
             envs = self._enter(Phase.CONSTRUCT).envs
             spaces = envs.single_observation_space, envs.single_action_space, rewards.space_of_batch(envs)
             batch = BatchDescription(self.autoreset_mode, self._batch.first_seed)
-            first = Description(*spaces, dict(envs.metadata), envs.render_mode, self._tap is not None, batch)
+            first = Description(*spaces, dict(envs.metadata), envs.render_mode, bool(self._batch.taps), batch)
             return Result(dict.fromkeys(self.ids, self._pack_value(None)) | {self.ids[0]: self._pack_value(first)})
         except Exception as error:
             return Result(failures=(self._failure(None, error),))
@@ -196,7 +195,6 @@ class BatchGroup(Group):
         if self._batch is None:
             self._status[0] = Phase.CONSTRUCT.mark(_ALL)
             self._batch = self._checked(self._construct())
-            self._tap = rewards.Tap.of(self._batch.envs)
             for name, (assign, value) in self._spec.attributes.items() if self._spec else ():
                 call = Call(Phase.CALL, name, ((assign, (name,)),), dict.fromkeys(self.ids, value), assign)
                 answer(self._batch.envs, self.ids, self.ids, call)
@@ -252,22 +250,20 @@ class BatchGroup(Group):
         if self._remote and seeds[0] is not None:
             seed_global_streams(seeds[0])
         obs, info = batch.reset(batch.seeded(self.ids, seeds, self._threads), options)
-        self._tap, self._spec, self._owed = rewards.Tap.of(batch.envs), None, None
+        self._spec = self._owed = None
         return obs, self._columns_of(info)
 
     def _step(self, slot: int, parts: Sequence[ActionPart]) -> Info:
-        batch, tap = self._enter(Phase.STEP), self._tap
+        batch = self._enter(Phase.STEP)
         columns = zip(self.actions.leaves, self._action_columns(self._rows, parts), strict=True)
         actions = self.actions.unflatten([np.asarray(one) if leaf.fixed else tuple(one) for leaf, one in columns])
-        if tap:
-            tap.total = 0.0
         obs, reward, terminated, truncated, info = result = batch.step(actions)
         if terminated.shape != self._terminated.shape or truncated.shape != terminated.shape:
             raise _Refusal(f"terminated and truncated must have shape {self._terminated.shape}, got {terminated.shape}")
         self._rewards[:] = rewards.conformed(reward, self._rewards.shape)
         self._terminated[:], self._truncated[:], self._kinds[:] = terminated, truncated, batch.kinds(result)
-        if tap:
-            self._unscaled[:] = tap.read(self._rewards.shape)
+        if batch.taps:
+            self._unscaled[:] = batch.unscaled(self._rewards)
         if self.autoreset_mode is AutoresetMode.NEXT_STEP or not (ended := terminated | truncated).any():
             return self._show(slot, obs, self._columns_of(info))
         if batch.mode is not AutoresetMode.SAME_STEP:

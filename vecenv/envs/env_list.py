@@ -45,6 +45,8 @@ class EnvList(Group):
         """`factories(k)` gives the factory of the group's k-th env."""
         super().__init__(ids, rules, status, remote)
         self._factories, self._tabulator = factories, Tabulator(ids)
+        self.make: Callable[[int, Any], Any] = lambda env_id, factory: factory()
+        self._held = self._rows  # those whose envs are this process's
         self._step_marks = [Phase.STEP.mark(i) for i in ids]
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
         self._sifted = rules.info_keys is not None or rules.keep_going  # `_kept` has more to check than the type
@@ -128,10 +130,10 @@ class EnvList(Group):
                         self._specs[k] = spec
 
     def capture(self, reason: str | None) -> Result:
-        return self._each(self._rows, lambda k: self.recorder.save(k, reason), "its state", "state_dict")
+        return self._each(self._held, lambda k: self.recorder.save(k, reason), "its state", "state_dict")
 
     def restore(self, envs: Mapping[int, Resumption]) -> Result:
-        return self._each(self._rows, lambda k: self.recorder.load(k, envs[self.ids[k]]), "its info", "load_state_dict")
+        return self._each(self._held, lambda k: self.recorder.load(k, envs[self.ids[k]]), "its info", "load_state_dict")
 
     def reset(self, ids: Ids, slot: int, args: ResetArgs) -> Result:
         rows, seeds = self._rows_of(ids), args.seeds
@@ -211,9 +213,13 @@ class EnvList(Group):
         return self._result(slot, rows, notes, failures, "step")
 
     def close(self) -> list[Failure]:
-        failures = [failure for k in self._rows if (failure := self.discard(k))]
+        failures = [failure for k in self._held if (failure := self.discard(k))]
         self._status[0] = 0
         return failures
+
+    def keep(self, k: int, status: Any) -> None:
+        """In a fork, with a status of its own. The other envs are stale copies, and are never called again."""
+        self._held, self._status = range(k, k + 1), status
 
     def new_journal_entries(self) -> Any:
         if entries := self.journal.outbox:
@@ -262,7 +268,7 @@ class EnvList(Group):
     def _construct(self, k: int) -> Any:
         self._status[0] = Phase.CONSTRUCT.mark(self.ids[k])
         factory = self._factories(k)
-        env = (Recipe.like(factory, unpack(self._swapped[k])) if k in self._swapped else factory)()
+        env = self.make(self.ids[k], Recipe.like(factory, unpack(self._swapped[k])) if k in self._swapped else factory)
         if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):  # EnvPool's is both
             raise foreign.refusal(env)
         if k in self._swapped:

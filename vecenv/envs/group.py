@@ -25,6 +25,8 @@ class Group(ABC):
     """Its methods take env ids. Within it, `k` is an env's row. An env's exception is returned as a failure."""
 
     batched = False  # whether its envs can only be reset and stepped all together
+    concurrent = False  # whether they run side by side. It then has the `start` and `wait` of a `WaitingGroup`
+    advice: str | None = None  # on how to make them faster, until it has been reported
 
     def __init__(self, ids: range, rules: Rules, status: Any, remote: bool) -> None:
         """`status[0]` gets the mark of the env and phase that it is in. `remote`: this process is not the caller's."""

@@ -29,6 +29,10 @@ class GroupHost:
         self.group = make_group(status, remote)
         self._private: ResultBlock | None = None  # where results go when no memory is shared
 
+    @property
+    def background(self) -> Any:
+        return self.group if self.group.concurrent else None
+
     def build(self) -> Any:
         return self.ask("build")
 
@@ -46,10 +50,15 @@ class GroupHost:
     def move(self, method: str, ids: Ids, slot: int, *args: Any) -> Any:
         """The group's `reset` or `step`, for a parent that has no block in common with it."""
         rows = None if ids is None else [i - self.group.ids.start for i in ids]
-        return Bulk(self.ask(method, ids, SPARE, *args), self._private.export(rows))  # type: ignore[union-attr]
+        export = self._private.export  # type: ignore[union-attr]
+        if self.group.concurrent:
+            return self.group.start(method, ids, SPARE, *args, then=lambda one: Bulk(self.reported(one), export(rows)))
+        return Bulk(self.ask(method, ids, SPARE, *args), export(rows))
 
-    def ask(self, method: str, *args: Any) -> Result | None:
-        """Any method of the group."""
+    def ask(self, method: str, *args: Any) -> Any:
+        """Any method of the group. Where its envs run side by side, the value is a future."""
+        if self.group.concurrent:
+            return self.group.start(method, *args, then=self.reported)
         try:
             result = getattr(self.group, method)(*args)
         except BaseException:
@@ -57,11 +66,13 @@ class GroupHost:
             raise
         return self.reported(result)
 
-    def rebuild(self, specs: Mapping[int, RebuildSpec]) -> Result | None:
+    def rebuild(self, specs: Mapping[int, RebuildSpec]) -> Any:
         return self.ask("rebuild", specs)
 
     def reported(self, result: Result | None) -> Result | None:
         """With the journal's new entries, so that the parent's copy of it outlives this worker."""
+        if self.group.advice:
+            result, self.group.advice = (result or Result())._replace(advice=self.group.advice), None
         entries = self.group.new_journal_entries()
         return (result or Result())._replace(journal=entries) if entries else result
 

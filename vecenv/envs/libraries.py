@@ -19,6 +19,7 @@ from vecenv.data.layout import Layout, object_array
 from vecenv.data.tensors import is_tensor, to_numpy
 from vecenv.envs.foreign import is_a
 from vecenv.envs.results import Kind
+from vecenv.envs.rewards import Tap
 
 Info = dict[str, Any]
 Rows = np.ndarray | slice
@@ -84,6 +85,7 @@ class Driven:
         self.convert: Callable[..., Any] | None = None  # to the type of its observations, if that is not NumPy's
         self.dtypes: list[Any] = []  # of its observations' leaves, where those are not NumPy's
         self._reset_next = np.zeros(envs.num_envs, bool)
+        self.taps = _taps(envs)
 
     def reset(self, seed: Any, options: Any) -> tuple[Any, Info]:
         obs, info = self._reset(seed, options)
@@ -111,6 +113,8 @@ class Driven:
 
     def step(self, actions: Any) -> tuple[Any, ...]:
         """The env may keep or change `actions`."""
+        for _, tap in self.taps:
+            tap.total = 0.0
         obs, reward, terminated, truncated, info = self._step(self.converted(actions))
         terminated, truncated = np.asarray(to_numpy(terminated), bool), np.asarray(to_numpy(truncated), bool)
         return self._plain(obs), np.asarray(to_numpy(reward)), terminated, truncated, self._plain_info(info)
@@ -120,6 +124,13 @@ class Driven:
         kinds = self._reset_next[self.rows].astype(np.int8)  # STEP is 0, and FILLER 1
         self._reset_next[self.rows] = self.mode is AutoresetMode.NEXT_STEP and result[2] | result[3]
         return kinds
+
+    def unscaled(self, rewards: np.ndarray) -> np.ndarray:
+        """The last step's `rewards`, as they were before any NormalizeReward."""
+        beneath = rewards.astype(np.float64)
+        for rows, tap in self.taps:
+            beneath[rows] = tap.read(beneath[rows].shape)
+        return beneath
 
     def seeded(self, ids: range, seeds: Sequence[int | None], threads: int | None) -> Any:
         """Get ready for a reset with a seed or None for each env. Returns the `seed` that it is to be given."""
@@ -289,6 +300,7 @@ class EnvPool(Driven):
         vars(pool).update({name: value for name, value in vars(old).items() if name.startswith("_render")})
         if layers := list(wrappers(self.envs)):
             layers[-1].env = pool
+            self.taps = _taps(self.envs)
         else:
             self.envs = pool
 
@@ -323,6 +335,18 @@ class EnvPool(Driven):
         if not self.batch_size:
             return super()._step(actions)
         return self.envs.step(actions, self.rows)  # type: ignore[no-any-return]
+
+
+def _taps(envs: Any) -> list[tuple[Any, Tap]]:
+    """Each with the rows that it is for. The innermost come last."""
+    base = envs.unwrapped
+    if isinstance(base, gym.vector.AsyncVectorEnv) and any(base.call("has_wrapper_attr", "return_rms")):
+        raise ValueError(
+            "AsyncVectorEnv does not give the rewards from beneath its envs' NormalizeReward, so episode_returns would "
+            "be false. Put vecenv.ShmemVectorEnv in its place, or use the vector NormalizeReward"
+        )
+    within = base.envs if isinstance(base, gym.vector.SyncVectorEnv) else ()
+    return [(rows, tap) for rows, env in [(..., envs), *enumerate(within)] if (tap := Tap.of(env))]
 
 
 def _converter(example: Any) -> Callable[..., Any] | None:

@@ -26,13 +26,13 @@ def unbounded(shape: tuple[int, ...] = ()) -> gym.spaces.Box:
 
 
 def space_of(env: Any) -> gym.spaces.Box:
-    """The outermost `reward_space` that is a Box, as MO-Gymnasium declares them, or else that of one number."""
-    while not isinstance(space := getattr(env, "reward_space", None), gym.spaces.Box):
+    """The outermost `reward_space` that has a shape, as MO-Gymnasium declares them, or else that of one number."""
+    while not isinstance(space := getattr(env, "reward_space", None), gym.Space) or space.shape is None:
         # MO-Gymnasium's LinearReward makes one number of a vector, and declares nothing.
         if not isinstance(env, gym.Wrapper) or is_a(env, "mo_gymnasium", "LinearReward"):
             return unbounded()
         env = env.env
-    return space
+    return space if isinstance(space, gym.spaces.Box) else unbounded(space.shape)
 
 
 def space_of_batch(envs: Any) -> gym.spaces.Box:

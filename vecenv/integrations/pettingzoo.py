@@ -278,10 +278,10 @@ def _reward_space(env: Any, agent: Any, given: spaces.Space[Any] | None) -> spac
 
 def _turn_based(env: Any) -> Any:
     """The AEC env that knows whose turn it is, or None if all agents act at once."""
-    while isinstance(env, ParallelEnv):
+    while isinstance(env, ParallelEnv | AECEnv):  # SuperSuit's wrappers convert to and fro
         if isinstance(env, turn_based_aec_to_parallel_wrapper):
             return env.aec_env
-        env = vars(env).get("env")
+        env = vars(env).get("env", vars(env).get("aec_env"))
     return None
 
 
@@ -306,7 +306,7 @@ def _with_zero(space: spaces.Space[Any]) -> spaces.Space[Any]:
 
 def _leaf_with_zero(space: Any) -> spaces.Space[Any]:
     if isinstance(space, spaces.Box) and ((space.low > 0) | (space.high < 0)).any():
-        return spaces.Box(np.minimum(space.low, 0), np.maximum(space.high, 0), dtype=space.dtype.type)
+        return spaces.Box(np.minimum(space.low, 0), np.maximum(space.high, 0), space.shape, dtype=space.dtype.type)
     if isinstance(space, (spaces.Discrete, spaces.MultiDiscrete)) and np.any(space.start):
         stop = np.maximum(space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec), 1)
         start: Any = np.minimum(space.start, 0)

@@ -113,6 +113,7 @@ def check_options(options: Any) -> str | None:
 
 def options_by_env(options: Any, ids: Sequence[int]) -> dict[int, Any] | None:
     """Each env's own options, where they come as a list of dicts and Nones."""
+    options = options.tolist() if isinstance(options, np.ndarray) else options
     if not isinstance(options, (list, tuple)) or not all(isinstance(one, Mapping | None) for one in options):
         return None
     if any(one and "reset_mask" in one for one in options):

@@ -35,7 +35,7 @@ class Restarts:
         n, self._pool, self._options, self._created = num_envs, pool, options, time.monotonic()
         self.on = False  # not while the envs are first built
         self.count = 0  # envs rebuilt after a failure
-        self._own_failures = np.zeros(n, int)  # in a row
+        self.own_failures = np.zeros(n, int)  # in a row
         self._idle_failures = np.zeros(n, int)  # deaths of its worker that were no env's doing
         self._unfinished: set[Worker] = set()  # being replaced: it may run, and not know what its envs were
         self._attributes: list[dict[str, tuple[Callable[..., Any], Packed]]] = [{}] * n  # replaced, never changed
@@ -103,7 +103,7 @@ class Restarts:
 
     def note_steps(self, ids: Any) -> None:
         """Only a real step clears the counts, or an env that can be reset but not stepped would never stop."""
-        self._own_failures[ids] = self._idle_failures[ids] = 0
+        self.own_failures[ids] = self._idle_failures[ids] = 0
 
     def follow(self, entries: Any) -> None:
         if self._journal is not None:
@@ -115,7 +115,7 @@ class Restarts:
         """Count a failure, and say whether a restart may answer it."""
         if not self.on or phase == "close":  # that is of an env which is being discarded for a failure already counted
             return self.on
-        counts = self._idle_failures if phase == "idle" else self._own_failures
+        counts = self._idle_failures if phase == "idle" else self.own_failures
         counts[ids] += 1
         return bool(counts[ids].max() <= self._options.max_restarts)
 

@@ -219,7 +219,7 @@ class Stepper:
 
     def at_fault(self, ids: np.ndarray) -> np.ndarray:
         """The mask of those that have failed by their own doing since their last real step."""
-        return self._dispatcher.restarts._own_failures[ids] > 0  # type: ignore[no-any-return]  # noqa: SLF001
+        return self._dispatcher.restarts.own_failures[ids] > 0  # type: ignore[no-any-return]
 
     def unscaled_rewards(self, ids: np.ndarray) -> np.ndarray | None:
         """These envs' last rewards, from beneath their NormalizeReward. None if no env has one."""
