@@ -1,27 +1,25 @@
-"""What the replay and rollout buffers both offer: adding rows, and reading them by id."""
+"""What the replay and rollout buffers both offer: adding rows."""
 
 from __future__ import annotations
 
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 import numpy as np
-from gymnasium import spaces
 
-from vecenv.arguments import integer, number
-from vecenv.buffers.batch import Batch
+from vecenv.buffers.batch import Batch, require_own
 from vecenv.buffers.columns.flat import flatten_for
-from vecenv.buffers.columns.values import id_array
 from vecenv.buffers.core import Core
 from vecenv.buffers.limits.feeders import Feeders
-from vecenv.buffers.reads import require_readable
-from vecenv.buffers.store import reading
+from vecenv.buffers.reader import Readable
 from vecenv.buffers.store.provenance import Seeds
 from vecenv.buffers.writer import Writer
 
 CoreT = TypeVar("CoreT", bound=Core)
 
 
-class Buffer(Generic[CoreT]):
+class Buffer(Readable, Generic[CoreT]):
+    core: CoreT
+
     def __init__(self, core: CoreT) -> None:
         self.core = core  # this, `feeders` and `seeds` are for vecenv's own modules
 
@@ -34,33 +32,10 @@ class Buffer(Generic[CoreT]):
         return self.core.seeds
 
     @property
-    def observation_space(self) -> spaces.Space[Any]:
-        """The space of one row's `obs` and `next_obs`."""
-        return self.core.config.observation_space
-
-    @property
-    def action_space(self) -> spaces.Space[Any]:
-        """The space of one row's `action`."""
-        return self.core.config.action_space
-
-    @property
-    def reward_space(self) -> spaces.Box:
-        """Only its shape counts: rewards are stored as float32, whatever its dtype and bounds."""
-        return cast(spaces.Box, self.core.config.reward_space)
-
-    @property
-    def info_keys(self) -> str | tuple[Any, ...]:
-        """The top-level info keys that are kept, or "all" for every one."""
-        return self.core.config.info_keys
-
-    @property
     def nbytes(self) -> int:
         """Bytes of memory set aside for rows, frames and indices. Python objects count as one pointer each."""
         with self.core.lock:
             return self.core.nbytes
-
-    def __len__(self) -> int:
-        return len(self.core)
 
     def add(
         self,
@@ -101,24 +76,12 @@ class Buffer(Generic[CoreT]):
         """A new set of streams into this buffer."""
         return Writer(self.core)
 
-    def ids(self) -> np.ndarray:
-        """The ids of all stored rows, oldest first."""
-        with self.core.lock:
-            return np.arange(self.core.store.rows.oldest, self.core.store.rows.end, dtype=np.int64)
-
-    def get(self, ids: Any, *, n_step: int = 1, gamma: float = reading.GAMMA) -> Batch:
-        """The transitions that start at these rows. This is not a draw: no limit applies, and nothing is counted."""
-        ids, n_step, gamma = id_array(ids), integer("n_step", n_step), number("gamma", gamma, 0, 1)
-        require_readable(self.core.config, len(ids))
-        with self.core.lock:
-            self.core.require_stored(ids)
-            return reading.transitions(self.core.store, ids, n_step, gamma)
-
     def update_extras(self, ids: Any, extras: dict[Any, Any]) -> None:
         """Overwrite or add some keys of stored rows' extras, such as a latent state. `ids` may have any shape.
 
         Ids that have left are skipped, and so is -1. Of a repeated id, the last value stays.
         """
         ids, flat = flatten_for("extras", extras, ids)
+        require_own(ids, self._origins)
         with self.core.lock:
             self.core.update_extras(ids, flat)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import InitVar, dataclass, field
 from typing import Any, ClassVar, TypeVar
@@ -12,13 +13,17 @@ import numpy as np
 
 from vecenv.arguments import require
 from vecenv.buffers.columns import pytrees
+from vecenv.buffers.columns.fields import Fields, pruned
 from vecenv.buffers.columns.flat import SPARSE, flatten, joined, nest
 from vecenv.data.layout import Layout, object_array
 from vecenv.data.tensors import is_tensor, to_numpy
 
 T = TypeVar("T", bound="Columns")
 
-_PER_SEQUENCE = ("id", "weight")  # the fields that have no time axis in sequences
+_PER_SEQUENCE = ("id", "weight", "source")  # the fields that have no time axis in sequences
+_FLAGS = ("terminated", "truncated", "first", "mask", "step_id", "env_id", "version", "steps")  # one value for a step
+
+_joins: deque[tuple[frozenset[int], np.ndarray]] = deque(maxlen=32)  # the latest of several buffers' ids, sorted
 
 
 class Items(tuple[Any, ...]):
@@ -49,9 +54,8 @@ class Columns:
     """A dataclass whose fields are nestings of arrays with the same rows. A field that does not apply is None."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
-    _FLAG: ClassVar[str] = "terminated"  # a field with one value for each step
 
-    __slots__ = ("_lineage",)
+    __slots__ = ("_lineage", "origins")  # `origins`, where set, has a number for each buffer that its ids are of
 
     def __new__(cls, *fields: Any, **named: Any) -> Any:
         pytrees.register(Batch, Timesteps)
@@ -70,12 +74,32 @@ class Columns:
         return vars(self), {"lineage": self.lineage}
 
     def __len__(self) -> int:
-        return len(getattr(self, self._FLAG))
+        return self._shape()[0]
+
+    def _shape(self) -> tuple[int, ...]:
+        """Of its rows, with their time if any field that it has shows that."""
+        for name in _FLAGS:
+            if (flags := getattr(self, name, None)) is not None:
+                return tuple(np.shape(flags))
+        fields = self.as_dict()
+        for name in SPARSE:
+            for key, mask in fields.get(name, {}).items():
+                if str(key).startswith("_") and "bool" in str(getattr(mask, "dtype", "")):
+                    return tuple(mask.shape)
+        leaves: list[Any] = []
+        map_nest(leaves.append, fields)
+        return (len(leaves[0]) if leaves else 0,)
+
+    def _like(self: T, fields: dict[str, Any]) -> T:
+        other = dataclasses.replace(self, **fields)
+        other.origins = getattr(self, "origins", None)
+        return other
 
     def __getitem__(self: T, index: Any) -> T:
         """Some rows, by a slice, a mask or indices, as in NumPy. Sequences take a second index, or a mask, for time."""
-        shape = np.shape(getattr(self, self._FLAG))
-        axes, rows = max(len(shape), 1), len(self)
+        axes, rows = max(len(self._shape()), 1), len(self)
+        if type(index) is tuple and all(getattr(self, name, None) is None for name in _FLAGS):
+            axes = 2  # only the caller knows
         index = _checked_index(index, axes)
 
         def pick(where: tuple[Any, ...], value: Any) -> Any:
@@ -89,12 +113,11 @@ class Columns:
         if self.lineage is not None and len(self.lineage) == rows:
             given["lineage"] = self.lineage
         for name, value in given.items():
-            timeless = name in _PER_SEQUENCE and np.shape(value) != shape  # of one sequence, it is a single number
-            where = index[: min(np.ndim(value), 1)] if timeless else index
+            where = index[: np.ndim(value)] if name in _PER_SEQUENCE else index
             picked[name] = map_nest(
                 functools.partial(pick, where), value, is_leaf=lambda part: _holds_items(part, rows)
             )
-        return dataclasses.replace(self, **picked)
+        return self._like(picked)
 
     def as_dict(self) -> dict[str, Any]:
         """The fields that are not None, by name. The arrays are not copied."""
@@ -108,7 +131,7 @@ class Columns:
         def apply(value: Any) -> Any:
             return function(value) if hasattr(value, "dtype") and not _is_text_or_objects(value) else value
 
-        return dataclasses.replace(self, **map_nest(apply, self.as_dict()))
+        return self._like(map_nest(apply, self.as_dict()))
 
     def to_torch(self: T, device: Any = "cpu") -> T:
         """The same batch with each numeric array as a tensor of the same dtype: images stay uint8.
@@ -134,19 +157,39 @@ class Columns:
         if not parts or not all(isinstance(part, cls) for part in parts):
             names = [type(part).__name__ for part in parts]
             raise ValueError(f"batches must be a list of one or more {cls.__name__}, got {names}")
-        flags = [getattr(part, cls._FLAG) for part in parts]
-        if any(map(is_tensor, flags)):
+        if any(is_tensor(value) for part in parts for value in vars(part).values()):
             raise TypeError("batches hold tensors; concatenate them first, then call to_torch")
-        shapes = [np.shape(each) for each in flags]
+        shapes = list(map(cls._shape, parts))
         fields: dict[str, Any] = {each.name: None for each in dataclasses.fields(cls)}
         for name in [*fields, "lineage"]:
             values = [getattr(part, name) for part in parts]
-            if name in SPARSE:
+            if name in SPARSE and any(value is not None for value in values):
                 flats = [flatten(name, tree or {}, shape) for tree, shape in zip(values, shapes, strict=True)]
                 fields[name] = nest(joined(flats, shapes))
             elif all(value is not None for value in values):
                 fields[name] = _join(name, values, shapes[0][0])
-        return cls(**fields)
+        batch, origins = cls(**fields), {each for part in parts if (each := getattr(part, "origins", None))}
+        batch.origins = frozenset().union(*origins)
+        if len(origins) > 1 and fields.get("id") is not None:
+            _joins.append((batch.origins, np.sort(fields["id"], None)))
+        return batch
+
+
+def require_own(ids: np.ndarray, origins: frozenset[int]) -> None:
+    """Refuse the ids of a join of this buffer's batch with another's. Their values tell, as tensors or shuffled."""
+    for sources, joined_ids in _joins.copy() if _joins else ():
+        if len(ids) == len(joined_ids) and origins < sources and np.array_equal(np.sort(ids), joined_ids):
+            raise ValueError(
+                "ids are those of a Batch.concatenate of several buffers' batches, so some are not this buffer's and "
+                "would change unrelated rows; give each buffer its own, or draw from a vecenv.Mix and update that"
+            )
+
+
+def narrowed(batch: T, fields: Fields) -> T:
+    """The same batch, with None for all that is not among `fields`."""
+    for name, value in vars(batch).items():
+        setattr(batch, name, pruned(value, fields[name]) if name in fields else None)
+    return batch
 
 
 @dataclass(eq=False)
@@ -157,7 +200,8 @@ class Batch(Columns):
     with `next_obs`. `reward`, `advantage` and `value_target` end in the axes of the buffer's `reward_space`.
 
     Only sequences have `step_id`, `mask`, `learn_mask` and `first`, only rollouts have `advantage` and `value_target`,
-    and only draws with hindsight have `relabelled`. To build a batch for `extend`, give the first six fields.
+    only draws with hindsight have `relabelled`, and only a `Mix`'s have `source`. Each step's `version` and `priority`
+    come when `fields=` names them. To build a batch for `extend`, give the first six fields.
     """
 
     obs: Any
@@ -181,6 +225,9 @@ class Batch(Columns):
     advantage: Any = None
     value_target: Any = None
     relabelled: Any = None
+    version: Any = None
+    priority: Any = None
+    source: Any = None
     lineage: InitVar[Any] = None
 
     def __post_init__(self, lineage: Any) -> None:
@@ -198,8 +245,6 @@ class Timesteps(Columns):
     -1 for `step_id`; it is `terminal` unless the episode was only truncated. `id` and `weight` are of the first entry.
     """
 
-    _FLAG: ClassVar[str] = "first"
-
     obs: Any
     action: Any
     reward: Any
@@ -212,6 +257,9 @@ class Timesteps(Columns):
     weight: Any
     info: dict[Any, Any]
     extras: dict[Any, Any]
+    version: Any = None
+    priority: Any = None
+    source: Any = None
 
 
 def _checked_index(index: Any, axes: int) -> tuple[Any, ...]:

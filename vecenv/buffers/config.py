@@ -14,6 +14,7 @@ from gymnasium import spaces
 
 from vecenv.arguments import info_key_set, integer
 from vecenv.buffers.batch import Batch
+from vecenv.buffers.columns.fields import Fields, covers
 from vecenv.buffers.columns.memory import assign_together
 from vecenv.buffers.columns.values import warn
 from vecenv.buffers.limits.rate import RateLimiter, require_compatible
@@ -31,6 +32,8 @@ OnEvict = Callable[[Batch], object] | None
 # The options that say what a row is. The others say where rows are kept, how they are drawn, and when they leave.
 _ROW_OPTIONS = ("observation_space", "action_space", "reward_space", "frame_stack", "stack_axis", "info_keys")
 _COMPRESSION = 20  # assumed: about what game screens give; camera images give far less
+_STEP_OVERHEAD = 160  # bytes for each step that is read: its record, ids, flags and the like
+_UNCHECKED_BYTES = 256 << 20  # a smaller read is not worth measuring the free memory for
 _TREE_BYTES = 19  # a priority, a mass, and a row's share of the nodes above
 
 
@@ -181,3 +184,18 @@ def _ways_to_fit(config: Config, available: int) -> list[str]:
         "directory=... (frames on disk)": estimate(config, disk=True),
     }
     return [f"{way}, about {describe_bytes(size)}" for way, (size, _) in sizes.items() if size <= available]
+
+
+def require_readable(config: Config, steps: int, fields: Fields) -> None:
+    """Refuse a read that would not fit in memory."""
+    if steps * (2 * config.observations.nbytes + config.actions.nbytes + _STEP_OVERHEAD) <= _UNCHECKED_BYTES:
+        return
+    size = _STEP_OVERHEAD
+    for name, layout in (("obs", config.observations), ("next_obs", config.observations), ("action", config.actions)):
+        size += sum(leaf.nbytes for leaf in layout.leaves if name in fields and covers(fields[name], leaf.path))
+    if steps * size > max(_UNCHECKED_BYTES, available := available_memory()):
+        raise MemoryError(
+            f"a read of {steps} steps needs about {describe_bytes(min(steps * size, 2**100))}, but "
+            f"{describe_bytes(available)} is available; ask for a smaller batch_size, count, length or burn_in, or for "
+            "only some fields="
+        )

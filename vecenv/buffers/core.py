@@ -16,14 +16,13 @@ import numpy as np
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.columns.flat import Flat, sliced
 from vecenv.buffers.columns.memory import assign_together
-from vecenv.buffers.config import Config
+from vecenv.buffers.config import Config, require_readable
 from vecenv.buffers.limits.evictions import Evictions
 from vecenv.buffers.limits.feeders import Feeders
 from vecenv.buffers.limits.rate import Gate
-from vecenv.buffers.reads import require_readable
 from vecenv.buffers.sampling import filters, forks
 from vecenv.buffers.sampling.episodes import Episodes
-from vecenv.buffers.sampling.priorities import checked_priorities
+from vecenv.buffers.sampling.priorities import Prioritized, checked_priorities
 from vecenv.buffers.sampling.samplers import Sampler, TreeSampler
 from vecenv.buffers.stats import Draws
 from vecenv.buffers.store import provenance, reading
@@ -37,7 +36,10 @@ _BATCH_STEPS = 16  # an empty `Batch` takes about as much memory as this many sm
 
 
 class Core:
-    """A store, with what every write goes through: the lock, the limiter's gate and `on_evict`."""
+    """A store, with what every write goes through: the lock, the limiter's gate and `on_evict`.
+
+    A plain one holds rows on their way to a buffer.
+    """
 
     def __init__(self, config: Config, *, grows: bool = False) -> None:
         self.config, self.grows = config, grows
@@ -51,6 +53,8 @@ class Core:
         self.gate = None if config.limiter is None else Gate(config.limiter, self.lock)
         self.evictions = None if config.on_evict is None else Evictions(config.on_evict, self.lock)
         self.closed = False
+        self.direct = self.gate is None and self.evictions is None  # whether a writer may go round `write`
+        self._priorities: dict[int, float] = {}  # by id
         self.feeders = Feeders() if self.gate is None else Feeders(self.gate.interrupt)
         self.seeds = provenance.Seeds()
         self.copies = 0  # made for other processes
@@ -90,6 +94,8 @@ class Core:
     ) -> np.ndarray:
         """Wait until `count` rows are admitted, have `write` put them in the store, and report those that left."""
         gate, evictions = self.gate, self.evictions
+        if priorities is not None:  # NaN stands for a row that was given none
+            self.priorities("priority", known := priorities[~np.isnan(priorities)], len(known))
         if evictions is not None and evictions.refused:
             evictions.report()  # if they are refused again, this call has changed nothing, as `RateLimited` says
         try:
@@ -126,7 +132,14 @@ class Core:
             self.evictions.report()
 
     def priorities(self, name: str, given: Any, count: int) -> np.ndarray:
-        return checked_priorities(name, given, count, self.config.sampler, self.config.capacity)
+        return checked_priorities(name, given, count, Prioritized(), 1)
+
+    def prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        self._priorities.update(zip(ids.tolist(), priorities.tolist(), strict=True))
+
+    def take_priorities(self, ids: np.ndarray) -> np.ndarray | None:
+        """Those that came with these rows, to pass on to `write`."""
+        return np.array([self._priorities.pop(each, np.nan) for each in ids.tolist()]) if self._priorities else None
 
     def require_open(self) -> None:
         if self.closed:
@@ -144,9 +157,6 @@ class Core:
         with self.lock:
             return provenance.matches(self.store, fingerprint)
 
-    def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        raise NotImplementedError
-
     def _accounted(
         self, write: Callable[[Leaving], np.ndarray], leaving: Leaving, priorities: np.ndarray | None
     ) -> np.ndarray:
@@ -156,7 +166,7 @@ class Core:
 
         def settle() -> None:  # safe to repeat
             if priorities is not None and rows.end > (low := max(start, rows.oldest)):
-                self._prioritize(np.arange(low, rows.end), priorities[low - start : rows.end - start])
+                self.prioritize(np.arange(low, rows.end), priorities[low - start : rows.end - start])
             if gate is not None:
                 gate.added(inserts + rows.end - start - gate.inserts)
 
@@ -184,6 +194,10 @@ class Estimates(NamedTuple):
 
 class RolloutCore(Core):
     estimates: Estimates | None = None
+    unread_limit: int | None = None
+
+    def priorities(self, name: str, given: Any, count: int) -> np.ndarray:
+        return checked_priorities(name, given, count, None, 1)
 
 
 class ReplayCore(Core):
@@ -259,7 +273,7 @@ class ReplayCore(Core):
                 since = self._wait_for_rows(lack, since)
 
     def draw_episodes(self, count: int) -> list[np.ndarray]:
-        require_readable(self.config, count * _BATCH_STEPS)
+        require_readable(self.config, count * _BATCH_STEPS, {})
         since = None
         while True:
             try:
@@ -359,7 +373,7 @@ class ReplayCore(Core):
         self.sampler.catch_up()
         fresh = self.sampler.staleness.fresh(0, self.store.rows.end)
         episodes = self.episodes.choose(count, self.rng, fresh)
-        require_readable(self.config, sum(map(len, episodes)))
+        require_readable(self.config, sum(map(len, episodes)), {})
         return episodes
 
     def _steps_in_episodes(self, count: int) -> int:
@@ -401,8 +415,17 @@ class ReplayCore(Core):
         self.gate.wait_for_rows(since, lack)
         return since
 
-    def _prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        self.tree.update(ids, priorities)
+    def priorities(self, name: str, given: Any, count: int) -> np.ndarray:
+        return checked_priorities(name, given, count, self.config.sampler, self.config.capacity)
+
+    def prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
+        if (given := ~np.isnan(priorities)).any():
+            self.tree.update(ids[given], priorities[given])
+
+    def priorities_of(self, ids: np.ndarray) -> np.ndarray:
+        """Of stored rows, and 0 for the id -1."""
+        self.tree.catch_up()
+        return np.where(ids < 0, 0, self.tree.priorities[ids % self.config.capacity])
 
 
 def require_held(ids: np.ndarray, held: range, holder: str) -> None:

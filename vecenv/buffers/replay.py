@@ -9,24 +9,21 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from vecenv.arguments import integer, number
-from vecenv.buffers import reads
+from vecenv.arguments import integer
 from vecenv.buffers.base import Buffer
-from vecenv.buffers.batch import Batch, Timesteps
+from vecenv.buffers.batch import require_own
 from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.columns.values import extremes, id_array, warn
 from vecenv.buffers.config import Config, OnEvict, Path, require_room, require_unsaved
 from vecenv.buffers.core import ReplayCore
 from vecenv.buffers.limits.rate import RateLimiter
+from vecenv.buffers.reader import Replay
 from vecenv.buffers.sampling import forks
-from vecenv.buffers.sampling.hindsight import Hindsight, draw_goals, plan_of, relabel
 from vecenv.buffers.sampling.priorities import Prioritized
 from vecenv.buffers.stats import ReplayStats
-from vecenv.buffers.store import reading
-from vecenv.buffers.store.runs import Kind
 
 
-class ReplayBuffer(Buffer[ReplayCore]):
+class ReplayBuffer(Buffer[ReplayCore], Replay):
     """The newest `capacity` steps of any number of envs, with each observation stored once. It is thread-safe.
 
     The spaces are one env's. Rows have ids that count from 0 and are never used again; the oldest leaves first.
@@ -100,105 +97,9 @@ class ReplayBuffer(Buffer[ReplayCore]):
     def __repr__(self) -> str:
         return f"<ReplayBuffer of {len(self)} rows, capacity {self.core.config.capacity}>"
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        n_step: int = 1,
-        gamma: float = reading.GAMMA,
-        sample_range: slice | None = None,
-        hindsight: Hindsight | None = None,
-    ) -> Batch:
-        """Draw n-step transitions, with replacement. `sample_range` is a slice of `ids()`: `slice(-1000, None)`.
-
-        A window shortens at an episode's end, a cut and the newest row; `batch.steps` gives its length. With
-        `hindsight`, the rows in `batch.relabelled` have another goal, and the rewards for that.
-        """
-        if not (type(batch_size) is type(n_step) is int and batch_size > 0 < n_step):
-            batch_size, n_step = integer("batch_size", batch_size), integer("n_step", n_step)
-        if not (type(gamma) is float and 0 <= gamma <= 1):
-            gamma = number("gamma", gamma, 0, 1)
-        _require_slice(sample_range)
-        core = self.core
-        reads.require_readable(core.config, batch_size)
-        if hindsight is not None:
-            plan = plan_of(hindsight, core.config.observations, n_step)
-        with core.lock:
-            ids, slots, records, weight = core.draw(batch_size, batch_size, sample_range)
-            batch = reading.windows(core.store, ids, slots, records, weight, n_step, gamma)
-            if hindsight is None:
-                return batch
-            outcomes = draw_goals(core.store, core.runs(Kind.SEGMENTS), core.rng, batch, plan)
-        return relabel(batch, outcomes, hindsight, gamma)
-
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        burn_in: int = 0,
-        cross_episodes: bool = False,
-        gamma: float = reading.GAMMA,
-        padding: str = "zero",
-        sample_range: slice | None = None,
-    ) -> Batch:
-        """Draw sequences shaped `[batch_size, burn_in + length, ...]`.
-
-        The row drawn, whose `id` and `weight` the sequence has, is at time `burn_in`, and lies in `sample_range`.
-        Where its stream has no row, `padding` is "zero", or "edge" for the nearest real step; with "none", only full
-        sequences are drawn. `gamma` only fills `discount`.
-        """
-        read = reads.sequences(self.core.config, batch_size, length, burn_in, gamma, padding, cross_episodes)
-        _require_slice(sample_range)
-        with self.core.lock:
-            ids, _, _, weight = self.core.draw(read.batch_size, read.steps, sample_range, read.window)
-            return reading.sequences(self.core.store, ids, weight, cross=bool(cross_episodes), **read.options)
-
-    def sample_timesteps(self, batch_size: int, length: int, *, sample_range: slice | None = None) -> Timesteps:
-        """Draw runs of observations shaped `[batch_size, length, ...]`, final ones included, as a world model needs.
-
-        Each starts at the `obs` of the row drawn, and goes on across episodes. None is padded, or crosses a cut.
-        """
-        read = reads.timesteps(self.core.config, batch_size, length)
-        _require_slice(sample_range)
-        with self.core.lock:
-            ids, _, _, weight = self.core.draw(read.batch_size, read.steps, sample_range, read.window)
-            return reading.timesteps(self.core.store, self.core.runs(Kind.TIMESTEPS), ids, weight, **read.options)
-
-    def episodes(self) -> list[np.ndarray]:
-        """The ids of each whole episode, oldest first, for `get`. This is not a draw, and no limit applies."""
-        with self.core.lock:
-            return self.core.episode_ids()
-
-    def sample_episodes(self, count: int, *, gamma: float = reading.GAMMA) -> list[Batch]:
-        """Draw whole episodes, uniformly and with replacement. Each of their rows counts as drawn."""
-        count, gamma = integer("count", count), number("gamma", gamma, 0, 1)
-        with self.core.lock:
-            return [reading.transitions(self.core.store, ids, 1, gamma) for ids in self.core.draw_episodes(count)]
-
-    def can_sample(
-        self,
-        batch_size: int = 1,
-        *,
-        length: int | None = None,
-        padding: str | None = None,
-        burn_in: int = 0,
-        cross_episodes: bool = False,
-        sample_range: slice | None = None,
-    ) -> bool:
-        """Whether `sample(batch_size)` would return now, without waiting or raising.
-
-        With `length` it asks about `sample_timesteps`, and with `padding` as well about `sample_sequences`. If whatever
-        fills the buffer in the background has failed, that failure is raised in place of False.
-        """
-        read = reads.asked(self.core.config, batch_size, length, padding, burn_in, cross_episodes)
-        _require_slice(sample_range)
-        with self.core.lock:
-            return self.core.can_draw(read.batch_size, read.steps, sample_range, read.window)
-
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set rows' priorities. Ids that have left are skipped and counted; of a repeated id, the last value stays."""
-        ids = id_array(ids)
+        require_own(ids := id_array(ids), self._origins)
         values = self.core.priorities("priorities", priorities, len(ids))
         with self.core.lock:
             rows = self.core.store.rows
@@ -209,6 +110,12 @@ class ReplayBuffer(Buffer[ReplayCore]):
                 ids, values = ids[kept], values[kept]
             if len(ids):
                 self.core.tree.update(ids, values)
+
+    def refund(self, batch: Any, length: int) -> None:
+        with self.core.lock:
+            self.core.draws.sampled = max(self.core.draws.sampled - len(batch) * length, 0)
+            if self.core.gate is not None:
+                self.core.gate.refund(len(batch) * length)
 
     def stats(self) -> ReplayStats:
         """Counters, sizes, and figures of the recent draws."""
@@ -313,14 +220,3 @@ def _received(kind: type[ReplayBuffer], state: dict[str, Any], copy: int) -> Rep
     buffer.__setstate__(state)
     forks.draw_apart(buffer.core.rng, copy)
     return buffer
-
-
-def _require_slice(sample_range: Any) -> None:
-    if sample_range is None:
-        return
-    try:
-        sample_range.indices(0)
-    except (AttributeError, TypeError):
-        raise TypeError(
-            f"sample_range must be a slice of ids(), such as slice(-1000, None) for the newest, got {sample_range!r}"
-        ) from None

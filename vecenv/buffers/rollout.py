@@ -12,10 +12,11 @@ from vecenv.arguments import integer, number
 from vecenv.buffers.base import Buffer
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.checkpoint import rollouts
+from vecenv.buffers.columns.fields import SEQUENCES
 from vecenv.buffers.columns.values import per_row, spread
-from vecenv.buffers.config import Config
+from vecenv.buffers.config import Config, require_readable
 from vecenv.buffers.core import Estimates, RolloutCore
-from vecenv.buffers.reads import require_readable
+from vecenv.buffers.reader import Read
 from vecenv.buffers.store import reading
 from vecenv.buffers.store.lineage import climb
 from vecenv.errors import NotEnoughData
@@ -54,10 +55,10 @@ class RolloutBuffer(Buffer[RolloutCore]):
     def __repr__(self) -> str:
         return f"<RolloutBuffer of {len(self)} rows>"
 
-    def get(self, ids: Any, *, n_step: int = 1, gamma: float = reading.GAMMA) -> Batch:
-        """The transitions that start at these rows, with their advantages if those have been computed."""
+    def _get(self, ids: np.ndarray, read: Read) -> Batch:
         with self.core.lock:
-            return self._estimated(super().get(ids, n_step=n_step, gamma=gamma))
+            batch = super()._get(ids, read)
+            return batch if batch.id is None else self._estimated(batch)
 
     def compute_advantages(
         self, value_fn: Callable[[Batch], Any], gamma: float = reading.GAMMA, gae_lambda: float = 0.95
@@ -108,7 +109,7 @@ class RolloutBuffer(Buffer[RolloutCore]):
             if self.core.estimates is not None and self.core.estimates.stop != rows.end:
                 raise RuntimeError("rows were added after compute_advantages; call it again, or clear() before adding")
             if length is not None:
-                require_readable(self.core.config, length)
+                require_readable(self.core.config, length, SEQUENCES)
                 previous = rows.walk(ids, 1, backward=True)[1]
                 _, positions = climb(np.where(previous < 0, ids, previous) - rows.oldest)
                 ids = ids[positions % length == 0]
@@ -116,7 +117,7 @@ class RolloutBuffer(Buffer[RolloutCore]):
                 self.feeders.require_fed()
                 units = "rows" if length is None else f"sequences of length {length}"
                 raise NotEnoughData(f"count={count} minibatches need as many {units}, but the buffer has {len(ids)}")
-            require_readable(self.core.config, -(-len(ids) // count) * (length or 1))
+            require_readable(self.core.config, -(-len(ids) // count) * (length or 1), SEQUENCES)
             parts = np.array_split(self.core.rng.permutation(ids), count)
         return (self._minibatch(part.copy(), length) for part in parts)
 
@@ -156,7 +157,8 @@ class RolloutBuffer(Buffer[RolloutCore]):
             gamma = reading.GAMMA if self.core.estimates is None else self.core.estimates.gamma
             if length is None:
                 return self._estimated(reading.transitions(self.core.store, ids, 1, gamma))
-            return self._estimated(reading.sequences(self.core.store, ids, None, length, 0, False, gamma))
+            step_id = reading.around(self.core.store, ids, length, 0, False)
+            return self._estimated(reading.sequences(self.core.store, step_id, 0, 1, gamma, SEQUENCES))
 
     def _estimated(self, batch: Batch) -> Batch:
         estimates, ids = self.core.estimates, batch.id if batch.step_id is None else batch.step_id

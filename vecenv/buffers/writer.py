@@ -29,7 +29,6 @@ class Writer:
         with core.lock:
             core.require_open()
             self._core, self._streams = core, core.store.new_streams()
-            self._direct = core.store.fast_append is not None and core.gate is None and core.config.on_evict is None
 
     def start(self, obs: Any, *, env_ids: Any = None, info: Any = None, mid_episode: Any = None) -> None:
         """Give the first observation of an episode or segment. An env that is in mid-episode is cut first.
@@ -59,6 +58,7 @@ class Writer:
         env_ids: Any = None,
         next_info: Any = None,
         extras: Any = None,
+        priority: Any = None,
     ) -> np.ndarray:
         """Store one step of each env, and return the rows' ids.
 
@@ -70,21 +70,22 @@ class Writer:
             envs = check.envs(env_ids, check.count("reward", reward) if env_ids is None else 0)
         if not envs[1]:
             return check.nothing("next_obs", next_obs)
-        if self._direct and extras is None and (next_info is None or not check.keeps_info):
+        if core.direct and extras is None and priority is None and (next_info is None or not check.keeps_info):
             with core.lock:
                 if (fast := core.store.fast_append) is not None and not core.closed:
                     stored = fast.append(streams, envs, action, reward, next_obs, terminated, truncated)
                     if stored is not None:
                         return stored
         steps = check.steps(envs, action, reward, next_obs, terminated, truncated, next_info, extras)
-        if core.gate is not None:
+        priorities = None if priority is None else core.priorities("priority", priority, steps.count)
+        if not core.direct:
             self._require_started(envs[1])  # at once, and not only after the wait
 
         def write(leaving: Leaving) -> np.ndarray:
             self._require_started(envs[1])
             return core.store.append(streams, steps, leaving)
 
-        return core.write(steps.count, write)
+        return core.write(steps.count, write, priorities)
 
     def started(self) -> frozenset[int]:
         """The envs that `append` can go on from."""

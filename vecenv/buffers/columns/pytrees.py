@@ -28,11 +28,12 @@ def _tell_jax(tree_util: Any, kind: type) -> None:
 
 def _tell_torch(pytree: Any, kind: type) -> None:
     """To torch None is a leaf, which a mapped function would be given, so those fields are left out."""
+    absent = dict.fromkeys(each.name for each in dataclasses.fields(kind))
     if kind not in pytree.SUPPORTED_NODES:
         pytree.register_pytree_node(
             kind,
             lambda batch: (list(batch.as_dict().values()), list(batch.as_dict())),
-            lambda values, names: kind(**dict(zip(names, values, strict=True))),
+            lambda values, names: kind(**absent | dict(zip(names, values, strict=True))),
             serialized_type_name=f"{kind.__module__}.{kind.__name__}",
             flatten_with_keys_fn=lambda batch: (
                 [(pytree.GetAttrKey(name), value) for name, value in batch.as_dict().items()],

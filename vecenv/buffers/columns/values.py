@@ -21,7 +21,7 @@ _IMMUTABLE = (str, bytes, int, float, bool, type(None))
 def warn(message: str) -> None:
     """Warn at the line that called into this package, however deep the call is."""
     frame, level = sys._getframe(), 1
-    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith("vecenv.buffers."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
 
@@ -52,11 +52,11 @@ def extremes(array: np.ndarray) -> tuple[Any, Any]:
     return array.item(array.argmin()), array.item(array.argmax())
 
 
-def id_array(ids: Any) -> np.ndarray:
+def id_array(ids: Any, copy: bool = True) -> np.ndarray:
     array = np.asarray(to_numpy(ids))
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"ids must be a list of integers, such as batch.id, got {array.dtype} of shape {array.shape}")
-    return array.astype(np.int64)
+    return array.astype(np.int64, copy=copy)
 
 
 def detached(column: np.ndarray) -> np.ndarray:

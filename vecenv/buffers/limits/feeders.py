@@ -30,13 +30,15 @@ class Feeders:
 
     def alive(self) -> bool:
         """Whether another thread will go on adding rows."""
+        if not may_wait():
+            return False
         others = [feeder for feeder in self._present() if feeder is not current_feeder()]
         return any(feeder.failure is None and not feeder.stopping for feeder in others)
 
     def require_fed(self) -> None:
         """Raise a failure if there are feeders, and all of them have failed."""
         feeders = self._present()
-        if feeders and all(feeder.failure is not None for feeder in feeders):
+        if feeders and may_wait() and all(feeder.failure is not None for feeder in feeders):
             raise feeders[0].take_failure()
 
     def _present(self) -> list[Feeder]:
@@ -77,3 +79,12 @@ class Feeder:
 
 def current_feeder() -> Feeder | None:
     return getattr(_thread, "feeder", None)
+
+
+def never_wait() -> None:
+    """In this thread, a draw raises "not yet" where it would wait, and leaves a feeder's failure to the learner."""
+    _thread.hasty = True
+
+
+def may_wait() -> bool:
+    return not getattr(_thread, "hasty", False)

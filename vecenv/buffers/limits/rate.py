@@ -11,7 +11,7 @@ from typing import Any
 
 from vecenv import system
 from vecenv.arguments import integer, number
-from vecenv.buffers.limits.feeders import current_feeder
+from vecenv.buffers.limits.feeders import current_feeder, may_wait
 from vecenv.errors import NotEnoughData, RateLimited
 
 # Seconds of a rate that a late caller may make up, so that oversleeping does not lower it.
@@ -104,7 +104,7 @@ class Gate:
                 require_fed()
             return seconds
 
-        self._wait("sample", delay, buffer)
+        self._wait("sample", delay, buffer, None if may_wait() else 0.0)
 
     def sample_delay(self, count: int, stored: int) -> float:
         """Seconds until a sample is admitted: infinite if that takes more adds."""
@@ -122,6 +122,11 @@ class Gate:
     def sampled(self, count: int) -> None:
         self.samples, self._starved = self.samples + count, False
         self._next_sample = _paced(self._next_sample, count, self.limiter.max_samples_per_second)
+        self._changed.notify_all()
+
+    def refund(self, count: int) -> None:
+        """These samples were counted, but not taken. The counts may have been reset since."""
+        self.samples = max(self.samples - count, 0)
         self._changed.notify_all()
 
     def starve(self) -> None:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
 from vecenv.arguments import number
 from vecenv.buffers.batch import Batch, Columns, Items, map_nest
+from vecenv.buffers.columns.fields import Fields, Paths
 from vecenv.buffers.columns.flat import flatten, joined, nest, sliced
 from vecenv.buffers.columns.values import detached, per_row, spread
 from vecenv.buffers.store import reading
@@ -25,6 +26,7 @@ from vecenv.data.layout import Layout, object_array
 from vecenv.data.tensors import to_numpy
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+FIELDS: Fields = dict.fromkeys(("obs", "next_obs"), frozenset([(DESIRED,)]))  # what `relabel` needs of the large ones
 _STRATEGIES = ("future", "final", "episode")
 
 GoalFunction = Callable[[Any, Any, dict[Any, Any]], Any]
@@ -78,8 +80,6 @@ class Plan(NamedTuple):
 class Outcomes(Columns):
     """A row for each step of each relabelled window, window by window."""
 
-    _FLAG: ClassVar[str] = "truncated"
-
     achieved: Any
     desired: Any
     truncated: Any
@@ -109,8 +109,10 @@ def _holds(target: np.dtype[Any], source: np.dtype[Any]) -> bool:
     return target == source or target.kind == source.kind == "f" or np.can_cast(source, target)
 
 
-def draw_goals(store: Store, segments: Runs, rng: np.random.Generator, batch: Batch, plan: Plan) -> Outcomes:
-    """Choose which rows of a fresh batch to relabel, and read all that `relabel` needs for them."""
+def draw_goals(
+    store: Store, segments: Runs, rng: np.random.Generator, batch: Batch, plan: Plan, paths: Paths
+) -> Outcomes:
+    """Choose which rows of a fresh batch to relabel, and read what `relabel` needs. `paths` are `next_obs`'s."""
     rows = store.rows
     batch.relabelled = rng.random(len(batch)) < plan.ratio
     (start, cell, stop), steps = segments.locate(batch.id[batch.relabelled]), batch.steps[batch.relabelled]
@@ -127,7 +129,7 @@ def draw_goals(store: Store, segments: Runs, rng: np.random.Generator, batch: Ba
         reading.observations(store, goals, "next_obs", ACHIEVED),
         records["truncated"].copy(),
         nest(rows.sparse.next_info.read(slots)),
-        reading.observations(store, records, "next_obs") if plan.may_shorten else None,
+        reading.some_observations(store, records, "next_obs", paths) if plan.may_shorten else None,
     )
 
 

@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from vecenv.buffers.reads import Read
+from vecenv.buffers.reader import Read
 from vecenv.buffers.sampling.filters import too_few
-from vecenv.buffers.sampling.hindsight import Outcomes, Plan
+from vecenv.buffers.sampling.hindsight import Outcomes
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.shard import Drawn, Survey
 
 
-def draw(fleet: Fleet, stratified: bool, read: Read, plan: Plan | None) -> Drawn:
-    count = read.batch_size
+def draw(fleet: Fleet, stratified: bool, read: Read) -> Drawn:
+    count = read.count
     parts: list[Drawn] = []
     lowest, missing = np.inf, count
     while missing:  # more than once only if a shard was lost or emptied after the survey
@@ -29,14 +29,14 @@ def draw(fleet: Fleet, stratified: bool, read: Read, plan: Plan | None) -> Drawn
             stored, eligible = sum(each.stored for each in every), sum(each.eligible for each in every)
             raise too_few(count, stored, eligible, read.window)
         shares = zip(able, _share_out(rng, list(able.values()), missing, stratified), strict=True)
-        answers = fleet.ask("draw", {index: (read, plan, share) for index, share in shares if share})
+        answers = fleet.ask("draw", {index: (read, share) for index, share in shares if share})
         parts += [answer for answer in answers.values() if answer is not None]
         lowest = min(lowest, *(each.lowest for each in every if each.eligible), *(part.lowest for part in parts))
         missing = count - sum(len(part.masses) for part in parts)
     # Joining also copies out of Ray's read-only memory.
     batches, masses, _, outcomes = zip(*parts, strict=True)
     batch, joined = type(batches[0]).concatenate(batches), np.concatenate(masses)
-    return Drawn(batch, joined, min(lowest, joined.min()), plan and Outcomes.concatenate(outcomes))
+    return Drawn(batch, joined, min(lowest, joined.min()), read.plan and Outcomes.concatenate(outcomes))
 
 
 def level(fleet: Fleet, largest: dict[int, float]) -> None:

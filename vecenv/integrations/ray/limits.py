@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 
-from vecenv.buffers.limits.feeders import Feeders, current_feeder
+from vecenv.buffers.limits.feeders import Feeders, current_feeder, may_wait
 from vecenv.buffers.limits.rate import Gate, RateLimiter
 from vecenv.errors import NotEnoughData, RateLimited
 from vecenv.system.interrupts import new_lock
@@ -56,8 +56,10 @@ class _Keeper:
         self._gate.added(count)
         self._admitted, self._last_add = self._admitted + count, time.monotonic()
 
-    def sample(self, count: int) -> None:
+    def sample(self, count: int, wait: bool = True) -> None:
         with self._lock:
+            if not wait and not self.can_sample(count):
+                raise RateLimited("the limiter does not admit a sample yet")
             self._gate.wait_to_sample(lambda: count, self)
             self._gate.sampled(count)
 
@@ -76,7 +78,7 @@ class _Keeper:
             if side == "add":
                 self._gate.inserts, self._admitted = max(self._gate.inserts - count, 0), self._admitted - count
             else:
-                self._gate.samples = max(self._gate.samples - count, 0)
+                self._gate.refund(count)
             self._gate.wake()
 
     def withdraw(self, side: str, count: int, calls: list[Any]) -> None:
@@ -121,7 +123,7 @@ class SharedGate:
                 while feeders is not None and not ray.wait([call], timeout=_LOOK_EVERY)[0]:
                     feeders.require_fed()
             except Exception:
-                self._actor.withdraw.remote(method, *args, [call])
+                self._actor.withdraw.remote(method, args[0], [call])
                 raise
             return ray.get(call)
         except ray.exceptions.RayTaskError as error:
@@ -130,7 +132,7 @@ class SharedGate:
             raise RateLimited("the buffer is closed, or the actor of its limiter is lost") from error
         except KeyboardInterrupt:
             if method in ("add", "sample"):  # it goes on waiting in the actor
-                self._actor.withdraw.remote(method, *args, [call])
+                self._actor.withdraw.remote(method, args[0], [call])
             raise
 
     def admit(self, count: int) -> None:
@@ -147,12 +149,12 @@ class SharedGate:
         Adds are counted a moment before their steps reach the shards. This gives `worth_waiting(received)`: whether,
         when the shards have had that many steps, more will come and the limiter's timeout leaves time for them.
         """
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + (self._timeout if may_wait() else 0)
 
         def worth_waiting(received: int) -> bool:
             return (self.ask("expects_more", received) or feeders.alive()) and time.monotonic() < deadline
 
-        self.ask("sample", steps, feeders=feeders)
+        self.ask("sample", steps, may_wait(), feeders=feeders)
         try:
             yield worth_waiting
         except NotEnoughData as lack:

@@ -11,46 +11,35 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from gymnasium import spaces
 
 from vecenv.arguments import integer, number
-from vecenv.buffers import Batch, Hindsight, Prioritized, ReplayBuffer, Timesteps, reads
+from vecenv.buffers import Batch, Prioritized, ReplayBuffer
+from vecenv.buffers.batch import require_own
 from vecenv.buffers.checkpoint.state import pickle_notice
 from vecenv.buffers.columns.flat import flatten_for, sliced
 from vecenv.buffers.columns.values import id_array
 from vecenv.buffers.config import Config, OnEvict, Path
 from vecenv.buffers.intake.destinations import destination_of
 from vecenv.buffers.limits.feeders import Feeders
-from vecenv.buffers.sampling.hindsight import Plan, plan_of, relabel
+from vecenv.buffers.reader import Read, Replay
+from vecenv.buffers.sampling.hindsight import Outcomes
 from vecenv.buffers.sampling.priorities import Annealing, checked_priorities
 from vecenv.buffers.stats import ShardedStats, summed
-from vecenv.buffers.store.reading import GAMMA
 from vecenv.data.codec import fill_bounds
 from vecenv.errors import NotEnoughData, ShardLost
 from vecenv.integrations.ray import archive, draws
 from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.limits import SharedGate
 from vecenv.integrations.ray.senders import Sender, ShardedDestination, ShardWriter
-from vecenv.integrations.ray.shard import Drawn
 from vecenv.system.interrupts import new_lock
 
 _CHUNK_BYTES, _CHUNK_STEPS = 2 << 20, 1024  # a default chunk is full at whichever comes first
 
 ActorOptions = Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
-
-_REFUSED = {
-    "sample_range": "ids are in order only within a shard. To draw recent rows, use max_staleness",
-    "cross_episodes": "an env's next episode is in another shard. Use sample_timesteps",
-}
-
-
-def _refuse(**options: Any) -> None:
-    for name, value in options.items():
-        if value:
-            raise TypeError(f"{name}={value!r} has no meaning for a ShardedReplay: {_REFUSED[name]}")
 
 
 class _SharedSeeds(NamedTuple):
@@ -65,11 +54,12 @@ class _SharedSeeds(NamedTuple):
         self.fleet.run_all(lambda buffer: buffer.seeds.note(seed, count))
 
 
-class ShardedReplay:
+class ShardedReplay(Replay):
     """A `ReplayBuffer` in each of `num_shards` Ray actors, used as one. Pass this handle to any task or actor.
 
     `capacity` is that of all the shards together, and `options` are `ReplayBuffer`'s. Row `id` is in shard
-    `id % num_shards`. The shards last until `close()`, or until the process that made them ends.
+    `id % num_shards`. Draws have the chances and weights of one buffer of all the rows, and come grouped by shard.
+    The shards last until `close()`, or until the process that made them ends.
 
     - `actor_options`: Ray's, for every shard or as a list. By default shards reserve no CPU and spread over the nodes.
     - `chunk_size`: about how many steps a sender gathers for each shard before it sends them.
@@ -99,7 +89,7 @@ class ShardedReplay:
         """Check everything before an actor is started."""
         self._num_shards = count = integer("num_shards", num_shards)
         capacity, config = integer("capacity", options["capacity"], count), Config(**options)
-        self._config = dataclasses.replace(config, on_evict=None)  # it travels with every copy of the handle
+        self._options = dataclasses.replace(config, on_evict=None)  # it travels with every copy of the handle
         self._largest_shard = dataclasses.replace(self._config, capacity=-(-capacity // count), limiter=None)
         default = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(config.step_bytes, 1)))
         self._chunk_size = default if chunk_size is None else integer("chunk_size", chunk_size)
@@ -133,10 +123,7 @@ class ShardedReplay:
 
     num_shards = property(lambda self: self._num_shards)
     capacity = property(lambda self: self._config.capacity)
-    observation_space = property(lambda self: self._config.observation_space)
-    action_space = property(lambda self: self._config.action_space)
-    reward_space = property(lambda self: self._config.reward_space)
-    info_keys = property(lambda self: self._config.info_keys)
+    _config = property(lambda self: self._options)
     limiter = property(lambda self: self._config.limiter)
     nbytes = property(lambda self: self.stats().nbytes)
     seeds = property(lambda self: _SharedSeeds(self._fleet))
@@ -176,47 +163,9 @@ class ShardedReplay:
                 self._sender = self._new_sender()
         return self._sender.deliver(batch, priority)
 
-    def sample(
-        self,
-        batch_size: int,
-        *,
-        n_step: int = 1,
-        gamma: float = GAMMA,
-        hindsight: Hindsight | None = None,
-        sample_range: None = None,
-    ) -> Batch:
-        """Draw n-step transitions, with the chances and weights that one buffer of all the rows would give.
-
-        The rows come grouped by shard. The functions of `hindsight` are called here, and never travel.
-        """
-        _refuse(sample_range=sample_range)
-        read = reads.transitions(self._largest_shard, batch_size, n_step, gamma)
-        plan = None if hindsight is None else plan_of(hindsight, self._config.observations, n_step)
-        batch, _, _, outcomes = self._draw(read, plan)
-        if hindsight is None or outcomes is None:
-            return cast(Batch, batch)
-        return relabel(batch, outcomes, hindsight, read.options["gamma"])
-
-    def sample_sequences(
-        self,
-        batch_size: int,
-        length: int,
-        *,
-        burn_in: int = 0,
-        gamma: float = GAMMA,
-        padding: str = "zero",
-        cross_episodes: bool = False,
-        sample_range: None = None,
-    ) -> Batch:
-        """Draw sequences as a `ReplayBuffer` does. They cannot cross episodes, as the next is in another shard."""
-        _refuse(cross_episodes=cross_episodes, sample_range=sample_range)
-        read = reads.sequences(self._largest_shard, batch_size, length, burn_in, gamma, padding, False)
-        return cast(Batch, self._draw(read).batch)
-
-    def sample_timesteps(self, batch_size: int, length: int, *, sample_range: None = None) -> Timesteps:
-        """Draw timesteps as a `ReplayBuffer` does. After an episode comes the next of that env in the same shard."""
-        _refuse(sample_range=sample_range)
-        return cast(Timesteps, self._draw(reads.timesteps(self._largest_shard, batch_size, length)).batch)
+    def sample_episodes(self, count: int, **options: Any) -> NoReturn:  # type: ignore[override]
+        """Not offered: `get` some of `episodes()`."""
+        raise TypeError("a ShardedReplay draws no whole episodes; choose among episodes(), and get those ids")
 
     def episodes(self) -> list[np.ndarray]:
         """The ids of each whole episode, by their first. Within a shard, that is oldest first."""
@@ -229,37 +178,15 @@ class ShardedReplay:
     def update_extras(self, ids: Any, extras: dict[Any, Any]) -> None:
         """As a `ReplayBuffer`'s. Rows of a lost shard are skipped too."""
         ids, flat = flatten_for("extras", extras, ids)
+        require_own(ids, self._origins)
         if len(ids) and ids.min() < -1:
             raise IndexError(f"id {ids.min()} was never given to a row")
         own = {index: (ids >= 0) & (ids % self._num_shards == index) for index in self._fleet.live()}
         self._fleet.ask("update_extras", {index: (ids[rows], sliced(flat, rows)) for index, rows in own.items()})
 
-    def can_sample(
-        self,
-        batch_size: int = 1,
-        *,
-        length: int | None = None,
-        padding: str | None = None,
-        burn_in: int = 0,
-        cross_episodes: bool = False,
-        sample_range: None = None,
-    ) -> bool:
-        """Whether a draw would return now, as a `ReplayBuffer` tells it."""
-        _refuse(cross_episodes=cross_episodes, sample_range=sample_range)
-        read = reads.asked(self._largest_shard, batch_size, length, padding, burn_in, False)
-        if self._fleet.closed:
-            return False
-        if self._gate is None or self._gate.ask("can_sample", read.steps):
-            if self._survey(read)[0]:
-                return True
-            if self._gate is not None:
-                self._gate.ask("starve", 0)
-        self.feeders.require_fed()
-        return False
-
     def update_priorities(self, ids: Any, priorities: Any) -> None:
         """Set rows' priorities. Ids that have left, or whose shard is lost, are skipped and counted."""
-        ids = id_array(ids)
+        require_own(ids := id_array(ids), self._origins)
         values = checked_priorities("priorities", priorities, len(ids), self.sampler, self.capacity)
         if len(ids) and ids.min() < 0:
             raise IndexError(f"id {ids.min()} was never given to a row; leave out those for which extend returned -1")
@@ -273,16 +200,9 @@ class ShardedReplay:
         """The ids of all stored rows, ascending. Within a shard, that is oldest first."""
         return np.sort(np.concatenate(list(self._fleet.ask_all("ids").values())))
 
-    def get(self, ids: Any, *, n_step: int = 1, gamma: float = GAMMA) -> Batch:
-        """The transitions that start at these rows, in this order. A row of a lost shard raises `ShardLost`."""
-        ids = id_array(ids)
-        n_step, gamma = reads.transitions(self._config, max(len(ids), 1), n_step, gamma).options.values()
-        shards, fleet = ids % self._num_shards, self._fleet
-        live = fleet.live()
-        wanted = np.unique(shards).tolist() or live[:1]
-        calls = [(index, fleet.call(index, "get", ids[shards == index], n_step, gamma)) for index in wanted]
-        batch = Batch.concatenate(fleet.result(index, call) for index, call in calls)
-        return batch[shards.argsort(kind="stable").argsort()]
+    def refund(self, batch: Any, length: int) -> None:
+        if self._gate is not None and not self._fleet.closed:
+            self._gate.ask("refund", "sample", len(batch) * length)
 
     def stats(self) -> ShardedStats:
         """`ReplayBuffer`'s figures over the shards that are left, with `shards`, `lost` and `lost_updates`."""
@@ -381,34 +301,69 @@ class ShardedReplay:
     def _destination(self, shared: bool) -> ShardedDestination:
         return ShardedDestination(self._new_sender(self._config.compress), self._config)
 
-    def _draw(self, read: reads.Read, plan: Plan | None = None) -> Drawn:
+    def _get(self, ids: np.ndarray, read: Read) -> Batch:
+        shards, fleet = ids % self._num_shards, self._fleet
+        live = fleet.live()
+        wanted = np.unique(shards).tolist() or live[:1]
+        calls = [(index, fleet.call(index, "get", ids[shards == index], read)) for index in wanted]
+        batch = Batch.concatenate(fleet.result(index, call) for index, call in calls)
+        return batch[shards.argsort(kind="stable").argsort()]
+
+    def _longest_run(self) -> int:
+        return self._largest_shard.capacity
+
+    def _require_possible(self, read: Read) -> None:
+        if read.within is not None:
+            raise TypeError(
+                f"sample_range={read.within!r} has no meaning for a ShardedReplay: ids are in order only within a "
+                "shard. To draw recent rows, use max_staleness"
+            )
+        if read.cross:
+            raise TypeError(
+                "cross_episodes=True has no meaning for a ShardedReplay: an env's next episode is in another shard. "
+                "Use sample_timesteps"
+            )
+        super()._require_possible(read)
+
+    def _can_draw(self, read: Read) -> bool:
+        if self._fleet.closed:
+            return False
+        if self._gate is None or self._gate.ask("can_sample", read.steps):
+            if self._survey(read)[0]:
+                return True
+            if self._gate is not None:
+                self._gate.ask("starve", 0)
+        self.feeders.require_fed()
+        return False
+
+    def _draw(self, read: Read) -> tuple[Any, Outcomes | None]:
         self._fleet.require_open()
         if self._gate is None:
-            return self._draw_now(read, plan)
+            return self._draw_now(read)
         with self._gate.sampling(read.steps, self.feeders) as worth_waiting:
             while True:
                 enough, received = self._survey(read)
                 if enough or not worth_waiting(received):
-                    return self._draw_now(read, plan)
+                    return self._draw_now(read)
                 time.sleep(0.005)
 
-    def _draw_now(self, read: reads.Read, plan: Plan | None) -> Drawn:
+    def _draw_now(self, read: Read) -> tuple[Any, Outcomes | None]:
         try:
-            drawn = draws.draw(self._fleet, self.sampler is not None, read, plan)
+            drawn = draws.draw(self._fleet, self.sampler is not None, read)
         except NotEnoughData:
             self.feeders.require_fed()
             raise
         if self._annealing is not None:
             drawn.batch.weight = self._annealing.weigh(drawn.masses, drawn.lowest)
-        return drawn
+        return drawn.batch, drawn.outcomes
 
-    def _survey(self, read: reads.Read) -> tuple[bool, int]:
+    def _survey(self, read: Read) -> tuple[bool, int]:
         """Whether the shards have the rows for a draw, and how many steps have reached them."""
-        surveys = self._fleet.ask_all("survey", read.batch_size, read.window).values()
+        surveys = self._fleet.ask_all("survey", read.count, read.window).values()
         # The limiter has seen `min_size` steps go by, but one shard alone may have got them, and evicted some.
         needed = 1 if self.limiter is None else min(self.limiter.min_size, self.capacity // self._num_shards)
         room, stored = sum(each.room for each in surveys), sum(each.stored for each in surveys)
-        return room >= read.batch_size and stored >= needed, sum(each.received for each in surveys)
+        return room >= read.count and stored >= needed, sum(each.received for each in surveys)
 
 
 destination_of.register(ShardedReplay, ShardedReplay._destination)  # noqa: SLF001

@@ -74,9 +74,12 @@ class Sender:
         if self._gate is not None:
             self._gate.admit(count)
 
+    def priorities(self, given: Any, count: int) -> np.ndarray:
+        return checked_priorities("priority", given, count, self._config.sampler, self._config.capacity)
+
     def deliver(self, batch: Batch, priority: Any) -> np.ndarray:
         """Send a batch, wait until it is stored, and return its ids: -1 where a row was lost with its shard."""
-        core, config = self.sink.core, self._config
+        core = self.sink.core
         with self._delivering:
             self.fleet.live()
             if (steps := core.validator.batch(batch)) is None:
@@ -84,7 +87,7 @@ class Sender:
             _require_narrow(steps.listed)
             steps.links = steps.links and in_turn(steps.links, steps.env_ids)
             if priority is not None:
-                priority = checked_priorities("priority", priority, steps.count, config.sampler, config.capacity)
+                priority = self.priorities(priority, steps.count)
             self.admit(steps.count)
             ids, end = np.full(steps.count, -1), core.store.rows.end
             try:
@@ -230,13 +233,24 @@ class ShardWriter:
         env_ids: Any = None,
         next_info: Any = None,
         extras: Any = None,
+        priority: Any = None,
     ) -> None:
         """Take in one step of each env. It waits while the shards are behind. The rows have no ids yet."""
         self._sender.fleet.require_open()
+        if priority is not None:
+            priority = self._sender.priorities(priority, len(reward))
         if len(self._sender.sink) >= self._sender.full or time.monotonic() > self._due:
             self._send()
         self._writer.append(
-            action, reward, next_obs, terminated, truncated, env_ids=env_ids, next_info=next_info, extras=extras
+            action,
+            reward,
+            next_obs,
+            terminated,
+            truncated,
+            env_ids=env_ids,
+            next_info=next_info,
+            extras=extras,
+            priority=priority,
         )
 
     def cut(self, env_ids: Any = None) -> None:

@@ -26,11 +26,11 @@ from vecenv.buffers.columns.flat import Flat
 from vecenv.buffers.config import Config, OnEvict
 from vecenv.buffers.core import ReplayCore, require_held
 from vecenv.buffers.intake.chunks import Chunk, ChunkReceiver
-from vecenv.buffers.reads import Read
+from vecenv.buffers.reader import Read, draw_from, get_from
 from vecenv.buffers.sampling import filters
-from vecenv.buffers.sampling.hindsight import Outcomes, Plan, draw_goals
+from vecenv.buffers.sampling.hindsight import Outcomes
 from vecenv.buffers.sampling.priorities import masses_of
-from vecenv.buffers.store.runs import Kind, Window
+from vecenv.buffers.store.runs import Window
 from vecenv.errors import NotEnoughData
 
 ENV_BITS = 32  # a stored env id is `sender << ENV_BITS | env id`
@@ -145,20 +145,16 @@ class Shard:
         """A survey, and a seed to share out the draw with. Copies of a handle would repeat a generator of its own."""
         return self.survey(count, window), int(self._core.rng.integers(2**63))
 
-    def draw(self, read: Read, plan: Plan | None, count: int) -> Drawn | None:
+    def draw(self, read: Read, count: int) -> Drawn | None:
         """Up to `count` rows. Others may have drawn since the survey."""
         core, survey, settings = self._core, self.survey(count), self.buffer.sampler
         if not survey.room:
             return None
         try:
-            batch = getattr(self.buffer, read.method)(survey.room, **read.options)
+            batch, outcomes = draw_from(core, replace(read, count=survey.room))
         except NotEnoughData:  # for a window; the handle's next survey tells how many there are
             return None
-        masses, outcomes = np.ones(survey.room), None
-        if settings is not None:
-            masses = masses_of(core.tree.priorities[batch.id % self.buffer.capacity], settings)
-        if plan is not None:
-            outcomes = draw_goals(core.store, core.runs(Kind.SEGMENTS), core.rng, batch, plan)
+        masses = np.ones(survey.room) if settings is None else masses_of(core.priorities_of(batch.id), settings)
         return Drawn(_renumbered(batch, self._index, self._count), masses, survey.lowest, outcomes)
 
     def episodes(self) -> tuple[np.ndarray, list[int]]:
@@ -175,9 +171,9 @@ class Shard:
     def ids(self) -> np.ndarray:
         return self._outer(self.buffer.ids())
 
-    def get(self, ids: np.ndarray, n_step: int, gamma: float) -> Batch:
+    def get(self, ids: np.ndarray, read: Read) -> Batch:
         require_held(ids, self._stored(), "the shard")
-        return _renumbered(self.buffer.get(ids // self._count, n_step=n_step, gamma=gamma), self._index, self._count)
+        return _renumbered(get_from(self._core, ids // self._count, read), self._index, self._count)
 
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> float:
         stored = self._stored()
@@ -262,7 +258,8 @@ def shapes_of(config: Config) -> list[Any]:
 
 
 def _renumbered(batch: Any, index: int, count: int) -> Any:
-    batch.id = batch.id * count + index
+    if batch.id is not None:
+        batch.id = batch.id * count + index
     if batch.step_id is not None:
         batch.step_id = np.where(batch.step_id >= 0, batch.step_id * count + index, -1)
     if batch.lineage is not None:
