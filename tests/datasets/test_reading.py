@@ -136,13 +136,13 @@ class Draws:
 @pytest.mark.slow
 @pytest.mark.parametrize("context", ["spawn", *["fork"] * hasattr(os, "fork")])
 def test_loader_workers_share_the_files_and_draw_apart(tmp_path, context):
-    torch = pytest.importorskip("torch")
-    with Dataset.create(tmp_path, CAMERA, ACTION) as data:
+    torch, _ = pytest.importorskip("torch"), pytest.importorskip("av")
+    with Dataset.create(tmp_path, CAMERA, ACTION, images="video") as data:
         data.add_episode([picture(0, time) for time in range(41)], np.zeros((40, 2)))
         data.sample(1)
         first, second = torch.utils.data.DataLoader(Draws(data), num_workers=2, multiprocessing_context=context)
     assert first[0].tolist() != second[0].tolist()
-    np.testing.assert_array_equal(second[1]["obs"][0], [picture(0, 0), picture(0, 1)])
+    np.testing.assert_array_equal(second[1]["obs"][0], data.get([0, 1]).obs)
 
 
 @pytest.mark.parametrize("shape", [(32, 33, 3), (3, 32, 33), (2, 32, 33, 3)])

@@ -1,4 +1,5 @@
 import errno
+import gc
 import os
 import subprocess
 import sys
@@ -172,3 +173,18 @@ def test_tasks_share_a_folder_and_a_kill_loses_no_written_episode(tmp_path):
     require_true(before)
     assert reported <= set(before.action[:, 0].tolist()) and len(before) == 5 * len(set(before.action[:, 0]))
     assert Dataset(tmp_path).get(data.ids()).action.tolist() == [*before.action.tolist(), [5000, 0], [5000, 1]]
+
+
+def test_appending_with_the_same_seed_repeats_no_episode(tmp_path):
+    for _ in range(3):
+        with Dataset.create(tmp_path, OBS, ACTION, exist_ok=True) as data, vecenv.DummyVectorEnv([Tagged] * 2) as envs:
+            vecenv.Collector(envs, None, data, seed=0).collect(episodes=2)
+    assert len(set(data.get(data.ids()).obs["desired_goal"][:, 0])) == 6
+
+
+def test_a_dataset_that_is_dropped_keeps_its_steps(tmp_path):
+    with vecenv.DummyVectorEnv([Tagged]) as envs:
+        vecenv.Collector(envs, None, Dataset.create(tmp_path, OBS, ACTION), seed=0).collect(steps=2)
+    gc.collect()
+    while len(Dataset(tmp_path)) != 2:
+        time.sleep(0.05)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import multiprocessing.util
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -44,10 +44,9 @@ class Dataset(Replay):
         if append:
             if not os.access(self.path, os.W_OK):
                 raise PermissionError(f"cannot append to {self.path}, which is read-only; open it with append=False")
-            newest = max((part.contents["time"] for part in index.parts), default=0)
-            recording = self._core.recording = Recording(self.path, header, newest)
-            # When it is dropped, and at exit after the backgrounds have stopped.
-            multiprocessing.util.Finalize(self, recording.close, exitpriority=5)
+            recording = Recording(self.path, header, index.parts)
+            self._core.recording, self._core.seeds = recording, recording.seeds
+            weakref.finalize(self, recording.abandon).atexit = False
 
     @classmethod
     def create(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import multiprocessing.util
 import os
 import secrets
 import threading
@@ -14,6 +16,7 @@ import numpy as np
 from vecenv.buffers.columns.flat import Flat
 from vecenv.buffers.dataset import files
 from vecenv.buffers.dataset.writer import DatasetWriter, Delivery, Ending, Entries
+from vecenv.buffers.store.provenance import Seeds
 from vecenv.data.layout import object_array
 from vecenv.system.interrupts import deferred, new_lock
 
@@ -25,9 +28,11 @@ _SHELF = 500  # parts in one folder
 class Recording:
     """Deliveries wait in memory until their episode ends or they fill a part. A write that fails loses none."""
 
-    def __init__(self, folder: str, header: files.Header, after: int) -> None:
-        """New parts are dated `after` those that are there, whatever the clock says."""
-        self._folder, self.header, self._time, self._pid = folder, header, after, os.getpid()
+    def __init__(self, folder: str, header: files.Header, parts: list[files.Part]) -> None:
+        self._folder, self.header, self._pid = folder, header, os.getpid()
+        self._time = max((part.contents["time"] for part in parts), default=0)  # new ones come after, on any clock
+        self._noted = {(start, stop) for part in parts for start, stop in part.contents.get("seeds", ())}
+        self.seeds = Seeds(self._noted)
         self._name, self._count = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(6)}", 0
         self.written: list[files.Part] = []  # for this process's reader to take
         self.last_added: dict[int, int] = {}  # env id -> the key of its last whole episode from `add_episode`
@@ -39,7 +44,10 @@ class Recording:
         self._open: dict[int, list[int]] = {}  # by key: env id, the episode before, and the steps that are on disk
         self._ended: dict[int, Ending] = {}
         self._forgotten: set[int] = set()
-        self._failed = self.closed = False
+        self._failed = self._abandoned = self.closed = False
+        self._at_exit = multiprocessing.util.Finalize(
+            None, self.close, exitpriority=5
+        )  # after backgrounds have stopped
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="vecenv-dataset", daemon=True)
         self._thread.start()
@@ -83,18 +91,23 @@ class Recording:
             for writer in list(self._writers):
                 writer.drain()
             self._write(cut=True)
+            self._at_exit.cancel()
             if threading.current_thread() is not self._thread:
                 self._thread.join()
+
+    def abandon(self) -> None:
+        """Have the thread close it. The garbage collector calls this, perhaps in a thread that `close` waits for."""
+        self._abandoned = True
 
     def _run(self) -> None:
         while not self.closed:
             self._wake.wait(_PAUSE)
             self._wake.clear()
-            try:
-                if not (self.closed or self._failed):
+            with contextlib.suppress(Exception):  # the next caller tries again, and so gets the error
+                if self._abandoned:
+                    self.close()
+                elif not self.closed:
                     self._write()
-            except Exception:  # the next caller tries again, and so gets the error
-                continue
 
     def _write(self, cut: bool = False) -> None:
         with self._writing, deferred():
@@ -148,9 +161,10 @@ class Recording:
             part.add("entries", self.header.row, entries.columns)
         if episodes or reached.keys() - self._ended.keys():
             name = f"{self._name}-{self._count // _SHELF}", f"{self._count:08}.zip"
-            contents |= {"pieces": pieces.tolist(), "episodes": episodes}
+            seeds = set(map(tuple, self.seeds.state()["seed_ranges"])) - self._noted
+            contents |= {"pieces": pieces.tolist(), "episodes": episodes, "seeds": sorted(seeds)}
             self.written.append(part.write(os.path.join(self._folder, files.PARTS, *name), contents))
-            self._count, self._time = self._count + 1, contents["time"]
+            self._count, self._time, self._noted = self._count + 1, contents["time"], self._noted | seeds
         for key in reached.keys() & self._open.keys():
             self._open[key][2] = reached[key]
         while self._ended:
