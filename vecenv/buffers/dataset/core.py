@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from vecenv.buffers.columns.values import warn
+from vecenv.buffers.config import require_readable
 from vecenv.buffers.core import ReplayCore, require_held
 from vecenv.buffers.dataset.files import DamagedFile
 from vecenv.buffers.dataset.index import Index
 from vecenv.buffers.dataset.recording import Recording
 from vecenv.buffers.dataset.store import DiskStore, episodes_of
-from vecenv.buffers.reads import require_readable
 from vecenv.buffers.sampling import forks
 from vecenv.buffers.sampling.samplers import Sampler
 from vecenv.errors import NotEnoughData
@@ -114,9 +114,9 @@ class DatasetCore(ReplayCore):
         if not len(self.store.whole):
             self.feeders.require_fed()
             raise NotEnoughData(f"cannot draw {count} episodes: the dataset has no whole one")
-        require_readable(self.config, count)
+        require_readable(self.config, count, {})
         numbers = self.rng.choice(self.store.whole, count)
-        require_readable(self.config, int(self.index.episodes["length"][numbers].sum()))
+        require_readable(self.config, int(self.index.episodes["length"][numbers].sum()), {})
         return [self.store.ids_of(number) for number in numbers]
 
 

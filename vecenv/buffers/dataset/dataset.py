@@ -20,7 +20,9 @@ from vecenv.buffers.dataset.index import Index
 from vecenv.buffers.dataset.recording import Recording
 from vecenv.buffers.dataset.windows import Windows
 from vecenv.buffers.dataset.writer import DatasetWriter
-from vecenv.buffers.replay import ReplayBuffer as Replay
+from vecenv.buffers.limits.feeders import Feeders
+from vecenv.buffers.reader import Replay
+from vecenv.buffers.store.provenance import Seeds
 from vecenv.data.episodes import Episode
 from vecenv.system.replacing import replacing
 
@@ -90,6 +92,14 @@ class Dataset(Replay):
     def core(self) -> DatasetCore:  # type: ignore[override]
         self._core.catch_up()
         return self._core
+
+    @property
+    def feeders(self) -> Feeders:
+        return self._core.feeders
+
+    @property
+    def seeds(self) -> Seeds:
+        return self._core.seeds
 
     @property
     def images(self) -> str:
@@ -209,6 +219,3 @@ class Dataset(Replay):
 
     def __getstate__(self) -> dict[str, Any]:
         return {"path": self.path, "_core": self.core}
-
-    def __setstate__(self, state):
-        vars(self).update(state)

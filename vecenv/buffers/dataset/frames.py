@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 
@@ -92,7 +93,9 @@ class Video:
         self._height, self._width = int(np.prod(self._shape[:-2])), self._shape[-2]
         self._decoder = self._av.CodecContext.create("h264", "r")
         self._decoder.thread_count = 1  # more would hold frames back, and would not survive a fork
-        self._reformat = self._av.video.reformatter.VideoReformatter().reformat
+        reformat = self._av.video.reformatter.VideoReformatter().reformat
+        threaded = "threads" in (reformat.__doc__ or "")  # as newer releases are
+        self._reformat = functools.partial(reformat, threads=1) if threaded else reformat
 
     def encoder(self) -> Encode:
         padding = ((0, self._height % 2), (0, self._width % 2), (0, 0))  # colour is kept for 2 x 2 pixels

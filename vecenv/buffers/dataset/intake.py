@@ -19,10 +19,9 @@ _CHUNK_ROWS, _CHUNK_BYTES = 8192, 32 << 20  # of raw frames
 @dataclass
 class EncodedChunk:
     deliveries: list[Delivery]
-    keys: np.ndarray  # of each step's episode, in the order of the appends
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return sum(len(each.entries.keys) for each in self.deliveries if each.entries is not None and not each.begun)
 
 
 class Sink:
@@ -53,16 +52,13 @@ class Sink:
         """What ends here is on disk once the parent has flushed."""
 
     def __len__(self) -> int:
-        return len(self._keys())
+        self._drain()
+        return len(EncodedChunk(self._deliveries))
 
     def take(self) -> EncodedChunk:
-        keys, deliveries, self._deliveries = self._keys(), self._deliveries, []
-        return EncodedChunk(deliveries, keys)
-
-    def _keys(self) -> np.ndarray:
         self._drain()
-        steps = [each.entries.keys for each in self._deliveries if each.entries is not None and not each.begun]
-        return np.concatenate([np.empty(0, np.int64), *steps])
+        chunk, self._deliveries = EncodedChunk(self._deliveries), []
+        return chunk
 
     def _drain(self) -> None:
         if self._writer is not None:
@@ -111,13 +107,14 @@ class DatasetDestination:
         return min(_CHUNK_ROWS, _CHUNK_BYTES // max(self.config.step_bytes, 1))
 
     def store(self, receiver: Receiver, chunk: EncodedChunk, version: int | None) -> np.ndarray:
+        """Returns the keys of the episodes that end in it."""
         self._recording.admit()
         with deferred():
             for delivery in chunk.deliveries:
                 delivery.begun = {key: (env + receiver.first_env, link) for key, (env, link) in delivery.begun.items()}
                 self._recording.put(delivery)
             receiver.stored = chunk
-        return chunk.keys
+        return np.array([key for each in chunk.deliveries if each.entries is not None for key in each.ended], np.int64)
 
     def flush(self) -> None:
         self._recording.flush()

@@ -37,25 +37,27 @@ class Table:
 
     def __init__(self, index: Index, name: str, ahead: int) -> None:
         self._index, self._name, self._ahead = index, name, ahead
+        self._unread: Flat = {}
+        self._slots = b""
 
     @property
     def columns(self) -> Flat:
         return self._index.schemas[self._name][2]
 
     def read(self, slots: np.ndarray, valid: np.ndarray | None = None) -> Flat:
-        if not self.columns:
-            return {}
-        flat = {}
-        for key, (values, mask) in self._index.sparse(
-            self._name, entries_of(self._index, slots).ravel() + self._ahead
-        ).items():
-            values, mask = values.reshape(slots.shape + values.shape[1:]), mask.reshape(slots.shape)
-            flat[key] = values, mask if valid is None else mask & valid
-            blank(values, ~flat[key][1])
-        return flat
+        return {key: self.read_column(key, slots, valid) for key in self.columns}
 
     def read_column(self, key: Key, slots: np.ndarray, valid: np.ndarray | None = None) -> Any:
-        return self.read(slots, valid)[key]
+        """The file has whole rows, so the other columns wait for the calls that follow."""
+        if self._slots != slots.tobytes() or key not in self._unread:
+            flat = self._index.sparse(self._name, entries_of(self._index, slots).ravel() + self._ahead)
+            self._unread, self._slots = flat, slots.tobytes()
+        values, mask = self._unread.pop(key)
+        values, mask = values.reshape(slots.shape + values.shape[1:]), mask.reshape(slots.shape)
+        if valid is not None:
+            mask &= valid
+        blank(values, ~mask)
+        return values, mask
 
 
 class Pool(NamedTuple):

@@ -9,9 +9,9 @@ import numpy as np
 
 from vecenv.arguments import integer
 from vecenv.buffers.batch import nested
+from vecenv.buffers.config import require_readable
 from vecenv.buffers.dataset.core import DatasetCore
 from vecenv.buffers.dataset.store import episodes_of
-from vecenv.buffers.reads import require_readable
 
 
 class Windows:
@@ -19,7 +19,7 @@ class Windows:
 
     def __init__(self, core: DatasetCore, obs: int, action: int) -> None:
         obs, action = integer("obs", obs), integer("action", action, 1, 1 << 24)
-        require_readable(core.config, obs)
+        require_readable(core.config, obs, {"obs": None})
         self._core, self._behind, self._ahead = core, np.arange(1 - obs, 1), np.arange(1, action + 1)
 
     def __len__(self) -> int:
