@@ -36,6 +36,7 @@ class Phase(IntEnum):
 
 
 _PHASES = len(Phase)
+SEVERAL = -1  # in a mark, in place of an env's id: any of the worker's envs, which run side by side
 
 
 def read_mark(mark: int) -> tuple[int, Phase]:

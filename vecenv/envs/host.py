@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from vecenv.data.packing import Bulk
+from vecenv.envs.adaptive import AdaptiveGroup
 from vecenv.envs.arguments import Ids, RebuildSpec, Result, Rules
 from vecenv.envs.batch import BatchGroup, are_batched
-from vecenv.envs.env_list import EnvList
 from vecenv.envs.factories import Factories, Slice
 from vecenv.envs.results import SPARE, BlockPlan, ResultBlock
 from vecenv.failures import Failure
@@ -21,7 +21,7 @@ def hosts_of(factories: Sequence[Any], rules: Rules, host: Callable[..., Any]) -
     every = Factories(factories)
     if are_batched(factories, rules):
         return lambda ids: functools.partial(host, functools.partial(BatchGroup, ids, Slice(every, ids[:1]), rules))
-    return lambda ids: functools.partial(host, functools.partial(EnvList, ids, Slice(every, ids), rules))
+    return lambda ids: functools.partial(host, functools.partial(AdaptiveGroup, ids, Slice(every, ids), rules))
 
 
 class GroupHost:

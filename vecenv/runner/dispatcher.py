@@ -56,7 +56,7 @@ class Dispatcher:
         self.pool, self.options, self.num_envs, self._owner, self._pid = pool, options, num_envs, owner, os.getpid()
         self.restarts = Restarts(pool, options, num_envs)
         self.turns, self._stopping = Turns(), new_lock()
-        self.closed = self._stopped = False
+        self.closed = self._stopped = self._advised = False
         self._state = _READY
         self._failure: tuple[type[VecEnvError], str, list[int], str]  # as text: no frames are kept alive
         self._unfinished: Job | None = None  # one that is to reach all of its envs or none
@@ -311,6 +311,9 @@ class Dispatcher:
         result = result or _NOTHING_TO_SAY
         if result.journal:
             self.restarts.follow(result.journal)
+        if result.advice and not self._advised:
+            self._advised = True
+            warnings.warn(result.advice, RuntimeWarning, stacklevel=2)
         if result.values:
             job.values.append((worker.ids.start, result.values))
         job.receive(worker, request, result, rows)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,11 +27,13 @@ class Options:
     info_keys: frozenset[Any] | None  # None keeps all
     info_format: Callable[..., dict[Any, Any]]  # `infos.merge`, or `infos.split` under an adapter
     resumable: bool = False
+    threaded: bool = False
 
     @property
     def rules(self) -> Rules:
         most_steps = journal.MOST_STEPS if self.resumable else 0
-        return Rules(self.autoreset_mode, self.info_keys, self.max_restarts > 0, most_steps)
+        own = {"threaded": self.threaded, "timeout": self.pool.timeout, "may_fork": self.pool.num_workers is None}
+        return Rules(self.autoreset_mode, self.info_keys, self.max_restarts > 0, most_steps, **own)
 
 
 def check_options(
@@ -41,7 +44,9 @@ def check_options(
     env_timeout: float | None = None,
     max_restarts: int = 0,
     resumable: bool = False,
+    threaded: bool = False,
     worker_threads: int | None = 1,
+    worker_env_vars: Any = None,
     info_keys: Any = "all",
     context: str | None = None,
     copy: bool = True,
@@ -64,14 +69,16 @@ def check_options(
         raise ValueError(f"worker={worker!r} cannot be used: a worker here steps several envs. Use an env wrapper")
     if context is not None and context not in multiprocessing.get_all_start_methods():
         raise ValueError(f"context must be None or one of {multiprocessing.get_all_start_methods()}, got {context!r}")
-    if not isinstance(resumable, bool):
-        raise TypeError(f"resumable must be True or False, got {resumable!r}")
+    for name, value in {"resumable": resumable, "threaded": threaded}.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, got {value!r}")
     limits = {"num_workers": num_workers, "max_concurrency": max_concurrency}
     pool = PoolOptions(
         num_workers=min((arguments.integer(k, v) for k, v in limits.items() if v is not None), default=None),
         timeout=None if env_timeout is None else arguments.number("env_timeout", env_timeout, above=True),
         threads=None if worker_threads is None else arguments.integer("worker_threads", worker_threads),
         context=context,
+        variables=None if worker_env_vars is None else functools.partial(_variables, worker_env_vars),
     )
     return Options(
         pool=pool,
@@ -81,7 +88,23 @@ def check_options(
         info_keys=arguments.info_key_set(info_keys),
         info_format=info_format,
         resumable=resumable,
+        threaded=threaded,
     )
+
+
+def _variables(given: Any, number: int) -> dict[str, str]:
+    """One worker's part of `worker_env_vars`."""
+    own = given(number) if callable(given) else given
+    if isinstance(given, list | tuple) and given:
+        own = given[number % len(given)]
+    if not isinstance(own, Mapping) or not all(isinstance(text, str) for pair in own.items() for text in pair):
+        raise TypeError(
+            "worker_env_vars must be a dict of strings, a list of such dicts that the workers take in turn, or a "
+            f"function from a worker's number to one. Worker {number} would get {own!r}"
+        )
+    if bad := [name for name, text in own.items() if not name or "=" in name or "\0" in name + text]:
+        raise ValueError(f"worker_env_vars has {bad[0]!r}: no name may be empty or hold '=', and no text a null byte")
+    return dict(own)
 
 
 def _autoreset_mode(value: Any) -> AutoresetMode:

@@ -6,12 +6,19 @@ from vecenv.system import activity, clock, features, forks, quotas
 
 if sys.platform == "win32":
     from vecenv.system.windows import files, guard, offers, processes, waiting
+
+    can_clone = bool  # which says False
 else:
-    from vecenv.system.posix import files, guard, offers, processes, waiting
+    from vecenv.system.posix import clones, files, guard, offers, processes, waiting
+
+    can_clone, make_clones, order_clones = clones.can_clone, clones.make_clones, clones.order_clones
 
 any_computing = activity.any_computing
+count_sleeps = activity.count_sleeps
+own_files = activity.own_files
 work_of = activity.work_of
 Countdown = clock.Countdown
+FORKS_SAFELY = features.LINUX
 LONGEST_LOCK_WAIT = features.LONGEST_LOCK_WAIT
 ORDERED_STORES = features.ORDERED_STORES
 TIMER_TICK = features.TIMER_TICK

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -39,6 +40,26 @@ def any_computing(processes: Sequence[psutil.Process]) -> bool:
     before = work_of(processes).seconds
     time.sleep(_GLANCE)
     return work_of(processes).seconds > before
+
+
+def count_sleeps() -> int:
+    """On Linux: how often this thread has given up its core of its own accord."""
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+
+
+def own_files() -> set[int]:
+    """On Linux: this process's descriptors, but for those that forks can share: our memory, and logs that only grow."""
+    import fcntl
+
+    fds = set()
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # that of the listing itself
+            ours = os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:vecenv")
+            if not ours and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND:
+                fds.add(fd)
+    return fds
 
 
 def _runnable(process: psutil.Process) -> bool:

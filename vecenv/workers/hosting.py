@@ -23,6 +23,10 @@ class Hosted:
         self._status[0] = 0  # not after an exit or an interrupt, which the mark is to explain
         return value
 
+    def background(self) -> Any:
+        """What must be driven, on this thread, for the object's futures to finish. Mostly None."""
+        return getattr(self.object, "background", None)
+
     def outcome(self, done: Future[Any]) -> Any:
         try:
             return done.result()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import dataclasses
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -22,13 +23,20 @@ class LocalWorker(Worker):
                 f"env_timeout={options.timeout} cannot be kept {refuser}: an env in your own process "
                 "cannot be stopped. Use backend='shmem' at its defaults, or leave env_timeout out"
             )
+        if options.variables is not None:
+            raise ValueError(
+                f"worker_env_vars cannot be set {refuser}: some envs are in your own process. Set os.environ yourself, "
+                "or use backend='shmem' at its defaults"
+            )
         super().__init__(ids)
         self.hosted: Any = Hosted(host, ids, [0, 0], remote=False)
-        self.forget()
-
-    def forget(self) -> None:
         self._requests: deque[Request] = deque()
         self._values: list[Any] = []  # of the requests that have run and are unanswered, in their order
+
+    def forget(self) -> None:
+        self._requests, self._values = deque(), []
+        if background := self.hosted.background():
+            background.settle()
 
     def post(self, request: Request) -> None:
         self._requests.append(request)
@@ -46,10 +54,15 @@ class LocalWorker(Worker):
     def has_news(self, timeout: float = 0.0) -> bool:
         if self._requests or not all(isinstance(value, Future) for value in self._values):
             return True
+        if background := self._values and self.hosted.background():
+            background.wait(0 if any(value.done() for value in self._values) else timeout)
+            timeout = 0
         return bool(self._values and concurrent.futures.wait(self._values, timeout, "FIRST_COMPLETED").done)
 
     def take(self) -> Iterable[Reply]:
         if self._requests:
+            self._values.append(self.hosted.run(self._requests.popleft()))
+        while self._requests and self.hosted.background():  # they run side by side
             self._values.append(self.hosted.run(self._requests.popleft()))
         for place, value in enumerate(self._values):
             if not isinstance(value, Future) or value.done():
@@ -69,8 +82,8 @@ class LocalPool(Pool):
     pack_copy = staticmethod(pack_copy)
     pack = staticmethod(pack_data)
 
-    def start(self, count: int, host_of: Any) -> None:
-        self._start({range(count): host_of(range(count))})
+    def __init__(self, options: PoolOptions) -> None:
+        super().__init__(dataclasses.replace(options, num_workers=1))
 
     def _default_size(self) -> int:
         return 1

@@ -27,6 +27,7 @@ class Setup(NamedTuple):
     ids: range
     host: bytes | None  # None where it was inherited by fork
     argv: list[str]
+    tag: str  # the variable by which its offspring are known
 
 
 ECHO = ""  # as a method: write the one argument back with no framing

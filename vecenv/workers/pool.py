@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ PATIENCE = 3.0
 
 # host(status, remote) makes a worker's object, whose `close()` returns a list of failures. It writes a `Phase`'s mark
 # to `status[0]` and counts `status[1]` up as it works. `remote` says that it is not in the caller's process.
+# An object that has work of its own to drive has a `background`, with the `wait` and `settle` of a `WaitingGroup`.
 Host = Callable[[Any, bool], Any]
 Report = tuple[list[Failure], list[str]]  # of closing: the objects' failures, and warnings
 
@@ -36,6 +37,8 @@ class PoolOptions:
     timeout: float | None = None  # seconds for which a busy worker's status may stand still
     threads: int | None = 1
     context: str | None = None
+    variables: Callable[[int], Mapping[str, str]] | None = None  # of the environment, by a worker's number
+    nested: bool = False  # within a worker, whose own guard must still know these processes for its offspring
 
 
 class Worker(ABC):
@@ -71,11 +74,11 @@ class Pool(ABC):
         self.workers: list[Any] = []
         self._next_check = 0.0
 
-    def start(self, count: int, host_of: Callable[[range], Host]) -> None:
-        """Share the ids below `count` out in contiguous slices, as even as can be. Call `stop` even if this fails."""
+    def start(self, count: int, host_of: Callable[[range], Host], first: int = 0) -> None:
+        """Share `count` ids out in contiguous slices, as even as can be. Call `stop` even if this fails."""
         workers = min(self.options.num_workers or self._default_size(), count)
         size, larger = divmod(count, workers)
-        starts = [w * size + min(w, larger) for w in range(workers + 1)]
+        starts = [first + w * size + min(w, larger) for w in range(workers + 1)]
         slices = [range(starts[w], starts[w + 1]) for w in range(workers)]
         self._start({ids: host_of(ids) for ids in slices})
 
@@ -141,6 +144,10 @@ class Pool(ABC):
 
     def limit_construction(self, seconds: float) -> None:  # noqa: B027
         """From now on, a construction may take only this much longer than the timeout."""
+
+    def wake_on(self, fd: int, wake: bool) -> None:
+        """Have a `wait` also end, or no longer, when this socket can be read. For a pool within a worker."""
+        raise NotImplementedError
 
     # Hints, which change no result
 

@@ -31,12 +31,12 @@ class Guard:
             )
         close_on_fork(self._process.stdin)
 
-    def watch(self, pid: int, tag: str) -> None:
+    def watch(self, pid: int, tag: str, nested: bool) -> None:
         """`tag` names a variable in the worker's environment, by which its offspring are known.
 
-        The worker must have started nothing yet.
+        The worker must have started nothing yet. A `nested` one keeps the brand of the worker that this process is.
         """
-        if LINUX:
+        if LINUX and not nested:
             reaper.brand(pid, tag)
         self._watched[pid] = (psutil.Process(pid), tag)
         self._tell(f"+{pid} {tag}")

@@ -51,7 +51,7 @@ class Guard:
     def __init__(self, path: Sequence[str]) -> None:
         self._jobs: dict[int, int] = {}
 
-    def watch(self, pid: int, tag: str) -> None:
+    def watch(self, pid: int, tag: str, nested: bool) -> None:
         job = self._jobs[pid] = kernel.create_job(None, None)
         limits = _Limits(flags=_KILL_ON_CLOSE)
         kernel.set_job_information(job, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits))

@@ -32,6 +32,7 @@ from vecenv.workers.process.placement import Seat
 from vecenv.workers.process.status import BEGUN, DOING, StatusFile
 from vecenv.workers.process.waiting import Waiter
 
+CLONING = "_VECENV_CLONING"  # in the environment of a worker from which others are to be forked
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -47,6 +48,10 @@ THREAD_VARIABLES = (
 
 def main(channel_fd: int, status_fd: int) -> None:
     """The entry of a fresh interpreter, whose environment and process group are set already."""
+    if os.environ.pop(CLONING, None):
+        gc.freeze()  # or each clone's collector would copy the pages that they share
+        channel_fd, status_fd = system.make_clones((channel_fd, status_fd))
+        np.random.seed()
     _run(channel_fd, status_fd, None)
 
 
@@ -95,9 +100,10 @@ class _Server:
     def __init__(self, sock: socket.socket, status: StatusFile, inherited: Host | None) -> None:
         self._status, self._inherited = status, inherited
         self._channel = Channel(sock, status.to_parent, status.to_worker)
-        waiter = Waiter()
-        waiter.add(self._channel, self)
-        self._seat = Seat(status.orders, waiter)
+        system.close_on_fork(self._channel)
+        self._waiter = Waiter()
+        self._waiter.add(self._channel, self)
+        self._seat = Seat(status.orders, self._waiter)
         self._blocked = functools.partial(self._channel.wait, None, write=True)
         self._hosted: Any = None
         # The futures of the unanswered requests, oldest first. While there is one, other threads may send, so all
@@ -112,7 +118,10 @@ class _Server:
         cached = functools.lru_cache(64)(pickle.loads)
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                wait()
+                if not (background := self._hosted and self._hosted.background()):
+                    wait()
+                while background and not self._waiter.wait(0):
+                    background.wait(fd=self._channel.fd)
                 for body, _ in receive():
                     request = cached(body) if len(body) < 80 and type(body) is bytes else pickle.loads(body)
                     status[BEGUN] += 1
@@ -126,11 +135,13 @@ class _Server:
                         self._answer(value)
 
     def _set_up(self, setup: Setup) -> None:
-        sys.argv = setup.argv
+        sys.argv, os.environ[setup.tag] = setup.argv, "1"
         host: Any = self._inherited if setup.host is None else unpack(setup.host)
         self._hosted = Hosted(host, setup.ids, self._status.words, remote=True)
 
     def _echo(self, token: bytes) -> None:
+        if background := self._hosted.background():
+            background.settle()
         with self._sending:
             self._futures.clear()
             self._channel.write(token, self._blocked)

@@ -80,7 +80,7 @@ class _Closing:
     def _pass_over(self) -> bool:
         """Interrupt a hung `close`, so that the worker's later envs still get theirs. Not twice in a row."""
         ids, phase = self._doing
-        if self._grace is not None or phase != "close" or ids[0] == self.child.ids[-1]:
+        if self._grace is not None or phase != "close" or ids[-1] == self.child.ids[-1]:
             return False
         if self._passed_over and ids[0] <= self._passed_over[-1] + 1:
             return False

@@ -6,8 +6,8 @@ import contextlib
 import multiprocessing
 import secrets
 import socket
-import subprocess
 import time
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import psutil
@@ -27,46 +27,59 @@ _EXIT_GRACE = 0.5
 
 
 class Child:
-    def __init__(self, ids: range, options: PoolOptions, origin: Origin, inherited: Host | None) -> None:
-        """`inherited` is the host under fork, which needs no pickle of it."""
-        self.ids, self._timeout = ids, options.timeout
+    """It has its channel and its status from the start, and its process from `launch` or from another's `clone`."""
+
+    pid = 0
+
+    def __init__(self, ids: range, timeout: float | None) -> None:
+        self.ids, self._timeout = ids, timeout
         self.tag = f"VECENV_WORKER_{secrets.token_hex(8)}"
         self._seen: tuple[Any, Any] = (None, None)  # the last status read, and a countdown from when it was first read
+        self._process: Any = None
         with contextlib.ExitStack() as undo:
             self.status = StatusFile.create()
             undo.callback(self.status.close)
-            ours, theirs = system.socket_pair()
-            with theirs:
-                self.channel = Channel(undo.enter_context(ours), self.status.to_worker, self.status.to_parent)
-                undo.callback(self.channel.unmap)
-                system.close_on_fork(self.channel)
-                self._launch(theirs, options, origin, inherited)
-            undo.pop_all()
-        self.pid: int = self._process.pid
-        self._identity = psutil.Process(self.pid)
-        self._released = False
+            ours, self.far_end = map(undo.enter_context, system.socket_pair())
+            self.channel = Channel(ours, self.status.to_worker, self.status.to_parent)
+            system.close_on_fork(self.channel)
+            self._parts = undo.pop_all()
+        self._parts.callback(self.channel.unmap)
+        self._parts.callback(self.channel.close)
 
-    def _launch(self, end: socket.socket, options: PoolOptions, origin: Origin, inherited: Host | None) -> None:
-        files, threads = [self.status.fd], options.threads
-        limits = {} if threads is None else dict.fromkeys(child.THREAD_VARIABLES, str(threads))
-        origin = origin.for_worker({self.tag: "1"} | limits)
-        self._process: Any
+    def launch(self, options: PoolOptions, origin: Origin, inherited: Host | None, cloning: bool = False) -> None:
+        """`inherited` is the host under fork, which needs no pickle of it. With `cloning`, `clone` must follow."""
+        # Clones would show the first one's tag to the system for good.
+        origin, files = origin.for_worker({child.CLONING if cloning else self.tag: "1"}), [self.status.fd]
         if options.context is None:
-            self._process = system.launch(child.__name__, end, files, origin.environment, origin.path, origin.folder)
+            where = origin.environment, origin.path, origin.folder
+            self.adopt(system.launch(child.__name__, self.far_end, files, *where))
             return
         context: Any = multiprocessing.get_context(options.context)
-        args = (system.inheritable(end, files), origin, threads, inherited)
+        args = (system.inheritable(self.far_end, files), origin, options.threads, inherited)
         # Not a daemon, since those may not start processes of their own.
-        self._process = context.Process(target=child.main_in_context, args=args, daemon=False)
-        self._process.start()
-        system.drop_sentinels(self._process)
+        process = context.Process(target=child.main_in_context, args=args, daemon=False)
+        process.start()
+        system.drop_sentinels(process)
+        self.adopt(process)
+
+    def clone(self, others: list[Child]) -> None:
+        """Once its channel can be read: give each of the others a fork of it."""
+        try:
+            clones = system.order_clones(self.channel.socket, [(one.far_end.fileno(), one.status.fd) for one in others])
+        except EOFError:
+            raise self.death() from None
+        for other, process in zip(others, clones, strict=True):
+            other.adopt(process)
+
+    def adopt(self, process: Any) -> None:
+        self.far_end.close()
+        self._process, self.pid, self._identity = process, process.pid, psutil.Process(process.pid)
 
     def exit_code(self) -> int | None:
-        if self._released:
+        if (process := self._process) is None:
             return 0
-        process = self._process
         with interrupts.deferred():  # either would lose the code for good, if cut short
-            code: int | None = process.poll() if isinstance(process, subprocess.Popen) else process.exitcode
+            code: int | None = process.exitcode if isinstance(process, BaseProcess) else process.poll()
         return code
 
     def wait(self, countdown: system.Countdown) -> bool:
@@ -138,11 +151,7 @@ class Child:
 
     def release(self) -> None:
         """Free what the parent holds of a worker that the guard has ended."""
-        if self._released:
-            return
-        exited, self._released = self.wait(system.Countdown(_EXIT_GRACE)), True
-        if exited and not isinstance(self._process, subprocess.Popen):
+        if self.wait(system.Countdown(_EXIT_GRACE)) and isinstance(self._process, BaseProcess):
             self._process.close()
-        self.channel.close()
-        self.channel.unmap()
-        self.status.close()
+        self._process = None
+        self._parts.close()

@@ -50,6 +50,9 @@ class ProcessPool(Pool):
         for worker in self._processes.workers:
             worker.construction_grace = seconds
 
+    def wake_on(self, fd: int, wake: bool) -> None:
+        self._processes.waiter.wake_on(fd, wake)
+
     def before_work(self, count: int) -> None:
         processes, now = self._processes, perf_counter()
         tactic = self._chooser.choose(now, processes.waiter.returned, count)
@@ -91,6 +94,8 @@ class ProcessPool(Pool):
         processes = self._processes
         if self._local and self._local.has_news():
             return self._local_first(self._local)
+        if self._local and self._local.unanswered:  # its envs go on only while it is asked for news
+            timeout = min(timeout, LOOK_EVERY)
         if self._frees and timeout and not processes.waiter.unread():
             return self._frees.without(processes.wait, timeout)  # type: ignore[no-any-return]
         return processes.wait(timeout)

@@ -16,6 +16,7 @@ from vecenv.system.thread_pools import OpenMP
 from vecenv.workers.messages import ECHO, Reply, Request, Setup, decode_reply
 from vecenv.workers.pool import RESYNC_GRACE, Host, PoolOptions, Report, Worker
 from vecenv.workers.process.channel import ONE_EMPTY, Frame, frame, send_again, take_if_all_empty
+from vecenv.workers.process.child import THREAD_VARIABLES
 from vecenv.workers.process.closing import close_envs
 from vecenv.workers.process.launch import Child
 from vecenv.workers.process.origin import Origin
@@ -43,6 +44,7 @@ class ProcessWorker(Worker):
         super().__init__(ids)
         self.host = host
         self.child: Any = None
+        self.variables: dict[str, str] = {}  # of its environment, beyond the parent's
         # Frames read while a send was blocked. The socket no longer shows them, so the set's backlog does.
         self._early: list[Frame] = []
         self._backlog = backlog
@@ -125,23 +127,49 @@ class ProcessSet:
         self.homes = home_cores(len(hosts))
         with interrupts.deferred():
             self._guard = system.Guard(self._origin.path)
+        alike: dict[Any, list[ProcessWorker]] = {}  # those that can be forks of one interpreter, which saves imports
+        cloning = self._options.context is None and system.can_clone()
+        for number, worker in enumerate(self.workers):
+            worker.variables = self._variables(number)
+            alike.setdefault(frozenset(worker.variables.items()) if cloning else number, []).append(worker)
         # All are launched before any is spoken to, so that they start side by side.
-        for worker in self.workers:
-            self._launch(worker)
+        for first, *others in alike.values():
+            self._launch(first, bool(others))
+        for first, *others in alike.values():
+            if others:
+                self._clone(first, others)
         for worker in self.workers:
             self._set_up(worker)
 
-    def _launch(self, worker: ProcessWorker) -> None:
+    def _variables(self, number: int) -> dict[str, str]:
+        threads, own = self._options.threads, self._options.variables
+        limits = {} if threads is None else dict.fromkeys(THREAD_VARIABLES, str(threads))
+        return {**limits, **(own(number) if own else {})}
+
+    def _launch(self, worker: ProcessWorker, cloning: bool = False) -> None:
         inherited = None if isinstance(worker.host, bytes) else worker.host
         self._steered = None
         with interrupts.deferred():  # no process may run that `stop` does not know of
-            worker.adopt(Child(worker.ids, self._options, self._origin, inherited))
-            self._guard.watch(worker.child.pid, worker.child.tag)
-            self.waiter.add(worker.child.channel, worker)
+            worker.adopt(Child(worker.ids, self._options.timeout))
+            worker.child.launch(self._options, self._origin.for_worker(worker.variables), inherited, cloning)
+            self._watch(worker)
+
+    def _clone(self, first: ProcessWorker, others: list[ProcessWorker]) -> None:
+        first.child.channel.wait(None, read=True)  # for its imports
+        with interrupts.deferred():
+            for worker in others:
+                worker.adopt(Child(worker.ids, self._options.timeout))
+            first.child.clone([worker.child for worker in others])
+            for worker in others:
+                self._watch(worker)
+
+    def _watch(self, worker: ProcessWorker) -> None:
+        self._guard.watch(worker.child.pid, worker.child.tag, self._options.nested)
+        self.waiter.add(worker.child.channel, worker)
 
     def _set_up(self, worker: ProcessWorker) -> None:
-        setup = Setup(worker.ids, worker.host if isinstance(worker.host, bytes) else None, self._origin.argv)
-        worker.send(frame(pickle.dumps(setup)))
+        host = worker.host if isinstance(worker.host, bytes) else None
+        worker.send(frame(pickle.dumps(Setup(worker.ids, host, self._origin.argv, worker.child.tag))))
 
     def steer(self, tactic: Tactic) -> None:
         """Have everyone wait in this way from now on. Call it again and again, since the caller's core may change."""

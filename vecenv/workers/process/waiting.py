@@ -32,6 +32,9 @@ class Waiter:
         if self._owners.pop(channel.fd, None):
             self._poller.remove(channel.fd)
 
+    def wake_on(self, fd: int, wake: bool) -> None:
+        self._poller.add(fd) if wake else self._poller.remove(fd)
+
     def unread(self) -> list[Any]:
         """The owners of the channels whose mailboxes tell of a frame."""
         channels = self.channels if ORDERED_STORES else ()
@@ -85,7 +88,7 @@ class Waiter:
             channel.readable(None if timeout is None else timeout * 1000)
 
     def _readable(self, milliseconds: float | None) -> list[Any]:
-        return [self._owners[fd] for fd, _ in self._poller.poll(milliseconds)]
+        return [self._owners[fd] for fd, _ in self._poller.poll(milliseconds) if fd in self._owners]
 
     def _watch(self, watching: bool) -> None:
         if self._watched is not watching:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import math
 from collections import deque
 from collections.abc import Iterable
@@ -133,13 +134,18 @@ class RayPool(Pool):
             for call in late:
                 placed[call].kill()
             raise self._unplaced([placed[call] for call in late], f"{len(late)} had no place after {timeout:g} s")
-        opened = [w.actor.open.remote(w.ids, w.host, self.options, self._path) for w in workers]
+        opened = [w.actor.open.remote(w.ids, w.host, self._options_of(w), self._path) for w in workers]
         self.limit_construction(self._construction_grace)
         for worker, call in zip(workers, opened, strict=True):
             try:
                 ray.get(call)
             except ray.exceptions.RayError as error:
                 raise worker.death(error, "construct") from None
+
+    def _options_of(self, worker: RayWorker) -> PoolOptions:
+        """For its actor, where it is the only worker."""
+        own = self.options.variables(self.workers.index(worker)) if self.options.variables else {}
+        return dataclasses.replace(self.options, variables=lambda number: own)
 
     def limit_construction(self, seconds: float) -> None:
         self._construction_grace = seconds

@@ -1,0 +1,100 @@
+"""What binds a worker's envs to its process. Where nothing does, each can go on in a fork of it, exactly as it is."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import os
+import random
+import socket
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import psutil
+
+from vecenv import system
+from vecenv.system.machine import available_memory
+
+_MOST_FORKS = 128
+_FORK_BYTES = 2**24  # what one is taken to cost
+_MOST_OBJECTS = 200_000
+_UNDRAWN = 624  # the position of a Mersenne Twister that has just been seeded
+
+
+class Bindings:
+    """Made before any env is."""
+
+    def __init__(self) -> None:
+        self._before = system.own_files()
+        self._drew = False
+        self.files: list[set[int]] = []  # the descriptors of each env, once `reason` has found none
+
+    def watch(self, move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Reset or step, and see whether that draws from a global stream."""
+        before = _positions()
+        result = move(*args, **kwargs)
+        self._drew |= any(now not in (then, _UNDRAWN) for now, then in zip(_positions(), before, strict=True))
+        return result
+
+    def reason(self, envs: Sequence[Any]) -> str | None:
+        """Why they must stay, or None."""
+        process = psutil.Process()
+        if len(envs) > min(_MOST_FORKS, available_memory() // (4 * _FORK_BYTES)):
+            return "there are too many"
+        if process.num_threads() > 1 or process.children():
+            return "their process has started a thread or a process"
+        if self._drew:
+            return "they draw from a global random stream"
+        opened, self.files = system.own_files() - self._before, []
+        for env in envs:
+            if (held := _held_by(env)) is None or any(type(one) is int and one == process.pid for one in held):
+                return "one may hold the id of its process"
+            self.files.append(opened & {*_descriptors(held)})
+        if sorted(fd for own in self.files for fd in own) != sorted(opened):
+            return "their process has a file, socket or device open that is not one env's own"
+        return None
+
+
+def layers_of(env: Any) -> Iterator[Any]:
+    yield env
+    while isinstance(env, gym.Wrapper):
+        yield (env := env.env)
+
+
+def _positions() -> tuple[int, int]:
+    return random.getstate()[1][-1], np.random.get_state(legacy=False)["state"].get("pos", 0)
+
+
+def _held_by(env: Any) -> list[Any] | None:
+    """All that it refers to, and what its classes and their modules name. None if that is too much to look through."""
+    held, seen = [env], {id(env)}
+    for one in held:
+        if len(held) > _MOST_OBJECTS:
+            return None
+        if isinstance(one, type | types.ModuleType):
+            continue
+        parts = one.__closure__ or () if isinstance(one, types.FunctionType) else gc.get_referents(one)
+        held += [part for part in parts if id(part) not in seen]
+        seen.update(map(id, parts))
+    for kind in map(type, layers_of(env)):
+        spaces = [*map(vars, kind.__mro__), getattr(kind.step, "__globals__", {})]  # type: ignore[attr-defined]
+        held += [value for space in spaces for value in space.values() if type(value) is int]
+    return held
+
+
+def _descriptors(held: list[Any]) -> Iterator[int]:
+    for one in held:
+        if issubclass(type(one), socket.socket | io.FileIO):
+            with contextlib.suppress(ValueError):  # it is closed
+                yield one.fileno()
+
+
+def let_go(fds: set[int]) -> None:
+    """Of files that are another process's now. Their numbers stay taken, since objects here still hold them."""
+    with open(os.devnull, "r+b") as nothing:
+        for fd in fds:
+            os.dup2(nothing.fileno(), fd, inheritable=False)
