@@ -1,32 +1,26 @@
-"""The group of ordinary Gymnasium envs, which are stepped one after another."""
+"""The group of ordinary Gymnasium envs: their resets and steps, one after another, and their episode borders."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import time
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from vecenv.data.infos.tables import Tabulator
-from vecenv.data.layout import Layout, Misfit
-from vecenv.data.packing import (
-    Packed,
-    snapshot,
-    unpack,
-)
-from vecenv.envs import foreign, rewards
-from vecenv.envs.arguments import ActionPart, Call, Description, Ids, RebuildSpec, ResetArgs, Result, Rules
-from vecenv.envs.group import Group, seed_global_streams
-from vecenv.envs.recipes import Recipe, require_fit
+from vecenv.data.layout import Misfit
+from vecenv.data.packing import Packed, snapshot, unpack
+from vecenv.envs import rewards
+from vecenv.envs.arguments import ActionPart, Ids, RebuildSpec, ResetArgs, Result, Rules
+from vecenv.envs.group import seed_global_streams
+from vecenv.envs.owner import EnvOwner
 from vecenv.envs.results import SPARE, Kind, ResultBlock
 from vecenv.failures import Failure, Phase
-from vecenv.resume.recorder import Position, Recorder, Resumption
+from vecenv.resume.recorder import Position
 from vecenv.resume.tracked import opened
 
 # What an env's next step has to deal with first.
@@ -38,35 +32,19 @@ _LOST = 3  # it failed in mid-episode, and the caller has yet to be told
 NOTHING = object()  # as the last observation of an env that has given none
 
 
-class EnvList(Group):
+class EnvList(EnvOwner):
     def __init__(
         self, ids: range, factories: Callable[[int], Callable[[], Any]], rules: Rules, status: Any, remote: bool
     ) -> None:
-        """`factories(k)` gives the factory of the group's k-th env."""
-        super().__init__(ids, rules, status, remote)
-        self._factories, self._tabulator = factories, Tabulator(ids)
-        self.make: Callable[[int, Any], Any] = lambda env_id, factory: factory()
-        self._held = self._rows  # those whose envs are this process's
+        super().__init__(ids, factories, rules, status, remote)
+        self._tabulator = Tabulator(ids)
         self._step_marks = [Phase.STEP.mark(i) for i in ids]
         self._same_step = rules.autoreset_mode is AutoresetMode.SAME_STEP
         self._sifted = rules.info_keys is not None or rules.keep_going  # `_kept` has more to check than the type
-        self.envs: list[Any] = [None] * len(ids)
         self._state = [_RUNNING] * len(ids)
         # The env's own object: slots cannot serve, since the caller may have written to the one that held it.
         self._last_obs: list[Any] = [NOTHING] * len(ids)
         self._last_info: list[Any] = [{}] * len(ids)
-        self.reset_options: list[Packed | None] = [None] * len(ids)
-        self._specs: dict[int, RebuildSpec] = {}
-        self._swapped: dict[int, Packed] = {}  # the sources of the envs that are not the runner's own
-        self._never_reset: set[int] = set()  # of the rebuilt envs
-        self._taps: dict[int, rewards.Tap] = {}  # of the envs whose rewards are normalised
-        # A weak reference, so that the block's views go with the group.
-        self.recorder = Recorder(weakref.proxy(self), rules.most_steps, self._pack_value, remote, rules.keep_going)
-        self.journal, self._resumable = self.recorder.journal, self.recorder.resumable
-
-    @property
-    def normalised(self) -> list[int]:
-        return sorted(self._taps)
 
     def attach(self, block: ResultBlock, rows: slice) -> None:
         super().attach(block, rows)
@@ -78,42 +56,11 @@ class EnvList(Group):
         self._kinds: Any = block.kind[rows].data
         self._plain: tuple[Any, Any] = (NOTHING, None)  # the last parts that named one shared array, and its rows
 
-    def build(self) -> Result:
-        first: list[Any] = []
-
-        def describe(k: int) -> Any:
-            reward_space = rewards.space_of(env := self._construct(k))
-            spaces = (env.observation_space, env.action_space)
-            for space in spaces:
-                Layout(space)  # refuses what is nested too deeply to pickle
-            if (shaped := (*spaces, reward_space.shape, k in self._taps)) in first:
-                return None
-            if not k:
-                first.append(shaped)
-            return Description(*spaces, reward_space, dict(env.metadata), env.render_mode, k in self._taps)
-
-        return self._each(self._rows, describe, "its spaces or metadata")
-
-    def apply(self, ids: Ids, call: Call) -> Result:
-        def run(k: int) -> Any:
-            if k in self._never_reset:  # the caller had reset it, and may rely on that to render, say
-                self._enter(k, Phase.RESET).reset(seed=self._specs[k].seed, options=opened(self.reset_options[k]))
-                self._never_reset.remove(k)
-            return self._call(k, self._enter(k, call.phase), call)
-
-        doing = call.name if call.phase is Phase.CALL else ""
-        return self._each(self._rows_of(ids), run, f"the value of {call.name!r}", doing)
-
-    def set_reset_options(self, options: Mapping[int, Packed | None]) -> Result:
-        for i, own in options.items():
-            self.reset_options[i - self.ids.start] = own
-        return self._each(self._rows_of(options), lambda k: None, "its options")
-
     def rebuild(self, specs: Mapping[int, RebuildSpec]) -> None:
         for k in self._rows_of(specs):
             spec = self._specs[k] = specs[self.ids[k]]  # first: an interrupt must not leave neither env nor spec
             self.discard(k)  # it has failed already, so a second failure is no news
-            self.reset_options[k] = spec.reset_options
+            self.reset_options[k], self._attributes[k] = spec.reset_options, dict(spec.attributes)
             if spec.source is not None:
                 self._swapped[k] = spec.source
             self._last_obs[k] = NOTHING if spec.last_obs is None else unpack(spec.last_obs)
@@ -128,12 +75,6 @@ class EnvList(Group):
                 finally:
                     if k in self._specs:
                         self._specs[k] = spec
-
-    def capture(self, reason: str | None) -> Result:
-        return self._each(self._held, lambda k: self.recorder.save(k, reason), "its state", "state_dict")
-
-    def restore(self, envs: Mapping[int, Resumption]) -> Result:
-        return self._each(self._held, lambda k: self.recorder.load(k, envs[self.ids[k]]), "its info", "load_state_dict")
 
     def reset(self, ids: Ids, slot: int, args: ResetArgs) -> Result:
         rows, seeds = self._rows_of(ids), args.seeds
@@ -212,35 +153,7 @@ class EnvList(Group):
                     return Result(table, finished=time.perf_counter())
         return self._result(slot, rows, notes, failures, "step")
 
-    def close(self) -> list[Failure]:
-        failures = [failure for k in self._held if (failure := self.discard(k))]
-        self._status[0] = 0
-        return failures
-
-    def keep(self, k: int, status: Any) -> None:
-        """In a fork, with a status of its own. The other envs are stale copies, and are never called again."""
-        self._held, self._status = range(k, k + 1), status
-
-    def new_journal_entries(self) -> Any:
-        if entries := self.journal.outbox:
-            self.journal.outbox = []
-        return entries
-
-    def interrupted(self) -> None:
-        self.recorder.interrupted()
-
-    def annotate(self, actor_states: Sequence[Any]) -> None:
-        self.recorder.annotate(actor_states)
-
-    def played_back(self, env_id: int) -> bool:
-        return not self.journal[env_id].unresumable_reason
-
     # For the recorder
-
-    def use(self, k: int, phase: str) -> Any:
-        """The env, for one call. That has `env_timeout` to itself."""
-        self._status[1] += 1
-        return self._enter(k, Phase[phase.upper()])
 
     def position(self, k: int) -> Position | None:
         """None before its first reset, or its first since it was rebuilt."""
@@ -264,79 +177,6 @@ class EnvList(Group):
         self._reset(k, SPARE, Phase.RESET, seed, self.reset_options[k])
 
     # One env
-
-    def _construct(self, k: int) -> Any:
-        self._status[0] = Phase.CONSTRUCT.mark(self.ids[k])
-        factory = self._factories(k)
-        env = self.make(self.ids[k], Recipe.like(factory, unpack(self._swapped[k])) if k in self._swapped else factory)
-        if not isinstance(env, gym.Env) or isinstance(env, gym.vector.VectorEnv):  # EnvPool's is both
-            raise foreign.refusal(env)
-        if k in self._swapped:
-            require_fit(env, self._block.plan, self.ids[k])
-        inner = env.unwrapped
-        for i, other in zip(self.ids, self.envs, strict=True):
-            if other is not None and other.unwrapped is inner:
-                raise ValueError(
-                    f"the factories of envs {i} and {self.ids[k]} returned the same env object. Each call must make "
-                    "a new one: `lambda: gym.make(...)`, not `lambda: env`"
-                )
-        self.recorder.constructed(k, env)
-        if k in self._specs:
-            for name, (assign, value) in self._specs[k].attributes.items():
-                assign(env, opened(value), name)
-                self.recorder.assigned(k, name, assign, value)
-        self._taps.pop(k, None)
-        if tap := rewards.Tap.of(env):
-            self._taps[k] = tap
-        self.envs[k] = env
-        return env
-
-    def _swap(self, k: int, source: Packed | None) -> None:
-        """Have this env in the row, or with None the runner's own. The old one is closed first, to save memory."""
-        if source == self._swapped.get(k):
-            return
-        if source is not None and Recipe.makes(self._factories(k), unpack(source)):
-            return self._swap(k, None)
-        if failure := self.discard(k):
-            raise failure.exception()
-        self.journal.forget([self.ids[k]], "was swapped for a job's env")
-        self._swapped.pop(k, None)
-        if source is not None:
-            self._swapped[k] = source
-            try:
-                self._construct(k)
-            except BaseException:
-                del self._swapped[k]
-                raise
-
-    def _enter(self, k: int, phase: Phase) -> Any:
-        env = self.envs[k] if self.envs[k] is not None else self._construct(k)
-        self._status[0] = phase.mark(self.ids[k])
-        return env
-
-    def _call(self, k: int, env: Any, call: Call) -> Any:
-        function, args = opened(call.function)
-        own = [opened(call.own[self.ids[k]])] if self.ids[k] in call.own else []
-        if call.arguments is not None:
-            if not callable(attribute := env.get_wrapper_attr(call.name)):
-                return attribute
-            args, kwargs = opened(call.arguments)
-            with self.recorder.calling(k, call.name, call.arguments):
-                return attribute(*args, **kwargs)
-        result = function(env, *own, *args)
-        if call.assign is not None:
-            self.recorder.assigned(k, call.name, call.assign, call.own[self.ids[k]])
-        return result
-
-    def discard(self, k: int) -> Failure | None:
-        if self.envs[k] is None:
-            return None
-        env, self.envs[k] = self._enter(k, Phase.CLOSE), None
-        try:
-            env.close()
-        except Exception as error:
-            return self._failure(k, error)
-        return None
 
     def _reset(self, k: int, slot: int, phase: Phase, seed: int | None, options: Packed | None) -> dict[Any, Any]:
         env = self._enter(k, phase)

@@ -41,14 +41,18 @@ class Recipe:
         return bool(own == source or (isinstance(source, EnvSpec) and source == gym.registry.get(str(own))))
 
 
-def require_fit(env: gym.Env[Any, Any], plan: BlockPlan, env_id: int) -> None:
+def require_fit(env: gym.Env[Any, Any], plan: BlockPlan, env_id: int, normalised: bool | None) -> None:
     """Close and refuse a job's env unless it has the runner's spaces. An observation's bounds may differ."""
     ours = plan.observations.space, plan.actions.space, plan.reward_shape
     its = env.observation_space, env.action_space, rewards.space_of(env).shape
     if _forms(its[0]) != _forms(ours[0]) or its[1:] != ours[1:]:
-        env.close()
-        problem = f"a job's env must have the runner's observation space, action space and reward shape, {ours}"
-        raise SpaceMismatch(f"env {env_id}, in construct: {problem}, but {env} has {its}", [env_id], "construct")
+        problem = f"have the runner's observation space, action space and reward shape, {ours}, but {env} has {its}"
+    elif normalised not in (None, rewards.Tap.of(env) is not None):
+        problem = f"have a NormalizeReward just if the runner's has, which {env} does not. Give it in make's wrappers"
+    else:
+        return
+    env.close()
+    raise SpaceMismatch(f"env {env_id}, in construct: a job's env must {problem}", [env_id], "construct")
 
 
 def _forms(space: gym.Space[Any]) -> dict[Any, Any]:
