@@ -173,3 +173,10 @@ def test_a_fixed_scene_shrinks_and_noise_does_not_grow(tmp_path, noisy, most):
         data.add_episode(images, np.zeros((299, 2)))
         np.testing.assert_array_equal(data.get(data.ids()).next_obs, images[1:])
     assert sum(path.stat().st_size for path in tmp_path.rglob("*.*")) < most * images.nbytes
+
+
+def test_fields_decode_only_what_they_name(pair, monkeypatch):
+    data, buffer = pair
+    monkeypatch.setattr(frames.Exact, "decode", None)
+    fields = ["reward", "obs/achieved_goal", "next_info/time", "extras"]
+    require_same(data.get(data.ids(), fields=fields), buffer.get(data.ids(), fields=fields))

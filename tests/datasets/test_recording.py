@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import gc
 import os
@@ -188,3 +189,56 @@ def test_a_dataset_that_is_dropped_keeps_its_steps(tmp_path):
     gc.collect()
     while len(Dataset(tmp_path)) != 2:
         time.sleep(0.05)
+
+
+def test_jobs_are_recorded_with_their_seeds_and_know_their_rows(feed):
+    data, source = feed
+    played = list(source.run(vecenv.Job(seed=seed, options={"task": seed % 2}) for seed in range(9)))
+    stored = {each.seed: each for each in Dataset(data.path).records()}
+    assert sorted(stored) == list(range(9))
+    for episode in played:
+        record, tag = stored[episode.seed], Tagged().reset(seed=episode.seed)[1]["tag"]
+        assert (record.index, record.options, record.env_id) == (episode.index, episode.options, episode.env_id)
+        assert record.ids.tolist() == episode.ids.tolist()
+        assert data.get(episode.ids).obs["achieved_goal"].tolist() == [[tag, time] for time in range(episode.length)]
+    for episode in source.collect(episodes=5).episodes:
+        assert data.get(episode.ids).reward.sum() == episode.total_reward
+
+
+@pytest.mark.parametrize("kind", ["collector", "actors"])
+def test_a_loaded_state_goes_on_in_segments_that_are_not_whole(tmp_path, kind):
+    state, steps = None, 0
+    for _ in range(2):
+        with Dataset.create(tmp_path, OBS, ACTION, exist_ok=True) as data, contextlib.ExitStack() as stack:
+            options = {"backend": "dummy", "resumable": True}
+            if kind == "actors":
+                source = stack.enter_context(vecenv.Actors(Tagged, 2, None, data, seed=0, max_restarts=1, **options))
+            else:
+                source = vecenv.Collector(stack.enter_context(vecenv.make(Tagged, 2, **options)), None, data, seed=0)
+            if state:
+                with pytest.warns(UserWarning, match="dataset"):
+                    source.load_state_dict(state)
+            steps += source.collect(steps=30).steps
+            state = source.state_dict()
+    require_true(data.get(data.ids()))
+    assert len(data) == steps and {data.get(ids).obs["achieved_goal"][0, 1] for ids in data.episodes()} == {0}
+
+
+BACKGROUND = """
+import sys, time, vecenv
+from tests.datasets.support import *
+data = vecenv.Dataset.create(sys.argv[1], OBS, ACTION)
+collector = vecenv.Collector(vecenv.DummyVectorEnv([Tagged] * 2), None, data)
+collector.start()
+while len(data) < 50:
+    time.sleep(0.05)
+print(collector.poll().steps)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_never_closes_keeps_its_steps(tmp_path):
+    done = subprocess.run([sys.executable, "-c", BACKGROUND, tmp_path], cwd=ROOT, capture_output=True, check=True)
+    data = Dataset(tmp_path).verified()
+    assert len(data) >= int(done.stdout) and not done.stderr
+    require_true(data.sample(32))
