@@ -107,14 +107,15 @@ def from_dataset(dataset_id: str, path: Path | None = None, **buffer_options: An
     observation_outline, action_outline = dataset.storage.metadata.get(_OUTLINES, (None, None))
     observations = Layout(_restored(dataset.observation_space, key_of, observation_outline))
     actions = Layout(_restored(dataset.action_space, key_of, action_outline))
-    options = {"observation_space": observations.space, "action_space": actions.space, "info_keys": "all"}
+    options: dict[str, Any] = {"observation_space": observations.space, "action_space": actions.space}
+    options |= {"info_keys": "all", **buffer_options}
     episodes = _episodes(dataset, observations, actions, key_of)
     if path is not None:
-        with Dataset.create(path, **options | buffer_options) as data, deferred() as allow:
+        with Dataset.create(path, **options) as data, deferred() as allow:
             for episode in episodes:
                 allow(functools.partial(data.add_episode, **episode))
         return data
-    buffer = ReplayBuffer(**{"capacity": max(dataset.total_steps, 1)} | options | buffer_options)
+    buffer = ReplayBuffer(options.pop("capacity", max(dataset.total_steps, 1)), **options)
     with deferred() as allow:
         for episode in episodes:
             allow(buffer.extend, _batch(episode, observations))

@@ -42,12 +42,11 @@ def add_episode(
         flat = {key: column for key, column in flat.items() if key[0][0] in check.info_keys}
     if seen == length:
         flat = joined([flat, _UNKNOWN], [(seen,), (1,)])
-    flags = [(np.arange(length) == length - 1) & flag for flag in ending]
+    terminated, truncated = [(np.arange(length) == length - 1) & flag for flag in ending]
     reward = np.zeros((length, *config.reward_shape), np.float32) if reward is None else reward
     envs = np.full(length, env_id), [env_id] * length
-    steps = check.steps(
-        envs, action, reward, check.observations.batch([c[:length] for c in columns]), *flags, None, extras
-    )
+    before = check.observations.batch([column[:length] for column in columns])  # each piece gets its true `next_obs`
+    steps = check.steps(envs, action, reward, before, terminated, truncated, None, extras)
     steps.next_info = sliced(flat, slice(1, None))
     writer.describe(env_id, **record)
     (key,) = writer.begin([env_id], [c[:1] for c in columns], sliced(flat, slice(1)), np.zeros(1, bool))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -120,4 +120,4 @@ class DatasetDestination:
         self._recording.flush()
 
 
-destination_of.register(Dataset, DatasetDestination)
+destination_of.register(Dataset, cast(Any, DatasetDestination))

@@ -160,10 +160,10 @@ class Recording:
         if entries is not None and len(pieces):
             part.add("entries", self.header.row, entries.columns)
         if episodes or reached.keys() - self._ended.keys():
-            name = f"{self._name}-{self._count // _SHELF}", f"{self._count:08}.zip"
+            path = f"{self._name}-{self._count // _SHELF}", f"{self._count:08}.zip"
             seeds = set(map(tuple, self.seeds.state()["seed_ranges"])) - self._noted
             contents |= {"pieces": pieces.tolist(), "episodes": episodes, "seeds": sorted(seeds)}
-            self.written.append(part.write(os.path.join(self._folder, files.PARTS, *name), contents))
+            self.written.append(part.write(os.path.join(self._folder, files.PARTS, *path), contents))
             self._count, self._time, self._noted = self._count + 1, contents["time"], self._noted | seeds
         for key in reached.keys() & self._open.keys():
             self._open[key][2] = reached[key]

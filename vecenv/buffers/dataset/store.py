@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from vecenv.buffers.store.sparse import Tables
 from vecenv.buffers.store.store import is_team
 
 
-class Column(NamedTuple):
+@dataclass
+class Column:
     """Stands for an array, whose items are found when they are asked for."""
 
     find: Callable[[np.ndarray], np.ndarray]

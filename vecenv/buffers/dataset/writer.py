@@ -133,7 +133,10 @@ class DatasetWriter:
         env_ids: Any = None,
         next_info: Any = None,
         extras: Any = None,
+        priority: Any = None,
     ) -> np.ndarray:
+        if priority is not None:
+            raise ValueError("a dataset is drawn from uniformly, and takes no priority; to keep it, put it in extras")
         envs = self.check.envs(env_ids, self.check.count("reward", reward) if env_ids is None else 0)
         if not envs[1]:
             return self.check.nothing("next_obs", next_obs)
