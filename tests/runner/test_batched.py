@@ -72,9 +72,9 @@ def test_a_jax_batch_gets_and_gives_its_own_arrays():
 
 
 def test_a_vector_entry_point_gives_its_own_results():
-    name, actions = "CartPole-v1", np.random.default_rng(0).integers(2, size=(40, 6))
-    with vecenv.make(Batched(name), 6, backend="dummy") as envs:
-        assert_same(play(envs, actions, seed=3), play(gym.make_vec(name, 6), actions, seed=3))
+    name, actions = "CartPole-v1", np.random.default_rng(0).integers(2, size=(40, 2000))
+    with vecenv.make(Batched(name), 2000, backend="dummy") as envs:
+        assert_same(play(envs, actions, seed=3), play(gym.make_vec(name, 2000), actions, seed=3))
 
 
 @pytest.mark.parametrize("backend", ["shmem", "subproc"])

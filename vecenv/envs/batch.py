@@ -318,7 +318,11 @@ class BatchGroup(Group):
         count = len(self.ids)
         columns = self.observations.empty(count) if obs is None else self.observations.columns(obs, count)
         for column, values in zip(self._columns[slot], columns, strict=True):
-            column[:] = values
+            if values.ndim == 2 and values.shape[1] <= 8 and count > 1000 and values.flags.f_contiguous:
+                for index in range(values.shape[1]):  # NumPy would go row by row, in three times as long
+                    column[:, index] = values[:, index]
+            else:
+                column[:] = values
         self._last_obs = obs
         return info | {"restarted": np.ones(count, bool)} if restarted else info
 

@@ -106,7 +106,11 @@ class Calling(Job):
         self._name, self.phase = name, "render" if name == "render" else "call"
 
     def results(self) -> tuple[Any, ...]:
-        return tuple(self.unpacked(self.ids or (), f"the value of {self._name!r}"))
+        # The envs of a native batch share one value, which is unpacked once.
+        key_of = {i: id(packed) for _, some in self.values for i, packed in some.items()}
+        first = {key_of.get(i): i for i in self.ids or ()}
+        values = dict(zip(first, self.unpacked(first.values(), f"the value of {self._name!r}"), strict=True))
+        return tuple(values[key_of[i]] for i in self.ids or ())
 
 
 class _Setting(Calling):
