@@ -8,14 +8,16 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar
 
 from vecenv import arguments
 from vecenv.buffers.limits.feeders import Feeder
 from vecenv.collection import resuming
+from vecenv.collection.jobs import Jobs
 from vecenv.collection.stats import CollectStats, Goal, Totals
 from vecenv.data import states
+from vecenv.data.episodes import Episode, Job
 from vecenv.errors import RateLimited
 from vecenv.system.interrupts import new_lock
 
@@ -35,12 +37,17 @@ class Source(Protocol):
     def goes_on(self) -> bool:
         """Whether the next `run` of steps continues the episodes that are under way."""
 
+    def end_jobs(self) -> None:
+        """Give the jobs under way back, and leave nothing in flight."""
+
 
 class Collecting:
     _KIND: str  # what its state is called
 
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, seed: int | None = None, max_restarts: int = 0) -> None:
+        self._source, self._job_seed, self._job_restarts = source, seed, max_restarts
+        self._runs = 0  # calls of `run`: each gives other seeds to the jobs that have none
+        self._jobs: Jobs | None = None  # those that are under way
         self._unpolled = Totals(bounded=True)
         self._carried: Totals | None = None  # of a call that a limiter cut short; the next reports its episodes
         self._background: _Background | None = None
@@ -61,7 +68,7 @@ class Collecting:
             try:
                 self._collecting = True
                 with totals.timing(), totals.progress(progress, steps, episodes):
-                    self._source.run(Goal(steps, episodes), totals)
+                    self._source.run(Goal(steps, episodes, older=None if steps else self._unpolled), totals)
             except BaseException as error:
                 if isinstance(error, RateLimited) and self._source.goes_on():
                     self._carried = totals
@@ -71,6 +78,57 @@ class Collecting:
             finally:
                 self.__dict__["_collecting"] = False  # past any `__setattr__`, in which an interrupt could land
         return totals.take()
+
+    def run(self, jobs: Iterable[Job | int], keep: bool = False, observer: Any = None) -> Iterator[Episode]:
+        """Play each job, or seed, as one whole episode, and yield the episodes as they finish.
+
+        `jobs` is read only as envs come free. With `keep`, each episode has its steps as `batch`. `observer` is how
+        `evaluate` records videos.
+        """
+        entropy = None if self._job_seed is None else (self._job_seed, self._runs)
+        checked = Jobs(jobs, keep, observer, entropy, self._job_restarts)
+        self._require_jobs()
+        self._runs += 1
+        return self._play(checked)
+
+    def _play(self, jobs: Jobs) -> Iterator[Episode]:
+        try:
+            while episodes := self._next_episodes(jobs):
+                yield from episodes
+        finally:
+            if self._jobs is jobs:
+                self._end_jobs()
+            if jobs.observer is not None:
+                jobs.observer.close()
+        if jobs.failure is not None:
+            raise jobs.failure
+
+    def _next_episodes(self, jobs: Jobs) -> list[Episode]:
+        """Those that finish next. There are none once no job is left."""
+        if jobs.abandoned:
+            return []
+        with self._alone("run jobs"):
+            if self._jobs is not jobs:
+                self._require_stopped("run jobs")
+                self._hand_on(self._unpolled)
+                self._jobs = jobs
+            try:
+                self._collecting = True
+                self._source.run(Goal(jobs=jobs, older=self._unpolled), jobs.totals)
+            except Exception as error:  # the episodes that have finished come first
+                jobs.failure, jobs.abandoned = error, True
+            finally:
+                self.__dict__["_collecting"] = False
+        return jobs.finished()
+
+    def _require_jobs(self) -> None:
+        """Refuse envs that cannot play jobs."""
+
+    def _end_jobs(self) -> None:
+        """If their loop goes on after all, the jobs under way are played anew."""
+        if self._jobs is not None and not self._collecting:
+            self._jobs = None
+            self._source.end_jobs()
 
     def start(self) -> None:
         """Collect in a background thread, going on from the last call, until `stop`. It keeps torch's grad mode."""
@@ -125,7 +183,7 @@ class Collecting:
             )
         content, envs = self._save()
         unreported = {"unpolled": self._unpolled.saved(), "carried": self._carried and self._carried.saved()}
-        return states.sealed(self._KIND, content | unreported, envs=envs)
+        return states.sealed(self._KIND, content | unreported | {"runs": self._runs}, envs=envs)
 
     def load_state_dict(self, state: dict[str, Any], *, allow_pickle: bool = False) -> None:
         """Go on from a state of the same envs, on any backend and number of workers. Load the buffer first."""
@@ -141,6 +199,7 @@ class Collecting:
         def load() -> None:
             with self._alone("load a state"):
                 notes = load_source()
+                self._runs = content.get("runs", 0)
                 self._unpolled = Totals(bounded=True).load(content["unpolled"])
                 self._carried = content["carried"] and Totals().load(content["carried"])
             for note in notes:
@@ -172,6 +231,7 @@ class Collecting:
     def paused(self) -> Iterator[None]:
         """For a change that needs nothing to be in flight."""
         self._require_idle("make this change")
+        self._end_jobs()
         was_running = self._background is not None and not self._background.stopping
         self.stop()
         try:
@@ -200,6 +260,7 @@ class Collecting:
             background.warn_of_failure()
 
     def _require_stopped(self, verb: str) -> None:
+        self._end_jobs()
         if self._background is not None and self._background.stopping:  # an interrupt cut its `stop` short
             self.stop()
         if self._background is not None:

@@ -14,6 +14,7 @@ from vecenv import arguments
 from vecenv.collection import memory, probing, resuming
 from vecenv.collection.base import Collecting
 from vecenv.collection.driver import Driver
+from vecenv.data.packing import snapshot
 from vecenv.errors import RateLimited
 from vecenv.runner import VectorEnv
 
@@ -27,7 +28,8 @@ class Collector(Collecting):
     call is `policy(obs, context)`. With `wait_num`, each batch is the first `wait_num` envs to finish. With `groups`,
     the policy decides for one of that many fixed sets of envs while the others step.
 
-    `initial_state` is one env's recurrent state, which is then kept for the policy in `context.state`.
+    `initial_state` is one env's recurrent state, which is then kept for the policy in `context.state`. With `chunk`,
+    the policy returns that many actions or more for each row, and the first `chunk` are played open loop.
     `autoreset_mode` is for a vector env that does not declare its own.
     """
 
@@ -44,6 +46,7 @@ class Collector(Collecting):
         groups: int = 1,
         pass_context: bool = False,
         initial_state: Any = None,
+        chunk: int | None = None,
         autoreset_mode: AutoresetMode | str | None = None,
     ) -> None:
         if not isinstance(envs, gym.vector.VectorEnv):
@@ -53,12 +56,9 @@ class Collector(Collecting):
         groups = 1 if groups is None else arguments.integer("groups", groups, 1, envs.num_envs)
         if groups > 1 and wait_num is not None:
             raise ValueError(f"give either groups={groups} or wait_num={wait_num}, not both: each picks the batches")
-        if (wait_num is not None or groups > 1) and not traits.bare:
-            name, value = ("groups", groups) if groups > 1 else ("wait_num", wait_num)
-            raise ValueError(
-                f"{name}={value} needs a vecenv.VectorEnv with no vector wrapper, got {envs}: wrappers know only "
-                f"whole steps. Wrap each env instead, with make(..., wrappers=[...]), or leave {name} out"
-            )
+        chunk = None if chunk is None else arguments.integer("chunk", chunk)
+        if groups > 1 and chunk is not None:
+            raise ValueError(f"groups={groups} cannot have chunk={chunk}. To decide while others step, use wait_num")
         wait_num = None if wait_num is None else arguments.integer("wait_num", wait_num, 1, envs.num_envs)
         seed = None if seed is None else arguments.integer("seed", seed, 0)
         self._driver = Driver(
@@ -70,9 +70,10 @@ class Collector(Collecting):
             groups=groups,
             pass_context=pass_context,
             initial_state=initial_state,
+            chunk=chunk,
         )
         self._states = resuming.CollectorStates(self._driver)
-        super().__init__(self._driver)
+        super().__init__(self._driver, seed, getattr(envs.unwrapped, "max_restarts", 0))
         self._warned = False
         self._next_check = 0.0
         self.buffer = buffer
@@ -111,13 +112,17 @@ class Collector(Collecting):
             self._driver.buffer = buffer
             self._warned = self._warned or probing.warn_of_old_scales(self.envs, buffer)
 
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+    def reset(self, seed: int | None = None, options: Any = None) -> None:
         """Start fresh episodes in all envs. The episodes under way stay in the buffer, cut where they are."""
         if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
         seed = None if seed is None else arguments.integer("seed", seed, 0)
+        recorded = [options] * self.envs.num_envs if isinstance(options, dict) else options
         with self.paused():
-            self._driver.reset(seed, options)
+            self._driver.reset(seed, options, snapshot(recorded) if isinstance(recorded, (list, tuple)) else None)
+
+    def _require_jobs(self) -> None:
+        self._driver.require_subsets("run(jobs)")
 
     def _require_alive(self) -> None:
         runner, held = self.envs.unwrapped, self._driver.recorder.storing

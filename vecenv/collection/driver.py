@@ -1,35 +1,38 @@
 """Policy -> envs -> buffer, storing only real transitions.
 
-Driver      when to start afresh, and asking the policy
-schedules   which envs step when, and what is in flight
-transitions results into rows, with the episodes under way (stats.Tally) and the buffer's segments (recorder)
+Driver      when to start afresh, and what a state holds
+schedules   which envs step when, and what is in flight; `jobs` has one more
+deciding    asking the policy, with its `memory`, and the `plans` that are still to be played
+transitions results into rows, with the episodes under way (`tally`) and the buffer's segments (`recorder`)
 envs        other libraries' vector envs as ours
-memory      the policy's state, and each env's last action and reward
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
+from gymnasium.error import ClosedEnvironmentError
 
 from vecenv.collection import schedules
 from vecenv.collection.autoreset import patched
+from vecenv.collection.deciding import Decider
 from vecenv.collection.envs import adapted
+from vecenv.collection.jobs import JobSchedule
 from vecenv.collection.memory import Memory, saved_state
-from vecenv.collection.policies import Context, Decision, checked
 from vecenv.collection.probing import Traits
-from vecenv.collection.random_actions import RandomActions
 from vecenv.collection.recorder import Recorder
 from vecenv.collection.stats import Goal, Totals
-from vecenv.collection.transitions import Decided, Ready, Transitions
+from vecenv.collection.transitions import Ready, Transitions
 from vecenv.data import infos
-from vecenv.errors import RateLimited
+from vecenv.errors import RateLimited, VecEnvError
 
 
 class Driver:
-    """The one loop, under `Collector` and inside each actor. Its arguments have been checked."""
+    """The one loop, under `Collector` and inside each actor. Its arguments have been checked, each by itself."""
 
     def __init__(
         self,
@@ -42,30 +45,36 @@ class Driver:
         groups: int = 1,
         pass_context: bool = False,
         initial_state: Any = None,
+        chunk: int | None = None,
     ) -> None:
-        self.policy, self.initial_state = policy, initial_state
-        self._envs = adapted(envs, traits)
+        self._envs, self.initial_state = adapted(envs, traits), initial_state
+        if wait_num is not None or groups > 1:
+            self.require_subsets(f"groups={groups}" if groups > 1 else f"wait_num={wait_num}")
+        if chunk is not None and not self._envs.actions.fixed:
+            raise ValueError(f"chunk={chunk} needs actions of a fixed size, got {envs.single_action_space}")
         self._memory: Memory | None = None  # for the policy's context, if it takes one
         if pass_context or initial_state is not None:
             self._memory = Memory(envs.num_envs, self._envs.actions, traits.reward_shape, initial_state)
-        self._transitions = Transitions(self._envs, self._memory)
-        self._tally, parts = self._transitions.tally, (self._envs, self._transitions)
+        self._transitions = Transitions(self._envs, self._memory, chunk)
+        self._decider = Decider(self._envs, self._transitions, self._memory, chunk)
+        self._tally, self._parts = self._transitions.tally, (self._envs, self._transitions, self._decider)
+        self._wait_num = envs.num_envs // groups if groups > 1 else wait_num
         self._schedule: schedules.Schedule
-        if wait_num is not None:
-            self._schedule = schedules.FirstReady(*parts, wait_num)
-        elif groups > 1:
-            self._schedule = schedules.Groups(*parts, groups)
+        if groups > 1:
+            self._schedule = schedules.Groups(*self._parts, groups)
+        elif wait_num or self._envs.batch_size or (chunk and self._envs.stepper is not None):
+            self._schedule = schedules.FirstReady(*self._parts, wait_num)
         else:
-            self._schedule = schedules.Lockstep(*parts)
+            self._schedule = schedules.Lockstep(*self._parts)
+        self._jobs: JobSchedule | None = None  # it takes the schedule's place while jobs are under way
         self._seed = seed  # until the first reset
         self._last_seed: int | None = None
-        self._unplayed: tuple[int, Any] | None = None  # the seed and options of a reset that no step has followed
-        self._seed_actions(seed)
-        self._filler: Any = None
+        self._unplayed: tuple[int, Any, Any] | None = None  # the arguments of a reset that no step has followed
+        self._decider.seed_actions(seed)
         # False from the start of every change until its end, so that wherever an error lands, a reset follows.
         self._whole = False
         self._fresh = False  # no step has been taken since the reset
-        self._unasked = False  # the episodes under way have had random actions, so the policy has no state for them
+        self.policy = policy
 
     @property
     def envs(self) -> Any:
@@ -73,13 +82,13 @@ class Driver:
 
     @property
     def policy(self) -> Callable[..., Any] | None:
-        return self._policy
+        return self._decider.policy
 
     @policy.setter
     def policy(self, policy: Callable[..., Any] | None) -> None:
         if policy is not None and not callable(policy):
             raise TypeError(f"policy must be a function from observations to actions, or None, got {policy!r}")
-        self._policy = policy
+        self._decider.policy = policy
 
     @property
     def buffer(self) -> Any:
@@ -98,49 +107,76 @@ class Driver:
         """Under a goal of episodes, those that each env has still to finish."""
         return self._tally.owed
 
+    def require_subsets(self, what: str) -> None:
+        if self._envs.stepper is None or self._envs.batch_size:
+            raise ValueError(
+                f"{what} needs a vecenv.VectorEnv with no vector wrapper and no native batch, got {self.envs}: those "
+                "know only whole steps. Use vecenv.make, and wrap each env with make(..., wrappers=[...])"
+            )
+
     def goes_on(self) -> bool:
         return self._whole and not self._envs.watch.moved()
 
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> None:
+    def reset(self, seed: int | None = None, options: Any = None, recorded: Sequence[Any] | None = None) -> None:
+        """`recorded` are each env's options, for the episodes' records."""
+        self.end_jobs()
         self._resume()
-        self._reset(seed, options)
+        self._reset(seed, options, recorded)
         self._whole = self._fresh = True
 
     def run(self, goal: Goal, totals: Totals) -> None:
-        if goal.episodes is not None:
-            self._whole = self._resume()  # steps that a limiter held back are of older episodes
+        if goal.older is not None:
+            self._tally.aim(Goal(), goal.older)
+            self._whole = self._resume()
         self.aim(goal, totals)
         self.advance()
 
     def aim(self, goal: Goal, totals: Totals, midway: bool = False) -> None:
         """Set what `advance` works towards, and where it counts. `midway`: the episodes under way are this goal's."""
-        self._episodic = goal.episodes is not None
-        self._whole &= self._fresh or midway or not self._episodic
+        if self._jobs is not None and self._jobs.jobs is not goal.jobs:
+            self.end_jobs()
+        self._whole &= self._fresh or midway or goal.episodes is None
         self._tally.aim(goal, totals)
 
     def advance(self) -> None:
         """Collect until the goal is reached or halted. After a halt, another call goes on."""
-        recorder = self._transitions.recorder
-        stateless = self._unasked and self._policy is not None
-        if not self._resume() or stateless:
-            if self._tally.reached():
-                recorder.finish()
-                return
-            self._reset(None, None)
-        self._claim_seed_again()
+        recorder, tally, goes_on = self._transitions.recorder, self._tally, self._resume()
+        if tally.goal.jobs is not None:
+            if self._envs.watch.moved():
+                self.end_jobs()
+            self._jobs = self._jobs or JobSchedule(*self._parts, self._wait_num, tally.goal.jobs)
+        else:
+            if not goes_on or (self._decider.unasked and self.policy is not None):
+                if tally.reached():
+                    recorder.finish()
+                    return
+                self._reset(None, None, None)
+            self._claim_seed_again()
         self._fresh, self._unplayed = False, None
         try:
-            self._schedule.run(self._decide)
+            (self._jobs or self._schedule).run()
         except schedules.Refused as refused:
             recorder.keep()
-            self._whole = not self._episodic
+            self._whole = not (tally.episodic or self._jobs)
             raise refused.__cause__ from refused.__cause__.__cause__  # type: ignore[misc,union-attr]
-        except BaseException:
+        except BaseException as error:
             recorder.drop()
+            self.end_jobs(settle=isinstance(error, Exception))
             raise
         # Envs past their share are in episodes whose start was not stored.
-        self._whole = not self._episodic or bool(self._tally.owed.any())
+        self._whole = not self._jobs and (not tally.episodic or bool(tally.owed.any()))
         recorder.finish()
+
+    def end_jobs(self, settle: bool = True) -> None:
+        """Give the jobs under way back. With `settle`, the envs are left with nothing in flight."""
+        jobs, self._jobs = self._jobs, None
+        if jobs is not None:
+            jobs.give_back()
+            if not self.recorder.holds_steps:  # else the next reset cuts, once they are stored
+                self._transitions.abandon(self._tally.everyone)
+            if settle and not self._envs.watch.moved():
+                with contextlib.suppress(VecEnvError, ClosedEnvironmentError):  # the next call of the envs raises it
+                    self._envs.stepper.settle()
 
     def _resume(self) -> bool:
         """Begin a change by storing the steps that a limiter held back. Says whether the episodes can go on."""
@@ -155,17 +191,27 @@ class Driver:
             raise
         return whole
 
-    def _reset(self, seed: int | None, options: dict[str, Any] | None) -> None:
+    def _reset(self, seed: int | None, options: Any, recorded: Sequence[Any] | None) -> None:
+        envs, everyone, began = self._envs, self._tally.everyone, perf_counter()
         seed = self._seed if seed is None else seed
         if seed is not None:
             seed = self._claim(seed)
-        obs, info = self._envs.reset(seed, options)
+        obs, info = envs.reset(seed, options)
+        self._tally.totals.seconds_in["envs"] += perf_counter() - began
+        self._transitions.abandon(everyone)
         if seed is not None:
             self._last_seed = seed
-            self._seed_actions(seed)
-        self._unplayed = None if seed is None else (seed, options)
-        self._schedule.restart(self._transitions.after_reset(obs, info))
-        self._seed, self._unasked = None, False
+            self._decider.seed_actions(seed)
+        self._unplayed = None if seed is None else (seed, options, recorded)
+        # A native batch has one stream for all its envs, so no episode has a seed of its own.
+        first = None if seed is None or envs.traits.draw is None else seed + envs.traits.first_env
+        if first is not None or recorded is not None:
+            each = enumerate(recorded or [None] * len(everyone))
+            self._tally.origins[:] = [{"seed": None if first is None else first + i, "options": one} for i, one in each]
+        if not envs.batch_size:
+            self._transitions.count_restarts(everyone)
+        self._schedule.restart(Ready(everyone, obs, info))
+        self._seed, self._decider.unasked = None, False
 
     def _claim(self, seed: int) -> int:
         """`seed`, or the next whose episodes a loaded buffer has not had."""
@@ -177,13 +223,9 @@ class Driver:
     def _claim_seed_again(self) -> None:
         """The buffer may have been given or loaded after the reset."""
         if self._unplayed is not None:
-            seed, options = self._unplayed
+            seed, options, recorded = self._unplayed
             if (unseen := self._claim(seed)) != seed:
-                self._reset(unseen, options)
-
-    def _seed_actions(self, seed: int | None) -> None:
-        envs = self._envs
-        self._random = RandomActions(envs.actions, envs.num_envs, seed, envs.traits.first_env, envs.traits.draw)
+                self._reset(unseen, options, recorded)
 
     # Saving and loading, between two runs
 
@@ -191,13 +233,20 @@ class Driver:
         """Each env's, so that it does not matter how envs are shared among drivers. The observations are left out."""
         whole = self.goes_on()
         common = {"whole": whole, "fresh": self._fresh, "seed": self._seed, "ended": False, "info": None}
-        saved = [common | self._tally.saved(i) | {"random": self._random.saved(i)} for i in range(self._envs.num_envs)]
+        random, plans = self._decider.random, self._transitions.plans
+        saved = [
+            common
+            | self._tally.saved(i)
+            | {"random": random.saved(i)}
+            | ({"plan": plans.saved(i), "origin": self._tally.origins[i]} if whole else {})
+            for i in range(self._envs.num_envs)
+        ]
         if self._memory is not None:
-            for one, memory in zip(saved, self._memory.saved(with_state=not self._unasked), strict=True):
+            for one, memory in zip(saved, self._memory.saved(with_state=not self._decider.unasked), strict=True):
                 one["memory"] = memory
         keys = "all" if self._memory is not None else self.buffer.info_keys if self.recorder.stores_info else ()
-        if self._policy is None and keys != "all":
-            keys = {*keys, *self._random.info_keys}
+        if self.policy is None and keys != "all":
+            keys = {*keys, *self._decider.random.info_keys}
         for ready in self._schedule.waiting() if whole else ():
             for row, i in enumerate(ready.ids.tolist()):
                 saved[i]["ended"] = ready.ended is not None and bool(ready.ended[row])
@@ -208,11 +257,11 @@ class Driver:
 
     def turn(self, with_obs: bool) -> dict[str, Any]:
         """What a `Collector` needs beside the progress. Only lockstep can give its observations."""
-        ready = self._schedule.waiting()[0] if self.goes_on() else None
+        ready = next(iter(self._schedule.waiting()), None) if self.goes_on() else None
         return {
             "first": 0 if ready is None else int(ready.ids[0]),
             "obs": ready.obs if ready is not None and with_obs else None,
-            "filler": self._filler,
+            "filler": self._decider.filler,
             "last_seed": self._last_seed,
         }
 
@@ -244,16 +293,20 @@ class Driver:
         """The envs that are `exact` are where `progress` left them. The others have just been reset."""
         everyone, self._seed = self._tally.everyone, progress[0]["seed"]
         for i, one in enumerate(progress):
-            self._random.load(i, one["random"])
+            self._decider.random.load(i, one["random"])
         self._tally.load(progress)
-        self._tally.abandon(everyone[~exact])
-        self._filler = turn and turn["filler"]
+        self._tally.clear(everyone[~exact])
+        self._decider.filler = turn and turn["filler"]
         if not all(one["whole"] for one in progress):
             return
+        self._transitions.plans.left[:] = 0
+        for i, one in enumerate(progress):
+            if exact[i] and one.get("plan") and self._decider.chunk:
+                self._transitions.plans.load(i, one["plan"])
         if self._memory is not None:
             self._memory.load([one.get("memory") for one in progress])
         midway = [one for one, same in zip(progress, exact, strict=True) if same and one["length"]]
-        self._unasked = self.initial_state is not None and not all(map(saved_state, midway))
+        self._decider.unasked = self.initial_state is not None and not all(map(saved_state, midway))
         self._envs.watch.claim()
         rows = zip(progress, exact, last_infos, strict=True)
         own = [one["info"] if same and one["info"] is not None else last for one, same, last in rows]
@@ -262,57 +315,3 @@ class Driver:
         self._schedule.restart(Ready(everyone, obs, info, ended if ended.any() else None))
         self._schedule.begin_with(turn["first"] if turn else 0)
         self._whole, self._fresh = True, all(one["fresh"] for one in progress)
-
-    # Deciding
-
-    def _decide(self, ready: Ready, resets: bool) -> tuple[list[Decided], Any]:
-        live = None
-        if (ended := ready.ended) is not None:
-            if resets:
-                ready = self._transitions.reset_ended(ready, self._memory is not None or self._reads_masks(ready))
-            elif not len(live := (~ended).nonzero()[0]):
-                return [], self._envs.actions.take(self._filler, np.zeros(len(ready.ids), np.intp))
-        if self._transitions.recorder.unstarted:
-            self._transitions.start_segments(ready, live)
-        decision = self._ask(ready, live)
-        if self._filler is None:
-            # A filler step ignores its action, but a wrapper may look at it. A real one has the policy's dtype.
-            self._filler = self._envs.actions.take(decision.action, np.zeros(1, np.intp))
-        if live is None:
-            return [(None, decision)], decision.action
-        source = np.zeros(len(ready.ids), np.intp)
-        source[live] = np.arange(len(live))
-        return [(live, decision)], self._envs.actions.take(decision.action, source)
-
-    def _reads_masks(self, ready: Ready) -> bool:
-        return self._policy is None and not self._random.info_keys.isdisjoint(ready.info)
-
-    def _ask(self, ready: Ready, live: np.ndarray | None) -> Decision:
-        envs, (ids, obs, info, _) = self._envs, ready
-        if live is not None:
-            ids = ids[live]
-        policy, memory = self._policy, self._memory
-        if policy is None:
-            decision = Decision(self._random(ids, obs, info, live))
-            self._unasked = self.initial_state is not None
-        else:
-            obs = envs.shown_obs(obs if live is None else envs.observations.take(obs, live))
-            if memory is None:
-                answer = policy(obs)
-            else:
-                answer = policy(obs, self._context(memory, ids, info if live is None else infos.take(info, live)))
-            decision = checked(answer, envs.actions, ids, envs.traits.first_env)
-            state = answer.state if isinstance(answer, Decision) else None
-            if memory is not None and memory.stateful:
-                memory.keep_state(ids, state)
-            elif state is not None:
-                raise ValueError("the policy returned a state, which is kept only if you pass initial_state")
-        if memory is not None:
-            memory.keep_actions(ids, decision.action)
-        return decision
-
-    def _context(self, memory: Memory, ids: np.ndarray, info: dict[str, Any]) -> Context:
-        envs, first = self._envs, self._tally.first(ids)
-        state, reward, action = memory.recall(ids, first)
-        info, reward, action = envs.shown((info, reward, action))
-        return Context(ids + envs.traits.first_env, first, info, state, reward, action)

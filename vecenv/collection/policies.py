@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.data import infos
-from vecenv.data.layout import Layout, Misfit, object_array
+from vecenv.data.layout import Layout, Leaf, Misfit, object_array
 from vecenv.data.tensors import to_numpy
 
 
@@ -17,12 +17,14 @@ from vecenv.data.tensors import to_numpy
 class Decision:
     """A batch of actions, and `extras` to store with the transitions: a dict of arrays with one row for each.
 
-    Under `initial_state`, `state` is what `context.state` will be at these envs' next step.
+    Under `initial_state`, `state` is what `context.state` will be at these envs' next step. `priority` has one number for
+    each row, which it starts with in a `Prioritized` buffer.
     """
 
     action: Any
     extras: Mapping[str, Any] | None = None
     state: Any = None
+    priority: Any = None
 
 
 @dataclass
@@ -37,30 +39,52 @@ class Context:
     action: Any = None  # likewise
 
 
-def checked(answer: Any, actions: Layout, ids: np.ndarray, first_env: int = 0) -> Decision:
-    """What a policy returned for the envs `ids`, as a decision of NumPy arrays with one row for each."""
-    action, extras = (answer.action, answer.extras) if isinstance(answer, Decision) else (answer, None)
-    if extras is not None:
-        extras = _checked_extras(extras, len(ids))
-    if not actions.nested and actions.fixed:
-        action = to_numpy(action)
+def checked(answer: Any, actions: Layout, ids: np.ndarray, first_env: int = 0, chunk: int | None = None) -> Decision:
+    """What a policy returned for the envs `ids`, as NumPy arrays with one row for each, and `chunk` actions in a row."""
+    decision = Decision(answer)
+    if isinstance(answer, Decision):
+        extras = None if answer.extras is None else _checked_extras(answer.extras, len(ids))
+        priority = None if answer.priority is None else _checked_priority(answer.priority, len(ids))
+        decision = Decision(answer.action, extras, answer.state, priority)
+    if chunk is None and not actions.nested and actions.fixed:
+        action = decision.action = to_numpy(decision.action)
         if type(action) is np.ndarray and action.shape == (len(ids), *actions.leaves[0].shape):
-            return Decision(action, extras)
+            return decision
     try:
-        parts = zip(actions.leaves, actions.flatten(action), strict=True)
-        columns = [np.asarray(to_numpy(part)) if leaf.fixed else object_array(part) for leaf, part in parts]
-        for leaf, column in zip(actions.leaves, columns, strict=True):
-            if column.shape != (shape := (len(ids), *leaf.shape)):
-                raise Misfit(leaf.path, f"shape {shape}, one row for each row of obs", f"shape {column.shape}")
+        parts = zip(actions.leaves, actions.flatten(decision.action), strict=True)
+        decision.action = actions.batch([_checked_column(leaf, part, len(ids), chunk) for leaf, part in parts])
     except Misfit as misfit:
         raise misfit.named("policy's action", ids + first_env, "step") from None
-    return Decision(actions.batch(columns), extras)
+    return decision
 
 
 def take_rows(decision: Decision, actions: Layout, rows: np.ndarray) -> Decision:
-    """Some rows of a decision, as copies."""
-    extras = None if decision.extras is None else infos.take(decision.extras, rows)
-    return Decision(actions.take(decision.action, rows), extras)
+    """Some rows of a decision, as copies, without its state."""
+    return Decision(
+        None if decision.action is None else actions.take(decision.action, rows),
+        None if decision.extras is None else infos.take(decision.extras, rows),
+        priority=None if decision.priority is None else decision.priority[rows],
+    )
+
+
+def _checked_column(leaf: Leaf, part: Any, rows: int, chunk: int | None) -> np.ndarray:
+    column = np.asarray(to_numpy(part)) if leaf.fixed else object_array(part)
+    found = f"shape {column.shape}"
+    if chunk is None:
+        if column.shape != (shape := (rows, *leaf.shape)):
+            raise Misfit(leaf.path, f"shape {shape}, one row for each row of obs", found)
+        return column
+    if column.ndim < 2 or column[:, :chunk].shape != (rows, chunk, *leaf.shape):
+        sizes = ", ".join(map(str, (rows, f"{chunk} or more", *leaf.shape)))
+        raise Misfit(leaf.path, f"shape ({sizes}), as chunk={chunk} asks for each row of obs", found)
+    return column[:, :chunk]
+
+
+def _checked_priority(given: Any, rows: int) -> np.ndarray:
+    priority = np.asarray(to_numpy(given))
+    if priority.shape not in ((), (rows,)):
+        raise ValueError(f"priority must be a number, or one for each of obs' {rows} rows, got shape {priority.shape}")
+    return np.full(rows, priority)
 
 
 def _checked_extras(extras: Any, rows: int, name: str = "extras") -> dict[str, Any]:

@@ -49,6 +49,12 @@ class RandomActions:
                 parts[index] = choices.obey(parts[index], legal, pick)
         return self._layout.unflatten(parts)
 
+    def reseed(self, i: int, seed: int) -> None:
+        """Start an env's stream anew, from a job's seed alone."""
+        stream = np.random.SeedSequence(seed, spawn_key=(0,))
+        self._unmasked.reseed(i, stream)
+        self._redraws[i] = np.random.default_rng(stream.spawn(1)[0])
+
     def saved(self, i: int) -> dict[str, Any]:
         return self._unmasked.saved(i) | {"redraws": self._redraws[i].bit_generator.state}
 
@@ -87,12 +93,16 @@ class _DrawnAhead:
         self._layout = layout
         self._ahead = max(1, min(512, 8192 // max(layout.nbytes, 1))) if layout.fixed else 1
         self._spaces = [batch_space(copy.deepcopy(layout.space), self._ahead) for _ in streams]
-        for space, stream in zip(self._spaces, streams, strict=True):
-            space.seed(int(stream.generate_state(1)[0]))
         self._drawn = layout.empty(len(streams) * self._ahead)
         self._next = np.arange(len(streams)) * self._ahead
-        self._generators = [_generators(space) for space in self._spaces]
+        self._generators: dict[int, list[np.random.BitGenerator]] = {}
         self._before: list[Any] = [None] * len(streams)  # the generators' states before the last draw
+        for i, stream in enumerate(streams):
+            self.reseed(i, stream)
+
+    def reseed(self, i: int, stream: np.random.SeedSequence) -> None:
+        self._spaces[i].seed(int(stream.generate_state(1)[0]))
+        self._generators[i], self._next[i] = _generators(self._spaces[i]), i * self._ahead
 
     def __call__(self, env_ids: np.ndarray) -> Any:
         at = self._next[env_ids]
@@ -146,6 +156,9 @@ class _DrawnInTime:
             return self._layout.stack(actions)
         except Misfit as misfit:
             raise misfit.named("sample of the action space", env_ids + self._first_env, "step") from None
+
+    def reseed(self, i: int, stream: np.random.SeedSequence) -> None:
+        self._generators[i] = np.random.default_rng(stream)
 
     def saved(self, i: int) -> dict[str, Any]:
         return {"used": 0, "rng": [self._generators[i].bit_generator.state]}

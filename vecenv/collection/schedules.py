@@ -1,7 +1,7 @@
 """Which envs step when: all in lockstep, the first that are ready, or fixed groups in turn.
 
-A schedule owns the envs that are ready and those in flight. Its `run` ends with none in flight and every step stored.
-After `RateLimited` none is in flight either, and the recorder holds the steps that were refused.
+A schedule owns the envs that are ready and those in flight. Unless its goal lingers, `run` ends with none in flight and
+every step stored. After `RateLimited` none is in flight either, and the recorder holds the steps that were refused.
 """
 
 from __future__ import annotations
@@ -10,19 +10,17 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from vecenv.collection.deciding import Decider
 from vecenv.collection.envs import OwnEnvs
-from vecenv.collection.policies import Decision, take_rows
-from vecenv.collection.transitions import Decided, Ready, Transitions
+from vecenv.collection.transitions import Ready, Transitions
 from vecenv.data import infos
 from vecenv.errors import RateLimited
-
-# (the envs, whether those that ended are reset first) -> the real steps among them, and every row's action
-Decide = Callable[[Ready, bool], tuple[list[Decided], Any]]
 
 
 class Refused(Exception):
@@ -30,19 +28,21 @@ class Refused(Exception):
 
 
 class Schedule(ABC):
-    def __init__(self, envs: OwnEnvs, transitions: Transitions) -> None:
-        self._envs, self._transitions, self._tally = envs, transitions, transitions.tally
+    def __init__(self, envs: OwnEnvs, transitions: Transitions, decider: Decider) -> None:
+        self._envs, self._transitions, self._decider = envs, transitions, decider
+        self._tally, self._plans = transitions.tally, transitions.plans
+        self._ready: deque[Ready] = deque()
 
-    @abstractmethod
     def restart(self, ready: Ready) -> None:
         """All the envs have been reset."""
+        self._ready = deque([ready])
 
     @abstractmethod
-    def run(self, decide: Decide) -> None: ...
+    def run(self) -> None: ...
 
-    @abstractmethod
     def waiting(self) -> list[Ready]:
-        """Between two runs: all the envs, in the order of their turns."""
+        """Between two runs: the envs, in the order of their turns."""
+        return list(self._ready)
 
     def begin_with(self, env_id: int) -> None:  # noqa: B027
         """After `restart`, give this env's group the next turn."""
@@ -57,87 +57,130 @@ class Schedule(ABC):
     def _land_all(self) -> None:  # noqa: B027
         """Take in every step that is in flight."""
 
+    def _call_envs(self, call: Callable[..., Any], *arguments: Any) -> Any:
+        began = perf_counter()
+        result = self._envs.watch.run(call, *arguments)
+        self._tally.totals.seconds_in["envs"] += perf_counter() - began
+        return result
+
     def _some(self, ready: Ready, rows: np.ndarray) -> Ready:
         ended = ready.ended[rows] if ready.ended is not None and ready.ended[rows].any() else None
         return Ready(
             ready.ids[rows], self._envs.observations.take(ready.obs, rows), infos.take(ready.info, rows), ended
         )
 
-    def _copied(self, decided: list[Decided], count: int) -> list[Decided]:
-        """The policy may reuse its arrays while these envs are in flight."""
-        actions = self._envs.actions
-        return [
-            (rows, take_rows(one, actions, np.arange(count if rows is None else len(rows)))) for rows, one in decided
-        ]
-
 
 class Lockstep(Schedule):
-    def restart(self, ready: Ready) -> None:
-        self._ready = ready
-
-    def waiting(self) -> list[Ready]:
-        return [self._ready]
-
-    def run(self, decide: Decide) -> None:
-        step, absorb, reached = self._envs.step, self._transitions.absorb, self._tally.reached
-        resets = self._envs.traits.mode is AutoresetMode.DISABLED
-        while not reached():
-            decided, actions = decide(self._ready, resets)
-            self._ready = absorb(self._ready.ids, step(actions), decided)
+    def run(self) -> None:
+        envs, transitions, decider, tally = self._envs, self._transitions, self._decider, self._tally
+        seconds_in, resets = tally.totals.seconds_in, envs.traits.mode is AutoresetMode.DISABLED
+        while not tally.reached():
+            ready = self._ready[0]
+            if resets and ready.ended is not None:
+                began = perf_counter()
+                ready = transitions.reset_ended(ready, decider.reads(ready.info))
+                seconds_in["envs"] += perf_counter() - began
+            if decider.chunk is None:
+                (decided, actions), idle = decider.decide(ready), ready.ended
+            else:
+                actions = decider.plan(ready)
+                decided, idle = self._plans.played(ready.ids)
+            began = perf_counter()
+            result = envs.step(actions)
+            seconds_in["envs"] += perf_counter() - began
+            self._ready[0] = transitions.absorb(ready.ids, result, decided, idle)
             self._store()
 
 
 class FirstReady(Schedule):
-    def __init__(self, envs: OwnEnvs, transitions: Transitions, wait_num: int) -> None:
-        super().__init__(envs, transitions)
-        self._wait_num, self._stepper = wait_num, envs.envs.stepper
+    """Each batch is the first `wait_num` envs to finish, or with None all that are in flight.
+
+    An env that needs a new chunk waits until as many do, or nothing else can step, so the policy's batches stay full.
+    Under DISABLED a reset is a filler step, since one that the caller waited for would stall every other env.
+    """
+
+    def __init__(self, envs: OwnEnvs, transitions: Transitions, decider: Decider, wait_num: int | None) -> None:
+        super().__init__(envs, transitions, decider)
+        self._wait_num = wait_num
+        self._stepper: Any = envs.stepper
+        # A native pool answers only with whole batches, so all its envs go on, and the last few cannot be landed.
+        self._stuck = envs.num_envs % envs.batch_size if envs.batch_size else 0
+        self._held: list[Ready] = []  # for a new chunk
+        self._flying = self._stepping = 0  # envs in flight, and those of them that are taking a real step
 
     def restart(self, ready: Ready) -> None:
-        self._ready = deque([ready])
-        self._flying: dict[int, tuple[Decision, int] | None] = {}  # env -> its decision and row; None for a filler
+        self._held, self._stepping = [], 0
+        self._flying = self._envs.num_envs if self._envs.batch_size else 0  # a native pool has only begun its resets
+        self._ready = deque([] if self._flying else [ready])
 
     def waiting(self) -> list[Ready]:
-        return list(self._ready)
+        return [*self._held, *self._ready]
 
-    def run(self, decide: Decide) -> None:
-        flying, tally = self._flying, self._tally
-        while flying or not tally.reached():
-            while self._ready and not tally.reached(sum(entry is not None for entry in flying.values())):
-                self._send(self._ready.popleft(), decide)
-            if flying:
-                self._land(None if self._ready else self._wait_num)  # at the end, one batch takes all that is left
-                self._store()
-
-    def _send(self, ready: Ready, decide: Decide) -> None:
-        if (wanted := self._tally.wanted(ready.ids)) is not None:
-            if not len(wanted):
+    def run(self) -> None:
+        while True:
+            more = self._send_ready()
+            if self._flying <= self._stuck or (not more and self._tally.goal.lingers):
                 return
-            ready = self._some(ready, wanted)
-        # A reset that the caller waits for would stall every other env, so under DISABLED it is a filler step too.
-        decided, actions = decide(ready, False)
-        self._envs.watch.run(self._stepper.send, actions, ready.ids.tolist())
-        self._flying.update(dict.fromkeys(ready.ids.tolist()))
-        for rows, decision in self._copied(decided, len(ready.ids)):
-            ids = ready.ids if rows is None else ready.ids[rows]
-            self._flying.update((i, (decision, row)) for row, i in enumerate(ids.tolist()))
+            self._land(self._wait_num if more else None)  # at the end, one batch takes all that is left
+            self._store()
+
+    def _send_ready(self) -> bool:
+        """Says whether the goal needs more than what is in flight."""
+        tally, chunked = self._tally, self._decider.chunk is not None and self._decider.policy is not None
+        while not tally.reached(max(self._stepping - self._stuck, 0)):
+            if self._ready:
+                ready = self._ready.popleft()
+                if not self._envs.batch_size and (wanted := tally.wanted(ready.ids)) is not None:
+                    ready = self._some(ready, wanted)
+                if chunked and not self._envs.batch_size and (undecided := self._decider.undecided(ready)).any():
+                    self._held.append(self._some(ready, undecided.nonzero()[0]))
+                    ready = self._some(ready, (~undecided).nonzero()[0])
+                self._send(ready)
+            elif self._held and (
+                not self._flying or sum(len(one.ids) for one in self._held) >= (self._wait_num or math.inf)
+            ):
+                held, self._held = self._held, []
+                self._send(self._joined(held))
+            else:
+                return True
+        return False
+
+    def _send(self, ready: Ready) -> None:
+        if count := len(ready.ids):
+            self._dispatch(self._decider.plan(ready), ready.ids.tolist())
+            self._flying += count
+            self._stepping += count - (0 if ready.ended is None else int(ready.ended.sum()))
+
+    def _dispatch(self, actions: Any, ids: list[int]) -> None:
+        self._call_envs(self._stepper.send, actions, ids, self._wait_num is None)
 
     def _land(self, count: int | None) -> None:
-        listed, result = self._envs.watch.run(self._stepper.receive, count)
-        by_decision: dict[int, tuple[Decision, list[int], list[int]]] = {}
-        for row, i in enumerate(listed):
-            if entry := self._flying.pop(i):
-                _, rows, decided_rows = by_decision.setdefault(id(entry[0]), (entry[0], [], []))
-                rows.append(row)
-                decided_rows.append(entry[1])
-        decided: list[Decided] = [
-            (np.array(rows), take_rows(decision, self._envs.actions, np.array(own)))
-            for decision, rows, own in by_decision.values()
-        ]
-        self._ready.append(self._transitions.absorb(np.array(listed), result, decided))
+        ids, result, decided, idle = self._arrived(*self._call_envs(self._stepper.receive, count))
+        self._ready.append(self._transitions.absorb(ids, result, decided, idle))
+
+    def _arrived(self, listed: Any, result: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The arguments of `absorb`."""
+        ids = np.array(listed, np.intp)
+        decided, idle = self._plans.played(ids)
+        self._flying -= len(ids)
+        self._stepping -= len(ids) - (0 if idle is None else int(idle.sum()))
+        return ids, result, decided, idle
 
     def _land_all(self) -> None:
-        if self._flying:
+        while self._flying > self._stuck:
             self._land(None)
+
+    def _joined(self, parts: list[Ready]) -> Ready:
+        """One batch, in the order of the ids, of envs in mid-episode."""
+        if len(parts) == 1:
+            return parts[0]
+        layout, ids = self._envs.observations, np.concatenate([part.ids for part in parts])
+        columns = zip(*(layout.columns(part.obs, len(part.ids)) for part in parts), strict=True)
+        obs, info = layout.batch([np.concatenate(pieces) for pieces in columns]), {}
+        if self._transitions.recorder.stores_info or any(self._decider.reads(part.info) for part in parts):
+            each = [infos.row(part.info, row) for part in parts for row in range(len(part.ids))]
+            info = infos.from_rows(enumerate(each), len(each))
+        return self._some(Ready(ids, obs, info), ids.argsort())
 
 
 class Groups(Schedule):
@@ -146,22 +189,20 @@ class Groups(Schedule):
     A run stops only between rounds, and at the round where lockstep would, so each env takes the same steps.
     """
 
-    def __init__(self, envs: OwnEnvs, transitions: Transitions, count: int) -> None:
-        super().__init__(envs, transitions)
-        self._count, self._stepper = count, envs.envs.stepper
+    def __init__(self, envs: OwnEnvs, transitions: Transitions, decider: Decider, count: int) -> None:
+        super().__init__(envs, transitions, decider)
+        self._count = count
+        self._stepper: Any = envs.stepper
 
     def restart(self, ready: Ready) -> None:
         # A worker's envs are consecutive, so these are spread over all the workers.
         self._ready = deque(self._some(ready, ready.ids[group :: self._count]) for group in range(self._count))
-        self._flying: deque[tuple[np.ndarray, Any, list[Decided]]] = deque()  # they follow the ready ones in turn
-
-    def waiting(self) -> list[Ready]:
-        return list(self._ready)
+        self._flying: deque[tuple[np.ndarray, Any]] = deque()  # they follow the ready ones in turn
 
     def begin_with(self, env_id: int) -> None:
         self._ready.rotate(-(env_id % self._count))
 
-    def run(self, decide: Decide) -> None:
+    def run(self) -> None:
         while True:
             if not self._ready:
                 self._land()
@@ -172,20 +213,18 @@ class Groups(Schedule):
                 if self._tally.reached():
                     return
             ready = self._ready.popleft()
-            decided, actions = decide(ready, False)
-            [job] = self._envs.watch.run(self._stepper.send, actions, ready.ids.tolist(), True)
-            self._flying.append((ready.ids, job, self._copied(decided, len(ready.ids))))
+            [job] = self._call_envs(self._stepper.send, self._decider.plan(ready), ready.ids.tolist(), True)
+            self._flying.append((ready.ids, job))
 
     def _may_be_reached(self) -> bool:
         """Whether the steps in flight could be the last that are needed."""
         wanted = self._tally.wanted(self._ready[0].ids)
-        steps = sum(len(ids if rows is None else rows) for ids, _, decided in self._flying for rows, _ in decided)
-        return self._tally.reached(steps) or (wanted is not None and not len(wanted))
+        return self._tally.reached(np.count_nonzero(self._plans.left)) or (wanted is not None and not len(wanted))
 
     def _land(self) -> None:
-        ids, job, decided = self._flying.popleft()
-        _, result = self._envs.watch.run(self._stepper.receive, None, math.inf, job)
-        self._ready.append(self._transitions.absorb(ids, result, decided))
+        ids, job = self._flying.popleft()
+        _, result = self._call_envs(self._stepper.receive, None, math.inf, job)
+        self._ready.append(self._transitions.absorb(ids, result, *self._plans.played(ids)))
 
     def _land_all(self) -> None:
         while self._flying:

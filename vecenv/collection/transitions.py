@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,15 +10,15 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.collection import autoreset
 from vecenv.collection.envs import Info, OwnEnvs
+from vecenv.collection.finished import Finished
 from vecenv.collection.memory import Memory
+from vecenv.collection.plans import Decided, Plans
 from vecenv.collection.policies import Decision, take_rows
-from vecenv.collection.recorder import Recorder
-from vecenv.collection.stats import Tally
+from vecenv.collection.recorder import Recorder, Steps
+from vecenv.collection.tally import Tally
 from vecenv.data import infos
 from vecenv.data.packing import snapshot
 from vecenv.envs.results import Kind
-
-Decided = tuple[np.ndarray | None, Decision]  # rows of a batch (None for all) that took a real step, and its decision
 
 
 class Ready(NamedTuple):
@@ -33,23 +33,29 @@ class Ready(NamedTuple):
 class Transitions:
     """Counts steps in the tally and queues them in the recorder. It calls neither the policy nor an env's step."""
 
-    def __init__(self, envs: OwnEnvs, memory: Memory | None) -> None:
-        self._envs, self._memory, self._kinds = envs, memory, envs.traits.kinds
+    def __init__(self, envs: OwnEnvs, memory: Memory | None, chunk: int | None) -> None:
+        self._envs, self._memory, self._chunked = envs, memory, chunk is not None
         self._same_step = envs.traits.mode is AutoresetMode.SAME_STEP
-        self.tally = Tally(envs.num_envs)
-        self.recorder = Recorder(None, envs.observations, envs.num_envs, self.tally.count)
+        self.tally = Tally(envs.num_envs, envs.traits.first_env, envs.traits.reward_shape)
+        self.plans = Plans(envs.actions, envs.num_envs, chunk or 1)
+        self.recorder = Recorder(None, envs.observations, self.tally)
+        self.on_finish: Callable[[Finished], None] | None = None
 
     def use(self, buffer: Any) -> None:
-        recorder, old = Recorder(buffer, self._envs.observations, self._envs.num_envs, self.tally.count), self.recorder
-        self.recorder = recorder
+        old, self.recorder = self.recorder, Recorder(buffer, self._envs.observations, self.tally)
         old.leave()
 
-    def after_reset(self, obs: Any, info: Info) -> Ready:
-        everyone = self.tally.everyone
-        self.recorder.cut()
-        self.tally.abandon(everyone)
-        self._note_restarts(everyone)
-        return Ready(everyone, obs, info)
+    def abandon(self, ids: np.ndarray) -> None:
+        """These envs' episodes will never finish."""
+        self.recorder.cut(ids)
+        self.tally.clear(ids)
+        self.plans.left[ids] = 0
+
+    def count_restarts(self, ids: np.ndarray) -> None:
+        """Of envs that have just been reset."""
+        if (kinds := self._envs.kinds(ids)) is not None and len(rebuilt := ids[kinds == Kind.LOST]):
+            self.tally.totals.restarts += len(rebuilt)
+            self.abandon(rebuilt)
 
     def reset_ended(self, ready: Ready, with_info: bool) -> Ready:
         """Under DISABLED. The info is left empty unless it is stored or asked for."""
@@ -58,82 +64,121 @@ class Transitions:
         if not self._envs.traits.bare:
             obs = snapshot(obs)
         fresh, fresh_info = self._envs.reset_some(ids[rows])
-        self._note_restarts(ids[rows])
+        self.count_restarts(ids[rows])
         mixed: Info = {}
         if with_info or self.recorder.stores_info:
             new = {row: infos.row(fresh_info, n) for n, row in enumerate(rows.tolist())}
             mixed = autoreset.patched_info(info, len(ids), new)
         return Ready(ids, autoreset.patched(self._envs.observations, obs, rows, fresh), mixed)
 
-    def start_segments(self, ready: Ready, live: np.ndarray | None) -> None:
+    def start_segments(self, ready: Ready) -> None:
         """Give the writer the observations that it does not have, before the policy can modify them."""
-        ids, unstarted = ready.ids, self.recorder.unstarted
-        listed = ids.tolist()
-        rows = [row for row in (range(len(ids)) if live is None else live.tolist()) if listed[row] in unstarted]
-        if not rows:
-            return
-        some = np.array(rows)
-        if (wanted := self.tally.wanted(ids[some])) is not None and not len(some := some[wanted]):
-            return
-        self.recorder.start(ids, some, ready.obs, ready.info, self.tally.first(ids[some]))
+        ids, tally = ready.ids, self.tally
+        unstarted = self.recorder.unstarted if ids is tally.everyone else self.recorder.unstarted[ids]
+        rows = (unstarted if ready.ended is None else unstarted & ~ready.ended).nonzero()[0]
+        if len(rows) and (wanted := tally.wanted(ids[rows])) is not None:
+            rows = rows[wanted]
+        if len(rows):
+            self.recorder.start(ids, rows, ready.obs, ready.info)
 
-    def absorb(self, ids: np.ndarray, result: tuple[Any, ...], decided: list[Decided]) -> Ready:
-        obs, reward, terminated, truncated, info = step = result
-        done = terminated | truncated
-        finished = done.nonzero()[0]
-        if len(finished):
-            last_info: Any = functools.partial(infos.row, info)
-            if self._same_step:
-                next_obs, next_info, last_info, info = self._split_final(obs, info, finished, len(ids))
-                step = next_obs, reward, terminated, truncated, next_info
-        lost = self._note_restarts(ids) if self._kinds else None
-        envs = self._envs
-        if envs.were_reset is not None:
-            lost = envs.were_reset
-            self.recorder.cut(ids[lost])
+    def absorb(
+        self, ids: np.ndarray, result: tuple[Any, ...], decided: list[Decided], idle: np.ndarray | None
+    ) -> Ready:
+        """Take in one result of each of these envs. `idle` masks those that nothing was decided for, if any."""
+        envs, tally, (obs, reward, terminated, truncated, info) = self._envs, self.tally, result
+        if (kinds := envs.kinds(ids)) is not None and kinds.any():
+            decided, idle = self._only_real(ids, kinds, decided, idle)
         if self._memory is not None:
             self._memory.keep_rewards(ids, reward)
-        earned = envs.unscaled(ids, reward) if envs.normalised else reward
-        for rows, decision in decided:
-            if lost is not None:  # these steps were never taken
-                rows, decision = self._some(rows, decision, np.flatnonzero(~(lost if rows is None else lost[rows])))
-            own = ids if rows is None else ids[rows]
-            wanted = self.tally.add_steps(own, earned if rows is None else earned[rows])
-            if not self.recorder.stores:
-                self.tally.count(len(own if wanted is None else wanted))
-                continue
-            if wanted is not None:
-                (rows, decision), own = self._some(rows, decision, wanted), own[wanted]
-            if len(own):
-                self.recorder.queue(own, rows, decision, step)
-        if not len(finished):
+        tally.add_steps(ids, envs.unscaled(ids, reward) if envs.normalised else reward, idle)
+        done = terminated | truncated
+        if not len(over := done.nonzero()[0]):
+            for rows, decision in decided:
+                self._queue(ids, rows, decision, result, None)
             return Ready(ids, obs, info)
-        self.tally.finish(ids, finished, last_info)
-        self.recorder.end(ids[finished])
+        last_info, were_reset = info, self._same_step and tally.goal.jobs is None
+        if were_reset:
+            next_obs, next_info, last_info, info = self._split_final(obs, info, over, len(ids))
+            result = next_obs, reward, terminated, truncated, next_info
+        for rows, decision in decided:
+            self._queue(ids, rows, decision, result, (done, last_info))
+        tally.clear(ended := ids[over])
+        self.recorder.unstarted[ended] = True
+        if self._chunked:
+            self.plans.left[ended] = 0
         if envs.may_go_on is not None:
             done = done & ~envs.may_go_on
-            return Ready(ids, obs, info, done if done.any() else None)
-        return Ready(ids, obs, info, None if self._same_step else done)
+            were_reset = not done.any()
+        return Ready(ids, obs, info, None if were_reset else done)
+
+    def _queue(
+        self, ids: np.ndarray, rows: np.ndarray | None, decision: Decision, result: tuple[Any, ...], ends: Any
+    ) -> None:
+        """The real steps of one decision. Where any episode has ended, `ends` is their mask and the last infos."""
+        tally, recorder, (obs, reward, terminated, truncated, info) = self.tally, self.recorder, result
+        if rows is not None:
+            ids = rows if ids is tally.everyone else ids[rows]
+        if tally.episodic and (wanted := tally.wanted(ids)) is not None:
+            (rows, decision), ids = self._some(rows, decision, wanted), ids[wanted]
+        finished = last = None
+        if ends is not None and len(last := (ends[0] if rows is None else ends[0][rows]).nonzero()[0]):
+            places = last if rows is None else rows[last]
+            finished = tally.finish(ids[last], terminated[places], _some_infos(ends[1], places))
+            if self.on_finish is not None:
+                self.on_finish(finished)
+        if not recorder.stores:
+            recorder.count(len(ids), finished)
+        elif len(ids):
+            info = info if recorder.stores_info else None
+            if rows is not None:
+                obs, info = self._envs.observations.take(obs, rows), info and infos.take(info, rows)
+                reward, terminated, truncated = reward[rows], terminated[rows], truncated[rows]
+            step = decision.action, reward, obs, terminated, truncated
+            recorder.queue(Steps(ids, info, decision.extras, *step, decision.priority, finished, last))
+
+    def _only_real(
+        self, ids: np.ndarray, kinds: np.ndarray, decided: list[Decided], idle: np.ndarray | None
+    ) -> tuple[list[Decided], np.ndarray | None]:
+        """Leave out the steps that were decided and never taken. Their episodes are lost, not finished."""
+        false, lost = kinds != Kind.STEP, kinds == Kind.LOST
+        if not (broken := false if idle is None else (false & ~idle) | lost).any():
+            return decided, idle
+        self.tally.totals.restarts += int(lost.sum())
+        self.abandon(ids[broken])
+        real = [
+            self._some(rows, one, np.flatnonzero(~(false if rows is None else false[rows]))) for rows, one in decided
+        ]
+        return real, false if idle is None else false | idle
 
     def _some(self, rows: np.ndarray | None, decision: Decision, keep: np.ndarray) -> Decided:
         return keep if rows is None else rows[keep], take_rows(decision, self._envs.actions, keep)
 
-    def _split_final(self, obs: Any, info: Info, finished: np.ndarray, count: int) -> tuple[Any, ...]:
-        """Under SAME_STEP: the batch and info that end the steps, a function for last infos, and the resets' info."""
+    def _split_final(self, obs: Any, info: Info, over: np.ndarray, count: int) -> tuple[Any, ...]:
+        """Under SAME_STEP: the batch and info that end the steps, the last infos, and the resets' info."""
         if (key := autoreset.final_obs_key(info)) is None:
             raise ValueError(f"{self._envs.envs} says that it resets in the same step, but its info has no 'final_obs'")
-        rest, last_info = autoreset.split_info(info, key, self._envs.traits.summary_keys)
+        names = [name for one in self._envs.traits.summary_keys for name in (one, f"_{one}")]
+        summary = {name: info[name] for name in names if name in info}
+        taken = (key, f"_{key}", "final_info", "_final_info", *summary)
+        rest = {name: column for name, column in info.items() if name not in taken}
+        # SB3's last observation comes in the last step's own info.
+        final = info.get("final_info", rest if key == "terminal_observation" else {})
+        if isinstance(final, dict):
+            last_info: Any = summary | final
+        else:  # a dict for each env, as before Gymnasium 1.0
+            last_info = [infos.row(summary, row) | (one or {}) for row, one in enumerate(final)]
         next_info: Info = {}
         if self.recorder.stores:
-            obs = autoreset.with_final_obs(self._envs.observations, obs, info[key], finished)
+            obs = autoreset.with_final_obs(self._envs.observations, obs, info[key], over)
         if self.recorder.stores_info:
-            next_info = autoreset.patched_info(rest, count, {row: last_info(row) for row in finished.tolist()})
+            own = {
+                row: infos.row(last_info, row) if isinstance(final, dict) else last_info[row] for row in over.tolist()
+            }
+            next_info = autoreset.patched_info(rest, count, own)
         return obs, next_info, last_info, rest
 
-    def _note_restarts(self, ids: np.ndarray) -> np.ndarray | None:
-        """The mask of rows whose env was rebuilt, if any was. Their episodes are lost, not finished."""
-        if self._kinds is None or not (lost := self._kinds(ids) == Kind.LOST).any():
-            return None
-        self.tally.abandon(ids[lost], restarted=True)
-        self.recorder.cut(ids[lost])
-        return lost
+
+def _some_infos(info: Any, rows: np.ndarray) -> Any:
+    if isinstance(info, list):
+        return [info[row] for row in rows]
+    return infos.take(info, rows) if info else {}

@@ -1,0 +1,79 @@
+"""The episodes under way, and how far a goal is."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from vecenv.collection.finished import Ending, Finished
+from vecenv.collection.stats import Goal, Totals
+
+
+class Tally:
+    def __init__(self, num_envs: int, first_env: int, reward_shape: tuple[int, ...]) -> None:
+        self.everyone, self._first_env = np.arange(num_envs), first_env  # as `ids`, this very array is the quickest
+        self._returns = np.zeros((num_envs, *reward_shape))
+        self._lengths = np.zeros(num_envs, np.int64)
+        self.origins = np.empty(num_envs, object)  # see `Finished.origin`
+        self.aim(Goal(), Totals())
+
+    def aim(self, goal: Goal, totals: Totals) -> None:
+        self.goal, self.totals = goal, totals
+        self._target = math.inf if goal.steps is None else totals.steps + goal.steps
+        self.episodic = goal.episodes is not None
+        self.owed = goal.shares(len(self._lengths))  # episodes
+        totals.reward_shape = self._returns.shape[1:] or totals.reward_shape
+
+    def reached(self, in_flight: int = 0) -> bool:
+        if self.episodic and not self.owed.any():
+            return True
+        return self.totals.steps + in_flight >= self._target or self.goal.halted()
+
+    def wanted(self, ids: np.ndarray) -> np.ndarray | None:
+        """The rows of `ids` whose steps still count, or None where all do."""
+        if not self.episodic or (owed := self.owed[ids]).all():
+            return None
+        return owed.nonzero()[0]
+
+    def first(self, ids: np.ndarray) -> np.ndarray:
+        """Which of these envs have yet to take a step in their episode."""
+        return self._lengths[ids] == 0  # type: ignore[no-any-return]
+
+    def add_steps(self, ids: np.ndarray, rewards: np.ndarray, idle: np.ndarray | None) -> None:
+        """One step of each of these envs, but for the mask of the `idle`, which are between two episodes."""
+        if rewards.ndim != self._returns.ndim:  # envs of other libraries need not declare the shape
+            self._returns = np.zeros((len(self._lengths), *rewards.shape[1:]))
+            self.totals.reward_shape = rewards.shape[1:]
+        if ids is self.everyone:
+            self._returns += rewards
+            self._lengths += 1
+        else:
+            self._returns[ids] += rewards
+            self._lengths[ids] += 1
+        if idle is not None:
+            between = ids[idle]
+            self._returns[between] = self._lengths[between] = 0
+
+    def finish(self, ids: np.ndarray, terminated: np.ndarray, last_info: Any) -> Finished:
+        """These envs' episodes have ended, and count. `clear` must follow."""
+        if self.episodic:
+            self.owed[ids] -= 1
+        env_ids = ids + self._first_env if self._first_env else ids
+        columns = env_ids, self._lengths[ids], self._returns[ids], terminated, self.origins[ids]
+        return Finished(*columns, ids, [Ending(len(ids), last_info)])
+
+    def clear(self, ids: np.ndarray) -> None:
+        self._returns[ids] = self._lengths[ids] = 0
+        self.origins[ids] = None
+
+    def saved(self, i: int) -> dict[str, Any]:
+        return {"return": self._returns[i].tolist(), "length": int(self._lengths[i])}
+
+    def load(self, saved: Sequence[dict[str, Any]]) -> None:
+        """Under `Actors`, an env may come from an actor that had yet to learn the rewards' shape."""
+        self._returns = np.array(np.broadcast_arrays(*(one["return"] for one in saved)), np.float64)
+        self._lengths[:] = [one["length"] for one in saved]
+        self.origins[:] = [one.get("origin") for one in saved]
