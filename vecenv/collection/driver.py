@@ -204,7 +204,7 @@ class Driver:
             self._decider.seed_actions(seed)
         self._unplayed = None if seed is None else (seed, options, recorded)
         # A native batch has one stream for all its envs, so no episode has a seed of its own.
-        first = None if seed is None or envs.traits.draw is None else seed + envs.traits.first_env
+        first = None if seed is None or envs.traits.batched or envs.traits.draw is None else seed + envs.traits.first_env
         if first is not None or recorded is not None:
             each = enumerate(recorded or [None] * len(everyone))
             self._tally.origins[:] = [{"seed": None if first is None else first + i, "options": one} for i, one in each]

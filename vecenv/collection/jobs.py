@@ -132,8 +132,8 @@ class JobSchedule(FirstReady):
                     return
                 self._land(self._wait_num)
                 self._store()
-        except VecEnvError as error:
-            rows = [i - self._envs.traits.first_env for i in error.env_ids]
+        except Exception as error:
+            rows = [i - self._envs.traits.first_env for i in getattr(error, "env_ids", ())]
             if indexes := [int(index) for row, index in enumerate(self._index) if row in rows and index >= 0]:
                 naming_jobs(error, indexes)
             raise

@@ -103,8 +103,8 @@ class FirstReady(Schedule):
         super().__init__(envs, transitions, decider)
         self._wait_num = wait_num
         self._stepper: Any = envs.stepper
-        # A native pool answers only with whole batches, so all its envs go on, and the last few cannot be landed.
-        self._stuck = envs.num_envs % envs.batch_size if envs.batch_size else 0
+        # A native pool trades one whole batch for the next, so all its envs go on, and the others are always in flight.
+        self._stuck = envs.num_envs - (envs.batch_size or envs.num_envs)
         self._held: list[Ready] = []  # for a new chunk
         self._flying = self._stepping = 0  # envs in flight, and those of them that are taking a real step
 

@@ -7,7 +7,6 @@ import functools
 import gc
 import operator
 import sys
-import threading
 import time
 import types
 import warnings
@@ -20,6 +19,7 @@ import numpy as np
 
 from vecenv.collection.finished import Ending, Finished, row_finder
 from vecenv.data.episodes import Episode
+from vecenv.system.interrupts import new_lock
 
 # A background that is never polled must not fill the memory.
 _MOST_UNPOLLED = 1_000_000  # episodes
@@ -95,7 +95,7 @@ class Totals:
         self._clock: tuple[float, float | None] = (0.0, None)  # seconds timed so far, and since when it is running
         self._taken = self._counts()
         self.reward_shape: tuple[int, ...] = ()  # so that the returns have it even where no episode has ended
-        self._bounded, self._lock = bounded, threading.RLock()
+        self._bounded, self._lock = bounded, new_lock()
         self._clear_episodes()
         self._bar: Any = None
         self._bar_counts_steps = False
