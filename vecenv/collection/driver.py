@@ -107,6 +107,11 @@ class Driver:
         """Under a goal of episodes, those that each env has still to finish."""
         return self._tally.owed
 
+    @property
+    def steps_left(self) -> np.ndarray | None:
+        """Under a goal of `each`."""
+        return self._tally.steps_left
+
     def require_subsets(self, what: str) -> None:
         if self._envs.stepper is None or self._envs.batch_size:
             raise ValueError(
@@ -204,7 +209,9 @@ class Driver:
             self._decider.seed_actions(seed)
         self._unplayed = None if seed is None else (seed, options, recorded)
         # A native batch has one stream for all its envs, so no episode has a seed of its own.
-        first = None if seed is None or envs.traits.batched or envs.traits.draw is None else seed + envs.traits.first_env
+        first = (
+            None if seed is None or envs.traits.batched or envs.traits.draw is None else seed + envs.traits.first_env
+        )
         if first is not None or recorded is not None:
             each = enumerate(recorded or [None] * len(everyone))
             self._tally.origins[:] = [{"seed": None if first is None else first + i, "options": one} for i, one in each]

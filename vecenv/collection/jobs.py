@@ -20,12 +20,14 @@ from vecenv.collection.plans import Decided
 from vecenv.collection.policies import take_rows
 from vecenv.collection.schedules import FirstReady
 from vecenv.collection.stats import Totals
-from vecenv.collection.transitions import Transitions
+from vecenv.collection.transitions import Ready, Transitions
 from vecenv.data import infos
 from vecenv.data.episodes import Episode, Job
+from vecenv.data.packing import snapshot
 from vecenv.envs.results import Kind
 from vecenv.errors import VecEnvError
 from vecenv.failures import noted
+from vecenv.runner.backends import job_env
 
 
 class Jobs:
@@ -48,7 +50,8 @@ class Jobs:
         self._again: deque[int] = deque()
         self._crashes: Counter[int] = Counter()
 
-    def take(self) -> tuple[int, Job] | None:
+    def take(self, env: int) -> tuple[int, Job] | None:
+        """The next job and its index, for an env that is free."""
         if self._again:
             index = self._again.popleft()
             return index, self._open[index]
@@ -90,13 +93,11 @@ class Jobs:
             raise TypeError(f"expected a vecenv.Job or a seed, got {job!r}")
         if not (job.options is None or isinstance(job.options, Mapping)):
             raise TypeError(f"options must be a dict or None, got {job.options!r}")
-        if not (job.env is None or isinstance(job.env, str) or callable(job.env)):
-            raise TypeError(f"env must be an id, a function that makes an env, or None, got {job.env!r}")
         seed = None if job.seed is None else arguments.integer("seed", job.seed, 0)
         if seed is None and self._entropy is not None:
             seed = int(np.random.SeedSequence(self._entropy, spawn_key=(index,)).generate_state(1, np.uint64)[0] >> 33)
-        # A copy, since a generator may reuse its dict.
-        return dataclasses.replace(job, seed=seed, options=None if job.options is None else dict(job.options))
+        options = None if job.options is None else snapshot(dict(job.options))  # a generator may reuse them
+        return Job(seed, options, None if job.env is None else job_env(job.env))
 
 
 def naming_jobs(error: Exception, indexes: list[int]) -> Exception:
@@ -146,12 +147,12 @@ class JobSchedule(FirstReady):
 
     def _deal(self) -> None:
         for i in np.flatnonzero(self._index < 0).tolist():
-            if (taken := self.jobs.take()) is None:
-                return
+            if (taken := self.jobs.take(i)) is None:
+                continue
             index, job = taken
             try:
                 self._call_envs(self._stepper.send_resets, {i: job})
-            except (TypeError, ValueError, gym.error.UnregisteredEnv) as error:  # nothing was sent
+            except TypeError as error:  # it does not pickle, and nothing was sent
                 self.jobs.refuse(index, error)
                 continue
             self._index[i], self._flying = index, self._flying + 1
@@ -162,10 +163,10 @@ class JobSchedule(FirstReady):
     def _dispatch(self, actions: Any, ids: list[int]) -> None:
         self._call_envs(self._stepper.send, actions, ids, False, True)
 
-    def _land(self, count: int | None) -> None:
-        stepper = self._stepper
-        answer = self._call_envs(stepper.receive_steps) if count is None else self._call_envs(stepper.receive, count)
-        ids, result, decided, idle = self._arrived(*answer)
+    def _receive(self, count: int | None) -> Any:
+        return self._call_envs(self._stepper.receive_steps) if count is None else super()._receive(count)
+
+    def _absorb(self, ids: np.ndarray, result: tuple[Any, ...], decided: list[Decided], idle: Any) -> Ready:
         kinds = self._envs.kinds(ids)
         lost = np.zeros(len(ids), bool) if kinds is None else kinds == Kind.LOST
         began = np.zeros(len(ids), bool) if idle is None else idle & ~lost
@@ -176,10 +177,11 @@ class JobSchedule(FirstReady):
         ready = self._transitions.absorb(ids, result, decided, idle)
         over = lost if ready.ended is None else lost | ready.ended
         if lost.any():
-            for index, blamed in zip(self._index[ids[lost]].tolist(), stepper.at_fault(ids[lost]), strict=True):
+            at_fault = self._stepper.at_fault(ids[lost])
+            for index, blamed in zip(self._index[ids[lost]].tolist(), at_fault, strict=True):
                 self.jobs.again(index, blamed)
         self._index[ids[over]] = -1
-        self._ready.append(self._some(ready, np.flatnonzero(~over)) if over.any() else ready)
+        return self._some(ready, np.flatnonzero(~over)) if over.any() else ready
 
     def _observe(self, ids: np.ndarray, rows: np.ndarray, began: np.ndarray, obs: Any) -> None:
         if len(rows) < len(ids):

@@ -17,8 +17,8 @@ from vecenv.data.tensors import to_numpy
 class Decision:
     """A batch of actions, and `extras` to store with the transitions: a dict of arrays with one row for each.
 
-    Under `initial_state`, `state` is what `context.state` will be at these envs' next step. `priority` has one number for
-    each row, which it starts with in a `Prioritized` buffer.
+    Under `initial_state`, `state` is what `context.state` will be at these envs' next step. `priority` has a number
+    for each row, which it starts with in a `Prioritized` buffer.
     """
 
     action: Any
@@ -40,7 +40,7 @@ class Context:
 
 
 def checked(answer: Any, actions: Layout, ids: np.ndarray, first_env: int = 0, chunk: int | None = None) -> Decision:
-    """What a policy returned for the envs `ids`, as NumPy arrays with one row for each, and `chunk` actions in a row."""
+    """What a policy returned for the envs `ids`, as NumPy arrays with a row for each: an action, or `chunk`."""
     decision = Decision(answer)
     if isinstance(answer, Decision):
         extras = None if answer.extras is None else _checked_extras(answer.extras, len(ids))

@@ -18,6 +18,7 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv.collection.deciding import Decider
 from vecenv.collection.envs import OwnEnvs
+from vecenv.collection.plans import Decided
 from vecenv.collection.transitions import Ready, Transitions
 from vecenv.data import infos
 from vecenv.errors import RateLimited
@@ -101,22 +102,25 @@ class FirstReady(Schedule):
 
     def __init__(self, envs: OwnEnvs, transitions: Transitions, decider: Decider, wait_num: int | None) -> None:
         super().__init__(envs, transitions, decider)
-        self._wait_num = wait_num
+        self._wait_num, self._full = wait_num, wait_num or envs.num_envs
         self._stepper: Any = envs.stepper
         # A native pool trades one whole batch for the next, so all its envs go on, and the others are always in flight.
         self._stuck = envs.num_envs - (envs.batch_size or envs.num_envs)
         self._held: list[Ready] = []  # for a new chunk
+        self._resting: list[Ready] = []  # they have taken their steps
         self._flying = self._stepping = 0  # envs in flight, and those of them that are taking a real step
 
     def restart(self, ready: Ready) -> None:
-        self._held, self._stepping = [], 0
+        self._held, self._resting, self._stepping = [], [], 0
         self._flying = self._envs.num_envs if self._envs.batch_size else 0  # a native pool has only begun its resets
         self._ready = deque([] if self._flying else [ready])
 
     def waiting(self) -> list[Ready]:
-        return [*self._held, *self._ready]
+        return [*self._held, *self._resting, *self._ready]
 
     def run(self) -> None:
+        self._ready += self._resting
+        self._resting = []
         while True:
             more = self._send_ready()
             if self._flying <= self._stuck or (not more and self._tally.goal.lingers):
@@ -126,24 +130,32 @@ class FirstReady(Schedule):
 
     def _send_ready(self) -> bool:
         """Says whether the goal needs more than what is in flight."""
-        tally, chunked = self._tally, self._decider.chunk is not None and self._decider.policy is not None
-        while not tally.reached(max(self._stepping - self._stuck, 0)):
+        while not self._tally.reached(max(self._stepping - self._stuck, 0)):
             if self._ready:
-                ready = self._ready.popleft()
-                if not self._envs.batch_size and (wanted := tally.wanted(ready.ids)) is not None:
-                    ready = self._some(ready, wanted)
-                if chunked and not self._envs.batch_size and (undecided := self._decider.undecided(ready)).any():
-                    self._held.append(self._some(ready, undecided.nonzero()[0]))
-                    ready = self._some(ready, (~undecided).nonzero()[0])
-                self._send(ready)
-            elif self._held and (
-                not self._flying or sum(len(one.ids) for one in self._held) >= (self._wait_num or math.inf)
-            ):
+                self._send(self._ready.popleft() if self._stuck else self._going_on(self._ready.popleft()))
+            elif self._held and (not self._flying or sum(len(one.ids) for one in self._held) >= self._full):
                 held, self._held = self._held, []
                 self._send(self._joined(held))
             else:
                 return True
         return False
+
+    def _going_on(self, ready: Ready) -> Ready:
+        """Those of these envs that step at once."""
+        tally, decider = self._tally, self._decider
+        if (wanted := tally.wanted(ready.ids)) is not None:
+            ready = self._some(ready, wanted)
+        if tally.steps_left is not None:
+            ready = self._set_aside(ready, tally.steps_left[ready.ids] <= 0, self._resting)
+        if decider.chunk is not None and decider.policy is not None:
+            ready = self._set_aside(ready, decider.undecided(ready), self._held)
+        return ready
+
+    def _set_aside(self, ready: Ready, mask: np.ndarray, aside: list[Ready]) -> Ready:
+        if not mask.any():
+            return ready
+        aside.append(ready if mask.all() else self._some(ready, mask.nonzero()[0]))
+        return self._some(ready, (~mask).nonzero()[0])
 
     def _send(self, ready: Ready) -> None:
         if count := len(ready.ids):
@@ -155,16 +167,20 @@ class FirstReady(Schedule):
         self._call_envs(self._stepper.send, actions, ids, self._wait_num is None)
 
     def _land(self, count: int | None) -> None:
-        ids, result, decided, idle = self._arrived(*self._call_envs(self._stepper.receive, count))
-        self._ready.append(self._transitions.absorb(ids, result, decided, idle))
-
-    def _arrived(self, listed: Any, result: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The arguments of `absorb`."""
+        listed, result = self._receive(count)
+        if not len(listed):  # an actor's time is up
+            return
         ids = np.array(listed, np.intp)
         decided, idle = self._plans.played(ids)
         self._flying -= len(ids)
         self._stepping -= len(ids) - (0 if idle is None else int(idle.sum()))
-        return ids, result, decided, idle
+        self._ready.append(self._absorb(ids, result, decided, idle))
+
+    def _receive(self, count: int | None) -> Any:
+        return self._call_envs(self._stepper.receive, count)
+
+    def _absorb(self, ids: np.ndarray, result: tuple[Any, ...], decided: list[Decided], idle: Any) -> Ready:
+        return self._transitions.absorb(ids, result, decided, idle)
 
     def _land_all(self) -> None:
         while self._flying > self._stuck:
@@ -178,8 +194,8 @@ class FirstReady(Schedule):
         columns = zip(*(layout.columns(part.obs, len(part.ids)) for part in parts), strict=True)
         obs, info = layout.batch([np.concatenate(pieces) for pieces in columns]), {}
         if self._transitions.recorder.stores_info or any(self._decider.reads(part.info) for part in parts):
-            each = [infos.row(part.info, row) for part in parts for row in range(len(part.ids))]
-            info = infos.from_rows(enumerate(each), len(each))
+            rows = np.split(np.arange(len(ids)), np.cumsum([len(part.ids) for part in parts[:-1]]))
+            info = infos.joined([(own, part.info) for own, part in zip(rows, parts, strict=True)], len(ids))
         return self._some(Ready(ids, obs, info), ids.argsort())
 
 

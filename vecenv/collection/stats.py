@@ -74,6 +74,7 @@ class Goal(NamedTuple):
     episodes: int | np.ndarray | None = None  # in all, or for each env
     halted: Callable[[], bool] = bool
     jobs: Any = None  # play these `Jobs`, and stop whenever one has finished
+    each: int | np.ndarray | None = None  # steps, which every env takes at its own pace
     lingers: bool = False  # at a halt, steps may stay in flight
     older: Totals | None = None  # reports the steps that a limiter held back, where fresh episodes start
 

@@ -25,10 +25,11 @@ class Tally:
         self._target = math.inf if goal.steps is None else totals.steps + goal.steps
         self.episodic = goal.episodes is not None
         self.owed = goal.shares(len(self._lengths))  # episodes
+        self.steps_left = None if goal.each is None else np.full(len(self._lengths), goal.each)
         totals.reward_shape = self._returns.shape[1:] or totals.reward_shape
 
     def reached(self, in_flight: int = 0) -> bool:
-        if self.episodic and not self.owed.any():
+        if (self.episodic and not self.owed.any()) or (self.steps_left is not None and not self.steps_left.any()):
             return True
         return self.totals.steps + in_flight >= self._target or self.goal.halted()
 

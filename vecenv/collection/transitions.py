@@ -120,6 +120,8 @@ class Transitions:
             ids = rows if ids is tally.everyone else ids[rows]
         if tally.episodic and (wanted := tally.wanted(ids)) is not None:
             (rows, decision), ids = self._some(rows, decision, wanted), ids[wanted]
+        if tally.steps_left is not None:
+            tally.steps_left[ids] -= 1
         finished = last = None
         if ends is not None and len(last := (ends[0] if rows is None else ends[0][rows]).nonzero()[0]):
             places = last if rows is None else rows[last]
