@@ -23,6 +23,7 @@ class Decider:
         self._envs, self._transitions, self._memory, self.chunk = envs, transitions, memory, chunk
         self._tally, self._plans = transitions.tally, transitions.plans
         self.policy: Callable[..., Any] | None = None
+        self.on_decide: Callable[[np.ndarray], None] | None = None  # is told the envs that are decided for
         self.filler: Any = None  # one action, for steps that ignore theirs
         self.unasked = False  # the episodes under way have had random actions, so the policy has no state for them
         self._seed: int | None = None
@@ -87,6 +88,8 @@ class Decider:
         began = perf_counter()
         if rows is not None:
             ids = ids[rows]
+        if self.on_decide is not None:
+            self.on_decide(ids)
         if policy is None:
             decision = Decision(self.random(ids, obs, info, rows))
             self.unasked = memory is not None and memory.stateful

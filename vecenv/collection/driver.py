@@ -46,6 +46,7 @@ class Driver:
         pass_context: bool = False,
         initial_state: Any = None,
         chunk: int | None = None,
+        on_decide: Callable[[np.ndarray], None] | None = None,
     ) -> None:
         self._envs, self.initial_state = adapted(envs, traits), initial_state
         if wait_num is not None or groups > 1:
@@ -71,6 +72,7 @@ class Driver:
         self._last_seed: int | None = None
         self._unplayed: tuple[int, Any, Any] | None = None  # the arguments of a reset that no step has followed
         self._decider.seed_actions(seed)
+        self._decider.on_decide = on_decide
         # False from the start of every change until its end, so that wherever an error lands, a reset follows.
         self._whole = False
         self._fresh = False  # no step has been taken since the reset

@@ -151,7 +151,9 @@ class Recorder:
     # Saving and loading
 
     def links(self) -> np.ndarray:
-        """Of a buffer in this process: the row that each env's next goes on from, or a negative number."""
+        """The row that each env's next goes on from, or a negative number."""
+        if not isinstance(self._writer, Writer):
+            return np.full(len(self.unstarted), -1)
         return saved_streams(self._writer, len(self.unstarted), False)["previous"]  # type: ignore[no-any-return]
 
     def saved(self) -> dict[str, Any]:

@@ -73,24 +73,27 @@ class Schedule(ABC):
 
 class Lockstep(Schedule):
     def run(self) -> None:
-        envs, transitions, decider, tally = self._envs, self._transitions, self._decider, self._tally
-        seconds_in, resets = tally.totals.seconds_in, envs.traits.mode is AutoresetMode.DISABLED
-        while not tally.reached():
-            ready = self._ready[0]
-            if resets and ready.ended is not None:
-                began = perf_counter()
-                ready = transitions.reset_ended(ready, decider.reads(ready.info))
-                seconds_in["envs"] += perf_counter() - began
-            if decider.chunk is None:
-                (decided, actions), idle = decider.decide(ready), ready.ended
-            else:
-                actions = decider.plan(ready)
-                decided, idle = self._plans.played(ready.ids)
-            began = perf_counter()
-            result = envs.step(actions)
-            seconds_in["envs"] += perf_counter() - began
-            self._ready[0] = transitions.absorb(ready.ids, result, decided, idle)
+        while not self._tally.reached():
+            self._step()
             self._store()
+
+    def _step(self) -> None:
+        envs, transitions, decider, ready = self._envs, self._transitions, self._decider, self._ready.pop()
+        seconds_in = self._tally.totals.seconds_in
+        if ready.ended is not None and envs.traits.mode is AutoresetMode.DISABLED:
+            began = perf_counter()
+            ready = transitions.reset_ended(ready, decider.reads(ready.info))
+            seconds_in["envs"] += perf_counter() - began
+        if decider.chunk is None:
+            (decided, actions), idle = decider.decide(ready), ready.ended
+        else:
+            actions = decider.plan(ready)
+            decided, idle = self._plans.played(ready.ids)
+        del ready  # so that the envs can write to the same memory again
+        began = perf_counter()
+        result = envs.step(actions)
+        seconds_in["envs"] += perf_counter() - began
+        self._ready.append(transitions.absorb(self._tally.everyone, result, decided, idle))
 
 
 class FirstReady(Schedule):
