@@ -9,6 +9,7 @@ import pytest
 
 import vecenv
 from tests.runner.batches import Counters
+from tests.support import every_backend
 from vecenv import Batched
 
 
@@ -77,14 +78,14 @@ def test_a_vector_entry_point_gives_its_own_results():
         assert_same(play(envs, actions, seed=3), play(gym.make_vec(name, 2000), actions, seed=3))
 
 
-@pytest.mark.parametrize("backend", ["shmem", "subproc"])
+@every_backend
 def test_each_worker_holds_a_batch_seeded_from_its_first_env(backend):
     actions = np.random.default_rng(0).integers(2, size=(40, 5))
     with vecenv.make(
         Batched("CartPole-v1"), 5, backend=backend, num_workers=2, env_kwargs={"max_episode_steps": 9}
     ) as envs:
         ours = play(envs, actions, seed=3)
-    for rows in (slice(0, 3), slice(3, 5)):
+    for rows in [slice(0, 5)] if backend == "dummy" else [slice(0, 3), slice(3, 5)]:
         own = gym.make_vec("CartPole-v1", rows.stop - rows.start, max_episode_steps=9)
         assert_same([[x[rows] for x in one] for one in ours], play(own, actions[:, rows], seed=3 + rows.start))
 
@@ -192,6 +193,7 @@ def test_a_restart_rebuilds_the_batch_and_stores_no_false_row(fault, mode):
     [
         (Batched("CartPole-v1"), {"resumable": True}, "resumable=True"),
         (Batched("CartPole-v1"), {"autoreset_mode": "Disabled"}, "Disabled"),
+        (Batched("CartPole-v1"), {"threaded": True}, "threaded=True"),
         (Batched("CartPole-v1"), {"wrappers": [gym.Wrapper]}, "wrappers"),
         (Batched("Pendulum-v1"), {}, "vector.entry.point"),
         ([Batched("CartPole-v1"), "CartPole-v1"], {}, "one of a list"),
@@ -291,3 +293,12 @@ def test_the_command_line_names_a_batch(tmp_path):
         with vecenv.make(Target(name).factory(), 2, backend="dummy") as envs:
             assert envs.batched and Target(name).is_batched and len(envs.reset()[0]) == 2
     assert not Target("CartPole-v1").is_batched
+
+
+def test_a_wrappers_summary_of_an_episode_is_in_its_last_info():
+    def recorded(ids):
+        return gym.wrappers.vector.RecordEpisodeStatistics(Counters(ids, mode="SameStep"))
+
+    with vecenv.make(Batched(recorded), 3, backend="dummy") as envs:
+        stats = vecenv.Collector(envs).collect(episodes=3)
+    assert [(info["t"], info["episode"]["l"]) for info in stats.final_infos] == [(2, 2), (3, 3), (4, 4)]

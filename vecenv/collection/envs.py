@@ -83,7 +83,8 @@ class OtherEnvs(OwnEnvs):
 
     def __init__(self, envs: Any, traits: Traits, library: Driven) -> None:
         super().__init__(envs, traits)
-        self._library, self._last_kinds = library, None
+        self._library = library
+        self._last_kinds: np.ndarray | None = None
         self._asks_kinds = library.plays_on or bool(library.batch_size)
         self.normalised = self.normalised or bool(library.taps)
 

@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv.buffers import RolloutBuffer
 from vecenv.collection.random_actions import Draw, sampled, sampled_by_env
 from vecenv.collection.watching import SharedWatch, Watch
-from vecenv.envs.libraries import declared_mode, wrappers
+from vecenv.envs.libraries import declared_mode, summary_keys, wrappers
 from vecenv.runner import VectorEnv
 
 
@@ -47,7 +47,7 @@ def traits_of(envs: gym.vector.VectorEnv, autoreset_mode: AutoresetMode | str | 
         draw=_draw(envs),
         reward_shape=getattr(reward_space, "shape", None) or (),
         unscaled=runner.stepper.unscaled_rewards if runner is not None and normalised else None,
-        summary_keys=tuple(vars(layer)["_stats_key"] for layer in wrappers(envs) if "_stats_key" in vars(layer)),
+        summary_keys=summary_keys(envs),
         watch=SharedWatch(envs),
         batched=batched,
     )

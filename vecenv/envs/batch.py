@@ -80,6 +80,8 @@ def are_batched(factories: Sequence[Any], rules: Rules) -> bool:
         raise ValueError("Batched cannot be one of a list of envs. Give it alone: its factory is told its env ids")
     if rules.most_steps:
         raise ValueError("resumable=True cannot be used with Batched: a native batch cannot be saved in mid-episode")
+    if rules.threaded:
+        raise ValueError("threaded=True cannot be used with Batched, whose envs step together. See worker_threads")
     if rules.autoreset_mode is AutoresetMode.DISABLED:
         raise ValueError("autoreset_mode='Disabled' cannot be used with Batched, which resets no subset of its envs")
     return True
@@ -273,7 +275,12 @@ class BatchGroup(Group):
             raise _Refusal("the batch says that it resets in the same step, but its info has no 'final_obs'")
         final, _ = info.pop(key), info.pop(f"_{key}", None)
         final = libraries.final_rows(self.observations, final, np.flatnonzero(ended))
-        return self._show(slot, obs, self._columns_of(info) | self._final_obs(final, ended))
+        info = self._columns_of(info)
+        for name in libraries.summary_keys(batch.envs):  # they belong to the last step
+            if name in info:
+                summary = {name: info.pop(name), f"_{name}": info.pop(f"_{name}")}
+                info |= {"final_info": info.get("final_info", {}) | summary, "_final_info": ended}
+        return self._show(slot, obs, info | self._final_obs(final, ended))
 
     def _reset_ended(self, slot: int, obs: Any, info: Info, ended: np.ndarray) -> Info:
         """Make a step that leaves its ended envs as they are into one that resets them."""

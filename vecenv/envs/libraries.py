@@ -36,6 +36,11 @@ def wrappers(envs: gym.vector.VectorEnv) -> Iterator[Any]:
         envs = envs.env
 
 
+def summary_keys(envs: gym.vector.VectorEnv) -> tuple[str, ...]:
+    """Those under which vector wrappers tell of an episode that has ended."""
+    return tuple(vars(layer)["_stats_key"] for layer in wrappers(envs) if "_stats_key" in vars(layer))
+
+
 def declared_mode(envs: gym.vector.VectorEnv) -> AutoresetMode | None:
     base = envs.unwrapped
     # Before Gymnasium 1.4, runners of one env class shared one metadata dict, so the newest overwrote the others'.

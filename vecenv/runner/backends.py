@@ -167,12 +167,12 @@ def env_factory(env: Any, wrappers: Any = (), env_kwargs: Mapping[str, Any] | No
     if not isinstance(env_kwargs, Mapping | None):
         raise TypeError(f"env_kwargs must be a dict, got {env_kwargs!r}")
     if isinstance(env, Batched):
-        return _batch_factory(env, wrappers, dict(env_kwargs or {}))
+        return _batch_factory(env, tuple(wrappers), dict(env_kwargs or {}))
     if isinstance(env, str):
         _register(env)
     elif not isinstance(env, EnvSpec) and not callable(env):
         raise TypeError(f"env must be a Gymnasium id, an EnvSpec or a function that makes an env, got {env!r}")
-    return Recipe(env, wrappers, dict(env_kwargs or {}))
+    return Recipe(env, tuple(wrappers), dict(env_kwargs or {}))
 
 
 def job_env(env: Any) -> Any:
