@@ -81,7 +81,7 @@ class Index:
             places.append(some := (kinds[parts] == kind).nonzero()[0])
             dtype, keys = schemas[kind]
             read = self._read(table, dtype, parts[some], rows[some]) if keys else np.empty(0, dtype)
-            flats.append({key: self._sparse_column(read, i, parts[some], shape) for i, (key, shape) in enumerate(keys)})
+            flats.append({key: self._sparse_column(read, i, parts[some]) for i, key in enumerate(keys)})
         flat = sliced(joined(flats, [each.shape for each in places]), np.concatenate(places).argsort())
         return {key: flat[key] for key in blank}
 
@@ -94,10 +94,10 @@ class Index:
             kinds = [texts.setdefault(json.dumps(part.contents.get(table, [])), len(texts)) for part in self.parts]
             schemas, blanks = [], []
             for columns in map(json.loads, texts):
-                keys = [((tuple(self.header.decode(c["path"])), c["dict"]), tuple(c["shape"])) for c in columns]
+                keys = [(tuple(self.header.decode(c["path"])), c["dict"]) for c in columns]
                 schemas.append((files.sparse_dtype(columns), keys))
                 empty = [(zeros(0, tuple(c["shape"]), np.dtype(c["dtype"])), np.zeros(0, bool)) for c in columns]
-                blanks.append({key: column for (key, _), column in zip(keys, empty, strict=True)})
+                blanks.append(dict(zip(keys, empty, strict=True)))
             found[table] = np.array(kinds, np.int64), schemas, joined(blanks, [(0,)] * len(blanks))
         return found
 
@@ -156,14 +156,9 @@ class Index:
             pieces.append(self.parts[part].rows(self._file(part), table, dtype.itemsize, row, high - low))
         return np.frombuffer(b"".join(pieces), f"V{dtype.itemsize}").take(inverse).view(dtype)
 
-    def _sparse_column(self, rows: np.ndarray, i: int, parts: np.ndarray, shape: tuple[int, ...]) -> Any:
-        values, mask = rows[f"value{i}"], rows[f"has{i}"]
-        if values.dtype != files.POINTER:
-            return values, mask
-        objects = self._objects(parts, values)
-        if shape:  # each blob is then an array of objects
-            objects = np.stack([np.empty(shape, object) if item is None else item for item in objects])
-        return objects, mask
+    def _sparse_column(self, rows: np.ndarray, i: int, parts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values = rows[f"value{i}"]
+        return self._objects(parts, values) if values.dtype == files.POINTER else values, rows[f"has{i}"]
 
     def _objects(self, parts: np.ndarray, pointers: np.ndarray) -> np.ndarray:
         blobs = map(self._blob, parts.tolist(), pointers.tolist())
