@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,23 +11,6 @@ from vecenv.data.layout import Layout, object_array
 from vecenv.data.packing import snapshot
 from vecenv.envs.libraries import final_obs_key as final_obs_key
 from vecenv.envs.libraries import final_rows
-
-
-def split_info(
-    info: dict[str, Any], obs_key: str, summary_keys: tuple[str, ...]
-) -> tuple[dict[str, Any], Callable[[int], dict[str, Any]]]:
-    """Under SAME_STEP: the info that goes with the observations returned, and a function for a row's last info."""
-    summary = {name: info[name] for key in summary_keys for name in (key, f"_{key}") if name in info}
-    final_keys = (obs_key, f"_{obs_key}", "final_info", "_final_info", *summary)
-    rest = {key: column for key, column in info.items() if key not in final_keys}
-
-    def last_info(row: int) -> dict[str, Any]:
-        if obs_key == "terminal_observation" and "final_info" not in info:  # which comes in the last step's own info
-            return infos.row(rest | summary, row)
-        final = info.get("final_info", {})
-        return infos.row(summary, row) | (infos.row(final, row) if isinstance(final, dict) else final[row])
-
-    return rest, last_info
 
 
 def with_final_obs(layout: Layout, obs: Any, final_obs: Any, finished: np.ndarray) -> Any:

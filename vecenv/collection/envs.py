@@ -21,7 +21,6 @@ class OwnEnvs:
 
     batch_size: int | None = None  # of a first-ready env of another library
     may_go_on: np.ndarray | None = None  # masks the last result's rows whose `Kind` was OPEN_END, if there are any
-    were_reset: np.ndarray | None = None
 
     def __init__(self, envs: Any, traits: Traits) -> None:
         self.envs, self.traits, self.num_envs, self.watch = envs, traits, envs.num_envs, traits.watch
@@ -52,7 +51,6 @@ class OwnEnvs:
         return result  # type: ignore[no-any-return]
 
     def _note(self, kinds: np.ndarray) -> None:
-        self.were_reset = None if self.may_go_on is None else self.may_go_on & (kinds == Kind.FILLER)
         self.may_go_on = kinds == Kind.OPEN_END if kinds.max() == Kind.OPEN_END else None
 
     def kinds(self, ids: np.ndarray) -> np.ndarray | None:
@@ -163,7 +161,7 @@ class FirstReadyEnvs(OtherEnvs):
         elif self._actions is None:
             raise RuntimeError("the last batch must be sent its actions before the next is received")
         else:
-            actions, self._actions, self.may_go_on = self._actions, None, None
+            actions, self._actions = self._actions, None
             result = self._step(lambda step, own: step(own), actions)  # the caller has the watch
         return self._library.rows.tolist(), result  # type: ignore[union-attr]
 
