@@ -41,9 +41,32 @@ class Chunk:
     numbers: list[np.ndarray]  # for each group of leaves: [obs or next_obs, row, place in the stack]
     rejoins: tuple[int, ...] = ()  # envs whose first row here goes on from the receiver's last, of an earlier sink
     listed: tuple[Key, ...] = ()  # extras that were given as lists, whose rows may vary in shape
+    priorities: np.ndarray | None = None  # NaN for a row that was given none
 
     def __len__(self) -> int:
         return len(self.env_id)
+
+
+class Stamps:
+    """The version of the weights that decided each env's next step, where that is not one for a whole chunk."""
+
+    def __init__(self, num_envs: int) -> None:
+        self.version: int | None = None  # of those in use
+        self.of_env = np.zeros(num_envs, np.int64)
+
+    def note(self, env_ids: np.ndarray) -> None:
+        self.of_env[env_ids] = self.version or 0
+
+
+class _StampingWriter(Writer):
+    def __init__(self, core: Core, stamps: Stamps) -> None:
+        super().__init__(core)
+        self._stamps = stamps
+
+    def append(self, *step: Any, env_ids: Any = None, **more: Any) -> np.ndarray:  # type: ignore[override]
+        ids, rows = super().append(*step, env_ids=env_ids, **more), self._core.store.rows
+        rows.field["version"][ids % rows.capacity] = self._stamps.of_env[... if env_ids is None else env_ids]
+        return ids
 
 
 class ChunkSink:
@@ -54,6 +77,7 @@ class ChunkSink:
         self.core = Core(dataclasses.replace(config.bare(capacity), compress=compress), grows=True)
         self.observation_space, self.action_space = config.observation_space, config.action_space
         self.reward_space, self.info_keys = config.reward_space, config.info_keys
+        self.stamps: Stamps | None = None
         self._taken = 0
 
     def __len__(self) -> int:
@@ -61,12 +85,13 @@ class ChunkSink:
 
     def writer(self) -> Writer:
         """Chunks tell streams apart by env id alone, so a new writer takes over from the one before."""
-        return Writer(self.core)
+        return Writer(self.core) if self.stamps is None else _StampingWriter(self.core, self.stamps)
 
     def take(self) -> Chunk:
         """Remove all the rows, of which there is at least one, as the next chunk for one receiver."""
         rows = self.core.store.rows
-        chunk = self.pack(self._taken + 1, np.arange(rows.oldest, rows.end, dtype=np.int64))
+        chunk = self.pack(self._taken + 1, ids := np.arange(rows.oldest, rows.end, dtype=np.int64))
+        chunk.priorities = self.core.take_priorities(ids)
         self._taken += 1
         rows.evict(rows.end)
         return chunk
@@ -97,7 +122,7 @@ class ChunkSink:
             place[np.concatenate([held, novel])] = np.arange(len(held) + len(novel))
             numbers.append(place[indices])
             frames.update({leaf: sharing.export(storage, novel) for leaf, storage in pool.members})
-        values = {name: records[name].copy() for name in _FIELDS}
+        values = {name: records[name].copy() for name in (_FIELDS if self.stamps is None else (*_FIELDS, "version"))}
         values.update({name: rows.field[name].take(slots, 0) for name in action_fields(store.actions)})
         sparse = [{key: held for key, held in table.read(slots).items() if held[1].any()} for table in rows.sparse]
         env_id = records["env_id"].astype(np.min_scalar_type(records["env_id"].max()))
@@ -122,6 +147,7 @@ class ChunkReceiver:
         One that the limiter refuses can be offered again. After one whose rows are refused, episodes go on as segments
         that start in mid-episode.
         """
+        priorities = chunk.priorities if priorities is None else priorities
         return self._core.write(len(chunk), lambda leaving: self._write(chunk, version, leaving), priorities)
 
     def links(self, num_envs: int) -> np.ndarray:
@@ -194,8 +220,9 @@ class ChunkReceiver:
         streams.open.update(envs[~(values["terminated"][last] | values["truncated"][last])].tolist())
         self._added = chunk.number
         records, ids = np.zeros(len(chunk), rows.record.dtype), np.arange(rows.end, rows.end + len(chunk))
-        records["version"] = version = rows.version if version is None else min(version, rows.version)
-        rows.ordered &= version == rows.version
+        versions = values.pop("version", rows.version if version is None else version)
+        records["version"] = np.minimum(versions, rows.version)
+        rows.ordered &= bool((records["version"] == rows.version).all())
         flats = [{key: (detached(column), mask) for key, (column, mask) in flat.items()} for flat in chunk.sparse]
         _, _, extras = flats
         rows.sparse.extras.require_shapes("extras", {key: extras[key] for key in extras if key not in chunk.listed})

@@ -18,7 +18,7 @@ from vecenv.buffers.store import sharing
 from vecenv.buffers.store.store import Leaving, Store
 from vecenv.system import interrupts
 
-_CHUNK_ROWS, _CHUNK_BYTES = 8192, 16 << 20
+_CHUNK_ROWS, _CHUNK_BYTES = 65536, 16 << 20
 # Frames that are written in place do not travel, so their chunks can be larger: each, and all the writers' together.
 _PLACED_BYTES, _ALL_PLACED_BYTES = 64 << 20, 512 << 20
 _PACED_SECONDS = 0.05  # of `max_adds_per_second`, in one chunk
@@ -74,10 +74,14 @@ class Destination:
             rows.append(int(min(slack / (2 * writers), _CHUNK_ROWS)))
         if limiter is not None and limiter.max_adds_per_second:
             rows.append(int(min(limiter.max_adds_per_second * _PACED_SECONDS, _CHUNK_ROWS)))
+        if unread := getattr(self._core, "unread_limit", None):  # what `take` lets pile up
+            rows.append(unread // writers)
         return min(rows)
 
-    def store(self, receiver: ActorReceiver, chunk: Chunk, version: int | None) -> None:
-        receiver.add(chunk, version=version)
+    def store(self, receiver: ActorReceiver, chunk: Chunk, version: int | None) -> np.ndarray | None:
+        """Returns the ids of the rows that end episodes, where they are known."""
+        ids = receiver.add(chunk, version=version)
+        return ids[chunk.values["terminated"] | chunk.values["truncated"]]  # type: ignore[no-any-return]
 
     def flush(self) -> None:
         """Wait until every chunk that `store` was given is in the buffer."""
@@ -125,7 +129,7 @@ def destination_of(buffer: Any, shared: bool) -> Destination:
 
 def require_destination(buffer: Any) -> None:
     if destination_of.dispatch(type(buffer)) is destination_of.dispatch(object):
-        raise TypeError(f"buffer must be a ReplayBuffer, a RolloutBuffer, a ShardedReplay or None, got {buffer!r}")
+        raise TypeError(f"buffer must be a ReplayBuffer, RolloutBuffer, ShardedReplay, Dataset or None, got {buffer!r}")
 
 
 destination_of.register(Buffer, lambda buffer, shared: Destination(buffer.core, buffer.core.config, shared))

@@ -16,7 +16,7 @@ from vecenv import arguments
 from vecenv.buffers.intake.destinations import require_destination
 from vecenv.collection import memory, probing, resuming
 from vecenv.collection.actors.actor import Actor
-from vecenv.collection.actors.messages import ActorInfo, Blueprint, Reset
+from vecenv.collection.actors.messages import ActorInfo, Blueprint, Reset, Setup
 from vecenv.collection.actors.requests import ask_each
 from vecenv.collection.actors.resuming import ActorStates
 from vecenv.collection.actors.scheduler import Scheduler
@@ -42,8 +42,8 @@ class Actors(Collecting):
     """Workers that each step a slice of the envs with a policy of their own, and fill `buffer`.
 
     `make_policy(actor)` runs once in each, and returns a policy as `Collector` takes; `actor` has `index`, `seed` and
-    `env_ids`. None acts at random. `env`, `backend` and `options` are as in `make`; `pass_context` and
-    `initial_state` as in `Collector`.
+    `env_ids`. None acts at random. `env`, `backend` and `options` are as in `make`; `pass_context`,
+    `initial_state` and `chunk` as in `Collector`.
     """
 
     _KIND = "Actors"
@@ -71,6 +71,7 @@ class Actors(Collecting):
         backend: str = "shmem",
         pass_context: bool = False,
         initial_state: Any = None,
+        chunk: int | None = None,
         wrappers: Sequence[Callable[[gym.Env[Any, Any]], gym.Env[Any, Any]]] = (),
         env_kwargs: Mapping[str, Any] | None = None,
         **options: Any,
@@ -80,7 +81,8 @@ class Actors(Collecting):
         self.num_envs = len(factories)
         memory.require_state(initial_state)
         self._initial_state, takes_context = initial_state, bool(pass_context) or initial_state is not None
-        blueprint = Blueprint(_shipped(make_policy), takes_context, initial_state, self._seed)
+        self._chunk = None if chunk is None else arguments.integer("chunk", chunk)
+        blueprint = Blueprint(_shipped(make_policy), takes_context, initial_state, self._chunk, self._seed)
         for name in options.keys() & {"caller_steps", "wait_num", "groups"}:
             raise TypeError(f"{name} cannot be used with Actors, which each keep their own pace. Leave it out")
         pool, checked = pool_of(backend, options | {"num_workers": num_workers})
@@ -111,15 +113,19 @@ class Actors(Collecting):
         self.single_reward_space = agreed.single_reward_space
         self.num_workers = len(dispatcher.workers)
         self._require_fit(buffer)
-        takes_weights, shared = all(ask_each(dispatcher, "prepare", [None] * self.num_workers)), backend == "shmem"
         layouts = Layout(self.single_observation_space), Layout(self.single_action_space)
-        dispatcher.attach(Request("open", (*layouts, self.single_reward_space.shape)))
+        if self._chunk is not None and not layouts[1].fixed:
+            raise ValueError(f"chunk={self._chunk} needs actions of a fixed size, got {self.single_action_space}")
+        answers, shared = ask_each(dispatcher, "prepare", [None] * self.num_workers), backend == "shmem"
+        takes_weights, first_ready = all(one[0] for one in answers), any(one[1] for one in answers)
+        self._batched, mode = agreed.batched, agreed.batch_mode or AutoresetMode.SAME_STEP
+        dispatcher.attach(Request("open", (Setup(*layouts, self.single_reward_space.shape, mode, first_ready),)))
         if self._seed is not None:
             dispatcher.restarts.note_seeds({i: self._seed + i for i in range(self.num_envs)})
         self._weights = WeightStore(shared, 0 if backend == "ray" else self.num_workers, takes_weights)
-        self._scheduler = Scheduler(dispatcher, self._weights, shared, self._seed)
+        self._scheduler = Scheduler(dispatcher, self._weights, shared, first_ready, self._seed)
         self._states = ActorStates(dispatcher, self._scheduler, EnvStates(dispatcher, self._calls, self), self._weights)
-        super().__init__(self._scheduler)
+        super().__init__(self._scheduler, self._seed, dispatcher.options.max_restarts)
         self._warned = False
         self.buffer = buffer
 
@@ -169,10 +175,16 @@ class Actors(Collecting):
             if not isinstance(options, Mapping | None):
                 raise TypeError(f"options must be None, a dict, or a list of those, one for each env, got {options!r}")
             each = dict.fromkeys(ids, options) if options else {}
+        elif self._batched:
+            raise ValueError("a list of options cannot be used with Batched, whose envs are reset together. Use a dict")
         packed = {i: inputs.packed(pack, "options", one) for i, one in each.items()} or None
         with self.paused():
             self._put_down_steps()
             self._scheduler.reset(Reset(seed, packed))
+
+    def _require_jobs(self) -> None:
+        if self._batched:
+            raise ValueError("run(jobs) cannot be used with Batched, which resets no env by itself. Use Python envs")
 
     def start(self) -> None:
         """Collect in the background, going on from the last call, until `stop`."""

@@ -74,7 +74,7 @@ class Deliveries:
             source.in_hand.clear()
         self.versions.use(buffer, destination is not None and destination.config.max_staleness is not None)
         self.sink, self.sink_number = pack_for_worker(destination and destination.plan), next(self._numbers)
-        self.destination = destination
+        self.buffer, self.destination = buffer, destination
 
     def superseded(self) -> bool:
         return self.destination is not None and self.destination.superseded()
@@ -94,22 +94,23 @@ class Deliveries:
 
     def store(self, source: Source, delivery: Delivery, totals: Totals) -> None:
         (result, version), receiver = delivery, source.receiver
-        stored = result.chunk is None
+        stored, last_ids, began = result.chunk is None, None, time.monotonic()
         try:
             if not stored:
-                self._storing_since = time.monotonic()
-                self.destination.store(receiver, result.chunk, version)
+                self._storing_since = began
+                last_ids = self.destination.store(receiver, result.chunk, version)
         except Superseded:
             pass  # the next repair drops it
         finally:
             self._storing_since = math.inf
+            totals.seconds_in["buffer"] += time.monotonic() - began
             if stored or receiver.has(result.chunk):  # a failing `on_evict` raises after the rows have gone in
                 source.in_hand.popleft()
                 source.stored = max(source.stored, result.done)
                 if receiver is not None:
                     receiver.settle(result.held)
                 if result.stats is not None:
-                    totals.add(result.stats)
+                    totals.add(result.stats, self.buffer, last_ids, 1 / len(self._sources))
 
     def flush(self, totals: Totals) -> None:
         """Store what is in hand, and wait until it is in the buffer."""

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from vecenv.buffers.intake.chunks import Chunk
 from vecenv.buffers.store.sharing import Slots
+from vecenv.collection.actors.jobs import Dealt
 from vecenv.collection.actors.weights import Shipped
 from vecenv.collection.stats import CollectStats
+from vecenv.data.layout import Layout
 from vecenv.data.packing import Packed
 
 
@@ -29,7 +32,18 @@ class Blueprint(NamedTuple):
     make_policy: Packed | None
     takes_context: bool
     initial_state: Any
+    chunk: int | None
     seed: int | None
+
+
+class Setup(NamedTuple):
+    """What the actors learn of each other's envs, once those are built."""
+
+    observations: Layout
+    actions: Layout
+    reward_shape: tuple[int, ...]
+    mode: AutoresetMode
+    first_ready: bool  # each env finishes by itself
 
 
 class Reset(NamedTuple):
@@ -39,13 +53,14 @@ class Reset(NamedTuple):
 
 
 class Quota(NamedTuple):
-    """An actor's part of one `collect`, or of a run in the background. A round is one step of each of its envs."""
+    """An actor's part of one `collect`, or of a run in the background. A round is as many steps as it has envs."""
 
     number: int
     rounds: float
     block: int  # a chunk never spans a multiple of this many rounds
     seconds: float  # nor takes much longer than this
     reset: Reset | None = None  # start new episodes first
+    jobs: bytes | None = None  # a pickled `Feed`, where jobs are played
     # How far it has got. Only an actor that does not know this quota's number reads them.
     done: int = 0
     owed: np.ndarray | None = None  # episodes of each env, or None where steps are counted
@@ -59,7 +74,9 @@ class Collect(NamedTuple):
     sink_number: int
     sink: Packed | None  # a SinkPlan, or None for no buffer
     weights: Shipped | None
+    version: int | None  # of the rows that they decide; None for the buffer's own
     granted: Slots
+    dealt: dict[int, Dealt]  # by row
 
 
 class SavedActor(NamedTuple):
@@ -93,3 +110,4 @@ class CollectResult(NamedTuple):
     done: int = 0
     owed: np.ndarray | None = None
     finished: bool = False  # the quota is met
+    lingers: bool = False  # steps are still in flight

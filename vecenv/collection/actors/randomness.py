@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.data import states
-from vecenv.envs.env_list import seed_global_streams
+from vecenv.envs.group import seed_global_streams
 
 NAMES = frozenset({"random", "numpy.random", "torch"})
 

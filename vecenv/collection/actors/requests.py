@@ -34,12 +34,19 @@ class ChunkJob(_Asking):
         super().__init__([(worker, Request("collect", (request,)))])
         self._dispatcher = dispatcher
         self.packed: bytes | None = None  # a `CollectResult`
+        self.failed: list[int] = []  # envs, by their own doing or their policy's
+
+    def again(self, request: Request, culprits: list[int], spared: Sequence[int]) -> Request:
+        """Of a new worker, which is to do nothing until it has been told where things now stand."""
+        self.failed += culprits
+        return Request("collect", (request.args[0]._replace(sink=None),))
 
     def receive(self, worker: Worker, request: Request, result: Result, rows: Any) -> None:
         stepped, self.packed = result.values or ([], None)
         self._dispatcher.restarts.note_steps(stepped)
         for failure in result.failures:
             self._dispatcher.charge(failure)
+            self.failed += failure.env_ids
         self._dispatcher.restarts.rebuild(worker, result.failures, [])
 
 

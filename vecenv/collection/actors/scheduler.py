@@ -17,11 +17,12 @@ from typing import Any, NamedTuple
 from vecenv.buffers.limits.feeders import current_feeder
 from vecenv.buffers.store.sharing import Slots
 from vecenv.collection.actors.deliveries import Deliveries, Delivery, Source
+from vecenv.collection.actors.jobs import Dealer, Feed
 from vecenv.collection.actors.messages import Collect, CollectResult, Quota, Reset
 from vecenv.collection.actors.requests import ChunkJob, watching
 from vecenv.collection.actors.weights import WeightSet, WeightStore
 from vecenv.collection.stats import Goal, Totals
-from vecenv.data.packing import unpack
+from vecenv.data.packing import pack_for_worker, unpack
 from vecenv.errors import RateLimited
 from vecenv.runner.dispatcher import Dispatcher
 
@@ -46,15 +47,20 @@ class _Actor(Source):
     told: bool = False  # of the sink
     weights: int = 0  # the number of the last set that it was sent
     held: Slots = field(default_factory=dict)  # as of its last reply
+    lingers: bool = False  # likewise
     flights: deque[_Flight] = field(default_factory=deque)
 
 
 class Scheduler:
-    def __init__(self, dispatcher: Dispatcher, weights: WeightStore, shared: bool, seed: int | None) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, weights: WeightStore, shared: bool, first_ready: bool, seed: int | None
+    ) -> None:
         self._dispatcher, self._weights, self._numbers = dispatcher, weights, itertools.count(1)
         self._actors = [_Actor(worker.ids) for worker in dispatcher.workers]
         self.deliveries = Deliveries(self._actors, shared)
         self.buffer: Any = None
+        self._first_ready = first_ready  # then no order of rows is repeatable
+        self._dealer: Dealer | None = None  # while jobs are under way
         self._torn = False  # a run ended in an error: what is in flight is dropped, and the episodes with it
         self._restarts = 0  # reported so far
         self.seed = seed  # until the first episodes
@@ -82,6 +88,7 @@ class Scheduler:
         """Once the workers have ended, and cannot write to their slots any more."""
         for actor in self._actors:
             actor.flights.clear()
+            actor.lingers = False
         self.deliveries.attach(None)
         self._weights.release()
 
@@ -93,9 +100,11 @@ class Scheduler:
                 self._dispatcher.require_sound()
                 self._repair()
             with watching(self._dispatcher, self.deliveries.held_back):
-                # What a limiter refused is of older episodes.
-                self._finish(totals if goal.episodes is None else Totals())
-                if not goal.halted():
+                if self._dealer is None:
+                    self._finish(goal.older or totals)
+                if goal.jobs is not None:
+                    self._play(goal, totals)
+                elif not goal.halted():
                     self._aim(goal, resets or goal.steps != 0)
                     self._pump(goal, totals)
                     self._finish(totals)
@@ -103,9 +112,19 @@ class Scheduler:
             if goal.episodes is not None:
                 self._reset = Reset()
             raise
-        except BaseException:
+        except BaseException as error:
             self._torn = True
+            if self._dealer is not None and isinstance(error, Exception):
+                self._dealer.name_in(error)
             raise
+
+    def end_jobs(self) -> None:
+        """What is in flight is dropped, and its jobs are given back."""
+        with self._dispatcher.turns.take():
+            self._give_back()
+            self._dealer, self._torn = None, True
+        if not (self._dispatcher.closed or self._dispatcher.unsound()):
+            self.run(Goal(steps=0), Totals())  # so that the actors let go of theirs
 
     # The caller of these holds the turn
 
@@ -118,7 +137,7 @@ class Scheduler:
     def rest(self) -> bool:
         """Drop what an error has left in flight, take in the rest, and say whether the episodes go on."""
         self._repair()
-        while any(actor.flights for actor in self._actors):
+        while self._land():
             self._dispatcher.listen()
             self._take_replies()
         return not self._reset
@@ -147,21 +166,30 @@ class Scheduler:
     def _attach(self, buffer: Any) -> None:
         self.recover()
         self._dispatcher.settle(reset_owed=False)
+        self._give_back()
         self.deliveries.attach(buffer)
         for actor in self._actors:
             actor.flights.clear()
-            actor.told, actor.held = False, {}
+            actor.told, actor.held, actor.lingers, actor.quota = False, {}, False, None
         self._weights.stamp(self.deliveries.versions.current)
         self.buffer = buffer
+
+    def _give_back(self) -> None:
+        if self._dealer is not None:
+            unstored = [one.result.stats for actor in self._actors for one in actor.in_hand if one.result.stats]
+            self._dealer.give_back(index for stats in unstored for index in stats.finished.job_indexes())
+            for actor in self._actors:
+                actor.in_hand.clear()
 
     # Setting the quotas
 
     def _aim(self, goal: Goal, begins: bool) -> None:
         """Unless it `begins`, the envs are left alone, and a reset that is due stays so."""
-        count, ordered = self._dispatcher.num_envs, goal.steps is not None or goal.episodes is not None
+        count, jobs = self._dispatcher.num_envs, goal.jobs and pack_for_worker(Feed(goal.jobs.keep, goal.jobs.observer))
+        ordered = (goal.steps is not None or goal.episodes is not None) and not self._first_ready
         rounds, block = math.inf if goal.steps is None else -(-goal.steps // count), self._chunk_rounds(ordered)
         seconds, reset = _SECONDS if ordered else _BACKGROUND_SECONDS, self._take_reset() if begins else None
-        quota = Quota(next(self._numbers), rounds, block, seconds, reset)
+        quota = Quota(next(self._numbers), rounds, block, seconds, reset, jobs)
         self.deliveries.block = block if ordered else None
         if rounds:
             self.deliveries.versions.note_acting()
@@ -201,28 +229,59 @@ class Scheduler:
                 if self._needs_repair():  # by what another thread did meanwhile
                     self._repair()
                     self._aim(goal, goal.steps != 0)
-                for index, actor in enumerate(self._actors):
-                    while actor.quota and self._wants_request(actor, actor.quota):
-                        self._request(index, actor, actor.quota)
+                self._supply()
             self._store_or_wait(totals)
             if goal.halted():
                 return
 
+    def _play(self, goal: Goal, totals: Totals) -> None:
+        """Until a job has finished, or none is left. The next is read only once the caller has had the last."""
+        if (dealer := self._dealer) is None:
+            slices, pack = [actor.ids for actor in self._actors], self._dispatcher.pool.pack
+            dealer = self._dealer = Dealer(goal.jobs, slices, pack)
+        while not totals.episodes:
+            with self._dispatcher.turns.take():
+                self._repair()
+                if not all(actor.quota for actor in self._actors):
+                    self._aim(goal, begins=False)
+                if not self.deliveries.due():
+                    dealer.deal()
+                self._supply()
+            if not (dealer.playing or self._unfinished()):
+                self.deliveries.flush(totals)
+                return
+            self._store_or_wait(totals)
+
     def _finish(self, totals: Totals) -> None:
         while self._unfinished():
-            if self._needs_repair():
-                with self._dispatcher.turns.take():
-                    self._repair()
-            else:
+            with self._dispatcher.turns.take():
+                self._repair()
+                self._land()
+            if self._unfinished():
                 self._store_or_wait(totals, ending=True)
         self.deliveries.flush(totals)
 
     def _unfinished(self) -> bool:
-        return any(actor.flights for actor in self._actors) or bool(self.deliveries.due())
+        return any(actor.flights or actor.lingers for actor in self._actors) or bool(self.deliveries.due())
+
+    def _land(self) -> bool:
+        """Ask for the steps that the actors have left in flight. Says whether any answer is awaited."""
+        for index, actor in enumerate(self._actors):
+            if actor.lingers and not actor.flights:
+                self._request(index, actor, Quota(next(self._numbers), 0, 1, _SECONDS))
+        return any(actor.flights for actor in self._actors)
+
+    def _supply(self) -> None:
+        for index, actor in enumerate(self._actors):
+            while actor.quota and self._wants_request(actor, actor.quota):
+                self._request(index, actor, actor.quota)
 
     def _wants_request(self, actor: _Actor, quota: Quota) -> bool:
         flying = len(actor.flights)
         if flying >= _DEPTH or (flying and not actor.told):
+            return False
+        # A job that is dealt waits behind every request, which costs nothing only where the actor is busy anyway.
+        if self._dealer is not None and ((flying and self._first_ready) or not self._dealer.of(actor.ids)):
             return False
         if not self.deliveries.block:
             return flying + len(actor.in_hand) < _DEPTH
@@ -241,10 +300,11 @@ class Scheduler:
             granted = actor.receiver.grant(rounds, len(actor.ids), in_hand)
         shipped = weights.shipped(known=actor.told and actor.weights == weights.number) if weights else None
         sink = None if actor.told else deliveries.sink
-        request = Collect(index, quota, deliveries.sink_number, sink, shipped, granted)
+        version = weights.version if weights else deliveries.versions.current if self._weights.wanted else None
+        dealt = {} if self._dealer is None else self._dealer.of(actor.ids)
+        request = Collect(index, quota, deliveries.sink_number, sink, shipped, version, granted, dealt)
         job = ChunkJob(self._dispatcher, self._dispatcher.workers[index], request)
         self._dispatcher.submit(job)
-        version = weights.version if weights else deliveries.versions.current if self._weights.wanted else None
         actor.flights.append(_Flight(job, granted, weights, version))
         actor.told, actor.weights = True, weights.number if weights else 0
 
@@ -274,6 +334,9 @@ class Scheduler:
                 result = unpack(flight.job.packed) if flight.job.packed else CollectResult({}, untold=True)
                 actor.in_hand.append(Delivery(result, flight.version))
                 actor.held, actor.told = result.held, actor.told and not result.untold
+                actor.lingers = result.lingers and self._dealer is None  # jobs under way are dropped
+                if self._dealer is not None:
+                    self._dealer.note(result.stats.finished.env_id.tolist() if result.stats else (), flight.job.failed)
                 if actor.quota and not result.untold:
                     rest = actor.quota._replace(done=result.done, owed=result.owed)
                     actor.quota = None if result.finished else rest
