@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import os
+import time
 import warnings
 from collections import Counter
 from functools import partial
@@ -293,37 +295,31 @@ def test_a_setter_that_returns_something_outlasts_its_episode(local):
     assert_goes_on(first, local(Adjustable))
 
 
-class Noisy(gym.RewardWrapper):
-    def reward(self, reward):
-        return reward + np.random.random()
-
-
 class WildEngine(Wild, Simulated):
     pass
 
 
+class Clocked(Simulated):
+    def noise(self):
+        return time.perf_counter()
+
+
 @pytest.mark.parametrize(
     ("odd", "why"),
-    [(Wild, "did not come back"), (WildEngine, "did not come back"), (lambda: Scaling(Wild()), "did not come")],
+    [(Wild, "no seed"), (WildEngine, "no seed"), (lambda: Scaling(Wild()), "no seed"), (Clocked, "did not come back")],
 )
-def test_an_env_that_comes_back_different_is_named_and_starts_afresh(build, odd, why):
+def test_an_env_that_would_not_go_on_the_same_is_named_and_starts_afresh(build, odd, why):
     first, second = (build("dummy", [Walk, odd, Walk], resumable=True) for _ in range(2))
     first.reset(seed=0)
     first.set_attr("wind", 2.0)
     seen = [result[0][1, 2] for result in play(first, 42)[::3]]
+    with contextlib.nullcontext() if odd is Clocked else pytest.warns(UserWarning, match=f"^env 1 will not.*{why}"):
+        state = first.state_dict()
     with pytest.warns(UserWarning, match=f"^env 1 cannot go on.*{why}") as caught:
-        obs, info = second.load_state_dict(first.state_dict())
+        obs, info = second.load_state_dict(state)
     assert len(caught) == 1 and info["resumed"].tolist() == [True, False, True]
     assert obs[1, 1] == 0 and obs[1, 2] not in seen and second.get_attr("wind") == (2.0,) * 3
     assert_same(play(second, 9)[-3][0][::2], play(first, 9)[-3][0][::2])
-
-
-def test_a_wrapper_that_draws_from_a_global_generator_is_not_reported_as_resumed(build):
-    first, second = (build("subproc", [Walk, lambda: Noisy(Walk(0))], resumable=True, num_workers=1) for _ in range(2))
-    first.reset(seed=0)
-    play(first, 5)
-    with pytest.warns(UserWarning, match="^env 1 cannot go on.*another reward"):
-        assert second.load_state_dict(first.state_dict())[1]["resumed"].tolist() == [True, False]
 
 
 def test_without_resumable_episodes_start_afresh_with_seeds_not_used_before(local):

@@ -12,7 +12,7 @@ import pytest
 
 from tests.resuming.envs import carried
 from vecenv.data import codec
-from vecenv.resume.snapshots import Tracker, differences
+from vecenv.resume.snapshots import Tracker
 
 Pair = collections.namedtuple("Pair", "left right")
 LEVELS = [[1], [2]]
@@ -32,6 +32,12 @@ class Holder:
         vars(self).update(attributes)
 
 
+def outline(tracker):
+    """All that it holds, but for the seed that a generator began with."""
+    nodes = tracker.take()["nodes"]
+    return codec.encode([[*node[:3], node[3][0] if node[0] == "generator" else node[3], *node[4:6]] for node in nodes])
+
+
 def moved(make, change, **options):
     """An object that was changed, and a new one that was given its snapshot by way of a file."""
     first, second = make(), make()
@@ -39,7 +45,7 @@ def moved(make, change, **options):
     change(first)
     snapshot = codec.decode(carried(codec.encode(ours.take())), allow_pickle=False)
     assert snapshot["unsaved"] == [] and theirs.restore(snapshot, **options) == []
-    assert differences(ours.take(), theirs.take()) == []
+    assert outline(theirs) == outline(ours)
     return first, second
 
 
@@ -138,14 +144,6 @@ def test_what_cannot_be_covered_is_named_and_the_rest_comes_back():
     assert second.parts["n"] == 5 and second.call is len
 
 
-def test_differences_are_named_by_path():
-    it = Holder(parts={"a": [np.zeros(2), 1.0]}, nan=float("nan"))
-    tracker = Tracker({"it": it})
-    before = tracker.take()
-    it.parts["a"][0][1], it.extra = 1, 0
-    assert sorted(differences(before, tracker.take())) == ["it.extra", "it.parts['a'][0]"]
-
-
 @pytest.mark.parametrize("settings", [True, False])
 def test_text_that_never_changed_stays_the_receivers(settings):
     first, second = Holder(path="old", scale=1, mode="a"), Holder(path="new", scale=2, mode="a")
@@ -170,3 +168,11 @@ def test_a_snapshot_cannot_name_any_class(name):
     snapshot = tracker.take()
     snapshot["nodes"][1][1] = name
     assert Tracker({"it": second}).restore(snapshot) == ["it.part"] and not vars(second)
+
+
+def test_torchs_sizes_and_a_state_dicts_versions_need_no_pickle():
+    torch = pytest.importorskip("torch")
+    weights, size = torch.nn.BatchNorm1d(2).state_dict(), torch.Size([2, 3])
+    assert repr(moved(Holder, lambda it: vars(it).update(size=size))[1].size) == repr(size)
+    loaded = codec.decode(carried(codec.encode([weights, size])), allow_pickle=False)
+    assert loaded[0]._metadata == weights._metadata and repr(loaded[1]) == repr(size)

@@ -14,7 +14,8 @@ from vecenv.collection import memory
 from vecenv.collection.driver import Driver
 from vecenv.data import states
 from vecenv.resume import layers, version1
-from vecenv.resume.snapshots import differences, saves_itself
+from vecenv.resume.outside import Outside
+from vecenv.resume.snapshots import saves_itself
 from vecenv.runner import VectorEnv
 
 Loader = Callable[[], list[str]]  # loads what has been checked, and returns what the user must be told
@@ -55,14 +56,17 @@ class CollectorStates:
         self._asked = self._runner is None and saves_itself(base)
         self._layers = layers.of(envs) if self._asked else layers.wrappers(envs)
         self._tracker = layers.tracker(self._layers, outside=[driver] if self._asked else [driver, base])
-        self._as_made = self._tracker.take()
+        self._outside = Outside(type(one) for one in self._layers.values() if not saves_itself(one))
+        tying = {name: one for name, one in self._layers.items() if name != "RecordEpisodeStatistics"}
+        self._tying = layers.tracker(tying, outside=[driver, base, *self._layers.values()])
+        self._as_made = states.checksum(self._tying.take()["nodes"])
 
     def save(self, collecting: bool) -> tuple[dict[str, Any], states.State | None]:
         """The content of the state, and the state of the runner."""
         driver, snapshot = self._driver, self._tracker.take()
+        snapshot["unsaved"] += self._outside.changed()
         for note in self._shortfalls(snapshot["unsaved"]):
             warnings.warn(note, stacklevel=4)
-        changed = {path.split(".")[0] for path in differences(self._as_made, snapshot)}
         content = {
             "identity": _identity(driver.envs),
             "progress": driver.progress(),
@@ -71,7 +75,7 @@ class CollectorStates:
             "buffer": fingerprint(driver.buffer),
             "snapshot": snapshot,
             # Whether the wrappers let one env start afresh without any effect on the others.
-            "independent": changed <= {"RecordEpisodeStatistics"},
+            "independent": not snapshot["own"] and states.checksum(self._tying.take()["nodes"]) == self._as_made,
         }
         if self._runner is None:
             return content, None

@@ -10,20 +10,20 @@ import base64
 import math
 import pickle
 import sys
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
 import numpy as np
 from gymnasium import spaces
 
+from vecenv.arguments import require
 from vecenv.data.layout import object_array
 from vecenv.data.tensors import to_numpy
 from vecenv.system.machine import available_memory
 
-_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict}
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 _ARRAY_KINDS = "biufcSUmM"
 _BOUNDS = ("low", "high", "bounded_below", "bounded_above")
 
@@ -86,16 +86,67 @@ _SPACES: dict[str, tuple[Callable[[Any], list[Any]], Callable[..., Any]]] = {
 }
 
 
-def encode(value: Any) -> Any:
+def generator_state(rng: np.random.Generator) -> list[Any]:
+    return [rng.bit_generator.state, getattr(getattr(rng.bit_generator, "seed_seq", None), "state", None)]
+
+
+def generator(saved: list[Any]) -> np.random.Generator:
+    state, seeds = saved
+    bits = _BIT_GENERATORS[state["bit_generator"]](np.random.SeedSequence(**seeds or {"entropy": 0}))
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def _ordered(items: Any, attributes: Any) -> OrderedDict[Any, Any]:
+    vars(mapping := OrderedDict(items)).update(attributes)
+    return mapping
+
+
+def _array(dtype: str, shape: list[int], text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), plain_dtype(dtype)).reshape(shape).copy()
+
+
+def _torch() -> Any:
+    return require("torch", "torch", "a state that holds tensors")
+
+
+# For each tag, what builds the value from its decoded content.
+_BUILDERS: dict[str, Callable[[Any], Any]] = {
+    **{kind.__name__: kind for kind in (tuple, set, frozenset, dict, OrderedDict)},
+    "Counter": lambda items: Counter(dict(items)),
+    "ordered": lambda parts: _ordered(*parts),
+    "deque": lambda parts: deque(*parts),
+    "generator": generator,
+    "bytes": base64.b64decode,
+    "complex": lambda parts: complex(*parts),
+    "objects": lambda parts: object_array(parts[1]).reshape(parts[0]),
+    "array": lambda parts: _array(*parts),
+    "scalar": lambda parts: _array(*parts)[()],
+    "records": lambda parts: np.frombuffer(parts[2], np.lib.format.descr_to_dtype(parts[0])).reshape(parts[1]).copy(),
+    "tensor": lambda parts: _torch().from_numpy(parts[1]).to(vars(_torch())[parts[0]]),
+    "Size": lambda sizes: _torch().Size(sizes),
+}
+
+
+def encode(value: Any, special: Callable[[Any], Any] | None = None) -> Any:
+    """`special` is offered every value but JSON's own, and returns it encoded, or None."""
     kind, name = type(value), type(value).__name__
     if value is None or kind in (bool, int, float, str):
         return value
     if kind is list:
-        return [encode(item) for item in value]
-    if kind in _COLLECTIONS.values():
-        return {name: [encode(item) for item in value]}
-    if kind in _MAPPINGS.values():
-        return {name: [[encode(key), encode(item)] for key, item in value.items()]}
+        return [encode(item, special) for item in value]
+    if special and (data := special(value)):
+        return data
+    if kind in (tuple, set, frozenset) or (name == "Size" and kind.__module__ == "torch"):
+        return {name: encode(list(value), special)}
+    if kind in (dict, OrderedDict, Counter):
+        items = [[encode(key, special), encode(item, special)] for key, item in value.items()]
+        # torch keeps its modules' versions in an attribute of a state_dict
+        return {"ordered": [items, encode(vars(value))]} if kind is OrderedDict and vars(value) else {name: items}
+    if kind is deque:
+        return {name: encode([list(value), value.maxlen], special)}
+    if kind is np.random.Generator and type(value.bit_generator) in _BIT_GENERATORS.values():
+        return {"generator": encode(generator_state(value))}
     if kind is bytes:
         return {"bytes": _text(value)}
     if kind is complex:
@@ -136,32 +187,18 @@ def pickled_classes(data: Any) -> Iterator[str]:
             yield from pickled_classes(part)
 
 
-def decode(data: Any, allow_pickle: bool) -> Any:
+def decode(data: Any, allow_pickle: bool, builders: Mapping[str, Callable[[Any], Any]] | None = None) -> Any:
+    """`builders` are for the tags that `encode`'s `special` wrote."""
     if isinstance(data, list):
-        return [decode(item, allow_pickle) for item in data]
+        return [decode(item, allow_pickle, builders) for item in data]
     if not isinstance(data, dict):
         return data
     ((tag, content),) = data.items()
-    content = decode(content, allow_pickle)
-    if tag in _COLLECTIONS or tag in _MAPPINGS:
-        return (_COLLECTIONS | _MAPPINGS)[tag](content)
+    content = decode(content, allow_pickle, builders)
+    if build := _BUILDERS.get(tag) or (builders or {}).get(tag):
+        return build(content)
     if tag in _SPACES:
         return _SPACES[tag][1](*content)
-    if tag == "bytes":
-        return base64.b64decode(content)
-    if tag == "complex":
-        return complex(*content)
-    if tag == "objects":
-        return object_array(content[1]).reshape(content[0])
-    if tag in ("array", "scalar"):
-        array = np.frombuffer(base64.b64decode(content[2]), plain_dtype(content[0])).reshape(content[1]).copy()
-        return array if tag == "array" else array[()]
-    if tag == "records":
-        return np.frombuffer(content[2], np.lib.format.descr_to_dtype(content[0])).reshape(content[1]).copy()
-    if tag == "tensor":
-        import torch
-
-        return torch.from_numpy(content[1]).to(vars(torch)[content[0]])
     if tag != "pickle":
         raise ValueError(f"it holds a value of unknown kind {tag!r}")
     if not allow_pickle:

@@ -62,7 +62,7 @@ class RecordedCall(NamedTuple):
 
 class Checkpoint(NamedTuple):
     snapshot: Packed
-    assignments: list[RecordedCall]  # the newest of each name
+    assignments: list[RecordedCall]  # with the calls that a simulator has had
     was_reset: bool
     result: Packed | None = None  # the last observation and info, of one that was loaded in mid-episode
 
@@ -113,7 +113,7 @@ class Record:
 
     def load(self, saved: dict[str, Any], pack: Packer, repeat_calls: bool) -> None:
         snapshot, assignments, was_reset = saved["checkpoint"]
-        loaded = [RecordedCall.loaded(["set", *one[1:]], pack, False) for one in assignments]
+        loaded = [RecordedCall.loaded(one, pack, repeat_calls) for one in assignments]
         self.checkpoint, self.unresumable_reason = Checkpoint(pack(snapshot), loaded, was_reset), None
         self.actions = list(action_rows(saved["actions"], saved["steps"]))
         self.calls = [(step, RecordedCall.loaded(call, pack, repeat_calls)) for step, call in saved["calls"]]

@@ -1,28 +1,23 @@
 """The kinds of object that a snapshot knows: how each is read, made anew, and written to in place.
 
-An object is read as a `detail`, which is plain data, and `parts`, the objects that it holds. The kinds' names are part
-of the saved format.
+An object is read as a `detail`, which is plain data, and the items and attributes that it holds. The kinds' names
+are part of the saved format.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import datetime
-import decimal
 import enum
-import fractions
 import functools
 import io
-import pathlib
-import random
 import sys
 import types
 from typing import Any
 
 import numpy as np
 
-from vecenv.data.tensors import to_numpy
+from vecenv.resume.leaves import LEAVES
 
 FIXTURE, DISPLAY, OPAQUE = "fixture", "display", "opaque"  # has no state; only draws frames; cannot be looked into
 
@@ -30,7 +25,8 @@ _FIXTURE_MODULES = frozenset({"logging", "csv", "_csv", "re", "_thread", "weakre
 _FIXTURE_CLASSES = frozenset({"builtins.module", "builtins.ellipsis", "torch.device", "torch.dtype"})
 _DISPLAYS = frozenset({"pygame.Surface", "pygame.Clock", "pygame.Font", "gymnasium.MujocoRenderer"})
 _PLAIN_STDLIB = frozenset({"builtins", "types", "collections", "argparse"})
-_BIT_GENERATORS = ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")
+_LEAF_CLASSES = {leaf.cls: kind for kind, leaf in LEAVES.items()}
+_FUNCTIONS = (types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial)
 _CONTAINERS: dict[type, str] = {
     object: "object",
     types.SimpleNamespace: "object",
@@ -43,20 +39,10 @@ _CONTAINERS: dict[type, str] = {
     tuple: "tuple",
     frozenset: "tuple",
 }
-# Immutable, and made from these arguments.
-_VALUES: dict[type, Any] = {
-    range: lambda value: (value.start, value.stop, value.step),
-    slice: lambda value: (value.start, value.stop, value.step),
-    decimal.Decimal: lambda value: (str(value),),
-    fractions.Fraction: lambda value: (str(value),),
-    datetime.timedelta: lambda value: (value.days, value.seconds, value.microseconds),
-    datetime.date: lambda value: (value.year, value.month, value.day),
-    type(pathlib.Path()): lambda value: (str(value),),
-}
 BUILT_IN = {
-    f"{cls.__module__}:{cls.__qualname__}": cls
-    for cls in (*_CONTAINERS, *_VALUES, collections.Counter, random.Random, bytearray, int, float, str, bool)
+    f"{cls.__module__}:{cls.__qualname__}": cls for cls in (*_CONTAINERS, collections.Counter, int, float, str, bool)
 }
+NEEDS_CLASS = frozenset({*_CONTAINERS.values(), "enum"})
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -83,52 +69,33 @@ def kind_of(value: Any) -> str:
         return FIXTURE if value.closed or not value.readable() else OPAQUE
     if isinstance(value, np.ndarray) and type(value) in (np.ndarray, np.memmap):
         return "objects" if value.dtype == object else OPAQUE if value.dtype.hasobject else "array"
-    return _kind_of_class(type(value))  # type: ignore[arg-type]
-
-
-def is_of(kind: str, cls: type) -> bool:
-    return _kind_of_class(cls) == kind
+    return kind_of_class(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=4096)
-def _kind_of_class(cls: type) -> str:
-    package, torch = package_of(cls), sys.modules.get("torch")
+def kind_of_class(cls: type) -> str:
+    package = package_of(cls)
     short = f"{package}.{cls.__name__}"
     known: list[tuple[Any, str]] = [
         (enum.Enum, "enum"),
         (np.dtype, "dtype"),
-        (np.random.Generator, "generator"),
-        (np.random.RandomState, "random_state"),
-        (random.SystemRandom, OPAQUE),
-        (random.Random, "random"),
-        (bytearray, "bytearray"),
-        ((types.FunctionType, types.MethodType, types.BuiltinMethodType, functools.partial), "function"),
+        (np.ndarray, OPAQUE),  # of a subclass, such as a masked one
+        (getattr(sys.modules.get("torch"), "Tensor", ()), "tensor"),
+        (_FUNCTIONS, "function"),
         (types.CellType, "cell"),
-        (torch.Tensor if torch else (), "tensor"),
-        (torch.Generator if torch else (), "torch_generator"),
         ((type, int, float, str, bytes), FIXTURE),
     ]
-    for bases, kind in known:
-        if issubclass(cls, bases):
-            return kind
-    if cls in _VALUES:
-        return "value"
-    if cls is object:  # it may stand for anything
-        return OPAQUE
+    if kind := next((kind for bases, kind in known if issubclass(cls, bases)), _LEAF_CLASSES.get(short)):
+        return kind
     if short in _DISPLAYS:
         return DISPLAY
     if short in _FIXTURE_CLASSES or package in _FIXTURE_MODULES:
         return FIXTURE
-    if short in ("mujoco.MjModel", "mujoco.MjOption"):
-        return "properties"
-    if short == "torch.Size":
-        return "tuple"
-    if short == "jaxlib.ArrayImpl":
-        return "jax"
     if (base := native_base(cls)) not in _CONTAINERS:
         return FIXTURE if "__call__" in vars(base) else OPAQUE
-    # The standard library's other classes stand for threads, processes and connections.
-    return OPAQUE if package in sys.stdlib_module_names and package not in _PLAIN_STDLIB else _CONTAINERS[base]
+    # A bare object may stand for anything, and the standard library's for threads, processes and connections.
+    opaque = cls is object or (package in sys.stdlib_module_names and package not in _PLAIN_STDLIB)
+    return OPAQUE if opaque else _CONTAINERS[base]
 
 
 # Reading
@@ -136,26 +103,10 @@ def _kind_of_class(cls: type) -> str:
 
 def detail_of(kind: str, value: Any) -> Any:
     """Arrays in it are the object's own."""
-    if kind in ("array", "jax"):
-        return np.asarray(value)
-    if kind == "tensor":
-        return [to_numpy(value), str(value.dtype).removeprefix("torch."), str(value.device), value.requires_grad]
-    if kind == "generator":
-        return [value.bit_generator.state, getattr(_seed_sequence(value), "state", None)]
-    if kind == "random_state":
-        return value.get_state(legacy=False)
-    if kind == "random":
-        return value.getstate()
-    if kind == "torch_generator":
-        return [value.get_state().numpy(), str(value.device)]
-    if kind == "value":
-        return _VALUES[type(value)](value)
-    if kind == "dtype":
-        return value.descr if value.names else value.str
+    if kind in LEAVES:
+        return LEAVES[kind].read(value)
     if kind == "enum":
         return value.name
-    if kind == "bytearray":
-        return bytes(value)
     if kind == "objects":
         return value.shape
     if isinstance(value, collections.defaultdict):
@@ -179,8 +130,6 @@ def attributes_of(kind: str, value: Any) -> dict[str, Any]:
             with contextlib.suppress(AttributeError):
                 found[name] = slot.__get__(value)
         return found
-    if kind == "properties":
-        return {name: getattr(value, name) for name in _properties(value)}
     if kind == "tensor":
         return {"grad": value.grad} if value.is_leaf and value.requires_grad else {}
     if kind == "cell":
@@ -202,29 +151,7 @@ def _slots(cls: type) -> dict[str, Any]:
     return {name: one for base in owners for name, one in vars(base).items() if type(one) is types.MemberDescriptorType}
 
 
-_property_names: dict[type, list[str]] = {}
-
-
-def _properties(value: Any) -> list[str]:
-    """A MuJoCo model's physical parameters, which outlast a reset."""
-    if (cls := type(value)) not in _property_names:
-        found = {name: getattr(value, name) for name, one in vars(cls).items() if isinstance(one, property)}
-        _property_names[cls] = [
-            name
-            for name, one in found.items()
-            if (one.dtype == np.float64 if isinstance(one, np.ndarray) else vars(cls)[name].fset or name == "opt")
-        ]
-    return _property_names[cls]
-
-
-def _seed_sequence(generator: Any) -> Any:
-    return getattr(generator.bit_generator, "seed_seq", None)  # from NumPy 1.25
-
-
 # Making and writing
-
-STATEFUL = frozenset({"array", "tensor", "generator", "random_state", "random", "torch_generator", "bytearray"})
-NEEDS_CLASS = frozenset({"object", "dict", "list", "set", "tuple", "enum", "value", "random"})
 
 
 def can_make(kind: str, cls: type, detail: Any) -> bool:
@@ -232,94 +159,45 @@ def can_make(kind: str, cls: type, detail: Any) -> bool:
         return False
     if kind in NEEDS_CLASS:
         return not hasattr(cls, "__del__")
-    return kind in STATEFUL or kind in ("dtype", "jax", "objects")
+    return kind == "objects" or (kind in LEAVES and LEAVES[kind].make is not None)
 
 
 def make(kind: str, cls: Any, detail: Any) -> Any:
     """A blank, for `write`. No code of the class runs."""
-    if kind in ("object", "dict", "list", "set"):
-        base: Any = native_base(cls)
-        blank = base.__new__(cls)
-        if base is collections.deque:
-            base.__init__(blank, (), detail)
-        elif base is collections.defaultdict and detail:
-            blank.default_factory = BUILT_IN[f"builtins:{detail}"]
-        return blank
-    if kind == "array":
-        return np.empty_like(detail)
+    if kind in LEAVES:
+        return LEAVES[kind].make(detail)  # type: ignore[misc]
     if kind == "objects":
         return np.empty(detail, object)
-    if kind == "generator":
-        return np.random.Generator(_bit_generator(detail[0], detail[1] and np.random.SeedSequence(**detail[1])))
-    if kind == "random_state":
-        return np.random.RandomState(_bit_generator(detail, None))
-    if kind == "random":
-        random.Random.__init__(stream := random.Random.__new__(cls), 0)
-        return stream
-    if kind == "bytearray":
-        return bytearray()
-    if kind == "value":
-        return cls(*detail)
     if kind == "enum":
         return cls.__members__[detail]
-    if kind == "dtype":
-        return np.dtype(detail)
-    if kind == "jax":
-        return sys.modules["jax"].numpy.asarray(detail)
-    torch = sys.modules["torch"]
-    if kind == "torch_generator":
-        return torch.Generator(detail[1])
-    return torch.empty(detail[0].shape, dtype=vars(torch)[detail[1]], device=detail[2], requires_grad=detail[3])
-
-
-def _bit_generator(state: dict[str, Any], seed: Any) -> Any:
-    return {name: getattr(np.random, name) for name in _BIT_GENERATORS}[state["bit_generator"]](seed)
+    base: Any = native_base(cls)
+    blank = base.__new__(cls)
+    if base is collections.deque:
+        base.__init__(blank, (), detail)
+    elif base is collections.defaultdict and detail:
+        blank.default_factory = BUILT_IN[f"builtins:{detail}"]
+    return blank
 
 
 def write(kind: str, target: Any, detail: Any, items: list[Any]) -> None:
-    if kind == "array":
-        if target.shape != detail.shape or target.tobytes() != detail.tobytes():  # it may be read-only
-            np.copyto(target, detail.reshape(target.shape), "no")
-    elif kind == "tensor":
-        values = sys.modules["torch"].from_numpy(detail[0].copy()).to(target.device, target.dtype)
-        if target.shape == values.shape:
-            target.data.copy_(values)
-        else:
-            target.data = values
-    elif kind == "generator":
-        target.bit_generator.state = detail[0]
-    elif kind == "random_state":
-        target.set_state(detail)
-    elif kind == "random":
-        random.Random.setstate(target, detail)
-    elif kind == "torch_generator":
-        target.set_state(sys.modules["torch"].from_numpy(detail[0].copy()))
-    elif kind == "bytearray":
-        target[:] = detail
+    base: Any = native_base(type(target))
+    if kind in LEAVES and (write_leaf := LEAVES[kind].write):
+        write_leaf(target, detail)
     elif kind == "objects":
         for place, item in zip(np.ndindex(target.shape), items, strict=True):
             target[place] = item
-    elif kind in ("dict", "list", "set"):
-        _refill(kind, target, items)
-
-
-def _refill(kind: str, target: Any, items: list[Any]) -> None:
-    base: Any = native_base(type(target))
-    if kind == "set" and target == set(items):  # its order may depend on its history
-        return
-    base.clear(target)
-    if kind == "dict":
+    elif kind == "dict":
+        base.clear(target)
         for key, item in zip(items[::2], items[1::2], strict=True):
             base.__setitem__(target, key, item)
-    elif kind == "set":
-        base.update(target, items)
-    else:
-        base.extend(target, items)
+    elif kind == "list" or (kind == "set" and target != set(items)):  # a set's order may depend on its history
+        base.clear(target)
+        (base.extend if kind == "list" else base.update)(target, items)
 
 
 def set_attribute(kind: str, target: Any, name: str, value: Any) -> None:
     """Past any `__setattr__` and property of a Python class."""
-    if kind in ("properties", "tensor", "cell"):
+    if kind in ("tensor", "cell"):
         if name in attributes_of(kind, target) or name == "cell_contents":
             setattr(target, name, value)
     elif name in _slots(type(target)):

@@ -30,7 +30,6 @@ from vecenv.resume.journal import (
     RecordedCall,
     leaves_of,
 )
-from vecenv.resume.snapshots import differences
 from vecenv.resume.tracked import TrackedEnv, opened
 
 WITHOUT = "was saved without resumable=True"
@@ -109,7 +108,9 @@ class Recorder:
         finally:
             if name not in _UNRECORDED and not name.startswith("__"):
                 effects = [(*at, now) for at, now in self._envs[k].scalars().items() if before.get(at, ()) is not now]
-                self.journal.add_call(self._ids[k], RecordedCall(kind, name, arguments, effects=effects))
+                self.journal.add_call(self._ids[k], call := RecordedCall(kind, name, arguments, effects=effects))
+                if self.resumable:
+                    self._envs[k].note_call(call)
 
     def reset(self, k: int, seed: int | None, options: Packed | None, in_place_of_step: bool) -> Any:
         """Under `resumable`, this resets the env for the group, with a seed for each episode."""
@@ -131,9 +132,10 @@ class Recorder:
         taken, unsaved = tracked.tracker.take_with_unsaved()
         checkpoint = self._checkpoint(tracked, taken)
         cost = time.perf_counter() - started
-        result, seeded = tracked.reset(tracked.env, record.episode_seed(), options)
+        with tracked.outside.observing(reset=True, alone=self._alone()):
+            result, seeded = tracked.reset(tracked.env, record.episode_seed(), options)
         # A wrapper that ends an episode at each lost life lets the game go on. Then the simulator was not cleared.
-        if seeded or not (tracked.takes_seeds and unsaved):
+        if seeded or not (tracked.takes_seeds and (unsaved or tracked.hidden_simulator)):
             started = time.perf_counter()
             reason = unsaved_reason(tracked.lasting(unsaved) if checkpoint else ["a state_dict() that does not pickle"])
             self.journal.add_checkpoint(i, checkpoint, reason)
@@ -152,9 +154,13 @@ class Recorder:
     def watch(self, rows: Iterable[int]) -> None:
         """These envs are about to take a step."""
         for k in self.to_watch.intersection(rows):
-            self.to_watch.remove(k)
-            if self._remote or threading.active_count() == 1:  # another thread's draws would count as the env's
-                self._envs[k].watch_next_step()
+            self._envs[k].watch_next_step(self._alone())
+            if self._envs[k].steps_to_watch <= 0:
+                self.to_watch.discard(k)
+
+    def _alone(self) -> bool:
+        """Whether a draw from a global stream can only be an env's."""
+        return self._remote or threading.active_count() == 1
 
     def interrupted(self) -> None:
         """The envs may not have been given all that the journal says."""
@@ -181,7 +187,9 @@ class Recorder:
             return saved | {"unresumable_reason": WITHOUT if position else NEVER_RESET}
         self.journal.bound(record)
         saved |= {"seed": record.seed, "episode": record.episode}
-        played = bool(taken["unsaved"]) or tracked.draws_globally
+        played = bool(taken["unsaved"]) or tracked.hidden_simulator
+        if not reason and position and (names := tracked.outside.changed()):
+            reason = f"depends on {_listed(names)}, which no env can save as its own"
         if position is None or (played and record.unresumable_reason):
             reason = record.unresumable_reason or RESTARTING
         if reason or position is None:
@@ -189,7 +197,6 @@ class Recorder:
         return saved | {
             "unresumable_reason": None,
             "journal": record.saved() if played else None,
-            "draws_globally": tracked.draws_globally,
             "obs": self._group.observations.flatten(snapshot(position.obs)),
             "reward": position.reward,
             "flags": (position.terminated, position.truncated),
@@ -266,16 +273,12 @@ class Recorder:
         obs = self._group.observations.unflatten(saved["obs"])
         if saved["journal"] is None:
             missed = tracked.restore(taken, self._assignments(saved), record.seed)
-            if not missed and not tracked.is_repeatable(any(saved["flags"])):
-                raise _NotResumed(f"{_DIFFERENT}: from one state, the same actions gave it different results")
             record.checkpoint, record.unresumable_reason = self._checkpoint(tracked, taken, (obs, saved["info"])), None
         else:
             record.load(saved["journal"], self._pack, allow_pickle)
+            tracked.outside.simulator |= not taken["unsaved"]
             with layers.without_recorders(tracked.env):
                 self._replay(k, record, self._digest(obs), saved["reward"])
-            tracked.draws_globally = saved["draws_globally"]
-            if tracked.draws_globally and (paths := differences(taken, tracked.tracker.take())):
-                raise _NotResumed(f"{_DIFFERENT}, in {_listed(paths)}")
             missed = tracked.restore(taken, (), None, settings=False, reuse=True)
         if missed:
             raise _NotResumed(f"is not made as it was, in {_listed(missed)}")
@@ -319,7 +322,8 @@ class Recorder:
         if same and (paid is None or reward is None or _same_reward(paid, reward)):
             return Position(obs, 0.0 if paid is None else paid, info=info)
         reason = "came back with another reward" if same else _DIFFERENT
-        if skipped := sorted({call.name for _, call in record.calls if call.kind == "effects"}):
+        calls = [*tracked.assignments.values(), *(call for _, call in record.calls)]
+        if skipped := sorted({call.name for call in calls if call.kind == "effects"}):
             reason += f" without the calls of {_listed(skipped)}, which only allow_pickle=True makes again"
         raise _NotResumed(reason)
 

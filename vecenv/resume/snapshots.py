@@ -20,6 +20,7 @@ import numpy as np
 
 from vecenv.data import codec, packing
 from vecenv.resume import kinds
+from vecenv.resume.leaves import LEAVES
 
 # {"nodes": a `Node` as a list for each thing, "roots": name -> node, "own": name -> state_dict(), "unsaved": paths}
 Snapshot = dict[str, Any]
@@ -89,6 +90,10 @@ class Tracker:
             self._made[path], self._origins[id(value)] = Found(path, value, node._replace(detail=detail)), path
             self._packages.add(kinds.package_of(type(value)))
 
+    def opaque(self) -> list[Found]:
+        """What they were made with that cannot be looked into."""
+        return [one for one in self._made.values() if one.node.kind == kinds.OPAQUE]
+
     def _walk(self, roots: Mapping[str, Any], known: bool = True) -> list[Found]:
         """Each root is gone through before the next, so what several hold has its path in the first."""
         places: dict[int, int] = {}
@@ -139,14 +144,14 @@ class Tracker:
 
     # Taking
 
-    def take(self, whole: bool = False) -> Snapshot:
+    def take(self) -> Snapshot:
         """Plain data that shares nothing with the objects. Its `unsaved` lists the paths of what it does not cover.
 
-        Of a large array that is as it was made, it has only a checksum, unless it is to be `whole`.
+        Of a large array that is as it was made, it has only a checksum.
         """
-        return self.take_with_unsaved(whole)[0]
+        return self.take_with_unsaved()[0]
 
-    def take_with_unsaved(self, whole: bool = False) -> tuple[Snapshot, list[Found]]:
+    def take_with_unsaved(self) -> tuple[Snapshot, list[Found]]:
         """`take`, and the things that it does not cover."""
         found = self._walk(self.roots)
         places = {id(one.value): place for place, one in enumerate(found)}
@@ -158,7 +163,7 @@ class Tracker:
             except Exception as error:
                 unsaved.append(found[places[id(root)]]._replace(path=f"{name}.state_dict(), which raised {error!r}"))
         snapshot = {
-            "nodes": [list(self._copied(one, places, whole)) for one in found],
+            "nodes": [list(self._copied(one, places)) for one in found],
             "roots": {name: places[id(root)] for name, root in self.roots.items()},
             "own": own,
             "unsaved": [one.path for one in unsaved],
@@ -179,7 +184,7 @@ class Tracker:
         package = module.partition(".")[0]
         return package in self._packages and package not in sys.stdlib_module_names
 
-    def _copied(self, one: Found, places: Mapping[int, int], whole: bool) -> Node:
+    def _copied(self, one: Found, places: Mapping[int, int]) -> Node:
         node, value = one.node, one.value
         if node.origin is None:
             base = value.base if node.kind == "array" else None
@@ -188,8 +193,7 @@ class Tracker:
                 return node._replace(kind="view", detail=layout, items=[[places[id(base)]]])
             return node._replace(detail=packing.copy_data(node.detail))
         made = self._made[node.origin].node
-        brief = _is_large(node) and not (whole and _array(node.detail).flags.writeable)
-        if brief and _checksum(node.detail) == made.detail:
+        if _is_large(node) and _checksum(node.detail) == made.detail:
             return node._replace(kind="unchanged", detail=made.detail)
         first = _scalars(made)
         settings = [place for place, now in _scalars(node).items() if _same(first.get(place, _MISSING), now)]
@@ -281,34 +285,8 @@ class Tracker:
         return True
 
 
-def differences(first: Snapshot, second: Snapshot) -> list[str]:
-    """The paths at which two snapshots differ. What neither covers is compared only by its class."""
-    found = [name for name in first["own"] if codec.encode(first["own"][name]) != codec.encode(second["own"].get(name))]
-    found += sorted(first["roots"].keys() ^ second["roots"].keys())
-    pairs = [(name, [at], [second["roots"][name]]) for name, at in first["roots"].items() if name in second["roots"]]
-    seen = set()
-    for path, ours, theirs in pairs:  # which grows
-        if type(ours) is not list or type(theirs) is not list:
-            found += [] if _same(ours, theirs) else [path]
-        elif (ours[0], theirs[0]) not in seen:
-            seen.add((ours[0], theirs[0]))
-            one, other = Node(*first["nodes"][ours[0]]), Node(*second["nodes"][theirs[0]])
-            if _outline(one) != _outline(other):
-                found.append(path)
-                continue
-            parts, other_parts = dict(_parts(one)), dict(_parts(other))
-            for step in parts | other_parts:
-                pairs.append((_joined(path, step), parts.get(step, _MISSING), other_parts.get(step, _MISSING)))
-    return found
-
-
-def _outline(node: Node) -> Any:
-    detail = node.detail[0] if node.kind == "generator" else node.detail  # without the seed that it began with
-    return node.kind, node.cls, len(node.items), repr(codec.encode(detail))
-
-
 def _blank(node: Node, cls: type | None) -> Any:
-    if node.kind == "tuple" or (node.kind in kinds.NEEDS_CLASS and (cls is None or not kinds.is_of(node.kind, cls))):
+    if node.kind == "tuple" or (node.kind in kinds.NEEDS_CLASS and not (cls and kinds.kind_of_class(cls) == node.kind)):
         return _MISSING
     with contextlib.suppress(LookupError):  # its library is not loaded
         if kinds.can_make(node.kind, cls or object, node.detail):
@@ -329,7 +307,7 @@ def _complete(nodes: list[Node], targets: list[Any], classes: Mapping[str, Any])
             if node.kind == "view":
                 shape, dtype, offset, strides = node.detail
                 targets[place] = np.ndarray(shape, codec.plain_dtype(dtype), items[0], offset, strides)
-            elif (cls := classes[node.cls]) is not None and kinds.is_of("tuple", cls):
+            elif (cls := classes[node.cls]) is not None and kinds.kind_of_class(cls) == "tuple":
                 with contextlib.suppress(AttributeError):  # a frozenset of objects that are yet to be written to
                     targets[place] = kinds.native_base(cls).__new__(cls, items)  # type: ignore[call-overload]
             changed |= targets[place] is not _MISSING
@@ -345,7 +323,7 @@ def _complete(nodes: list[Node], targets: list[Any], classes: Mapping[str, Any])
 def _fits(node: Node, value: Any) -> bool:
     if value is _MISSING or kinds.name_of(type(value)) != node.cls:
         return False
-    if node.kind in ("value", "enum", "dtype", "jax", "tuple"):  # immutable, so it cannot be written to
+    if node.kind in ("enum", "tuple") or (node.kind in LEAVES and not LEAVES[node.kind].write):  # immutable, so it cannot be written to
         return node.origin is not None and (node.kind != "jax" or np.array_equal(value, node.detail))
     if node.kind == "generator" and node.detail[1] and node.detail[1]["n_children_spawned"]:
         return bool(kinds.detail_of(node.kind, value)[1] == node.detail[1])  # which cannot be set
@@ -412,7 +390,7 @@ def _joined(path: str, step: str) -> str:
 
 
 def _is_large(node: Node) -> bool:
-    return node.kind in ("array", "tensor") and _array(node.detail).nbytes >= _LARGE
+    return node.kind == "mujoco" or (node.kind in ("array", "tensor") and _array(node.detail).nbytes >= _LARGE)
 
 
 def _array(detail: Any) -> np.ndarray:

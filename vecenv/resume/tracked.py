@@ -1,25 +1,22 @@
-"""One env with its wrappers, tracked since it was made: taking its snapshots, putting them back, and trying it out."""
+"""One env with its wrappers, tracked since it was made: what it has been told, and putting its snapshots back."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-import pickle
-import random
-import sys
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from vecenv.data import codec
 from vecenv.data.packing import copy_data, unpack
-from vecenv.resume import layers
+from vecenv.resume import kinds, layers
 from vecenv.resume.journal import RecordedCall
+from vecenv.resume.outside import Outside
 from vecenv.resume.snapshots import SCALARS, Found, Snapshot, saves_itself
 
-_TRIAL_STEPS = 8  # before a reset, and again after it
+_CALL_BYTES = 100_000  # of the calls of earlier episodes that are kept
 _DOUBTED = ("function", "asked")
 
 
@@ -29,10 +26,32 @@ class TrackedEnv:
         self.env, self.inner, self._layers = env, env.unwrapped, layers.of(env)
         self._whole = resumable or saves_itself(self.inner)
         self.tracker = layers.tracker(self._layers if self._whole else layers.wrappers(env), outside=[self.inner])
-        self.assignments: dict[str, RecordedCall] = {}  # the newest of each name
+        self.assignments: dict[str, RecordedCall] = {}  # the newest of each name, and calls to a simulator
         self.was_reset = False
         self.takes_seeds = False  # a reset has been seen to give it a new generator
-        self.draws_globally = False  # it has been seen to draw from a generator of the whole process
+        self.steps_to_watch = 16
+        self._call_bytes = 0
+        self._unsaved = {kinds.package_of(type(one.value)) for one in self.tracker.opaque()}
+
+    @functools.cached_property
+    def outside(self) -> Outside:
+        """From its first reset on, since making other envs may change a class attribute."""
+        return Outside(type(one) for one in self._layers.values() if not saves_itself(one))
+
+    @property
+    def hidden_simulator(self) -> bool:
+        return self.outside.simulator and not saves_itself(self.inner)
+
+    def note_call(self, call: RecordedCall) -> None:
+        """No snapshot shows whether it changed a simulator for good, unless that is MuJoCo."""
+        if self._call_bytes < _CALL_BYTES and self._has_simulator:
+            self._call_bytes += 50 + call.size()
+            if self._call_bytes < _CALL_BYTES and codec.is_plain(opened(call.value)):
+                self.assignments[f"{call.name}() {self._call_bytes}"] = call._replace(effects=())
+
+    @property
+    def _has_simulator(self) -> bool:
+        return bool(self._unsaved - {"mujoco"}) or (not self._unsaved and self.hidden_simulator)
 
     def note_assignment(self, call: RecordedCall) -> None:
         """The value travels with a state, so a snapshot may refer to it whatever it is."""
@@ -46,12 +65,13 @@ class TrackedEnv:
         if call.kind == "set":
             call.assign(self.env, opened(call.value), call.name)
             self.note_assignment(call)
-        elif call.kind == "call":
+            return
+        self.note_call(call)
+        if call.kind == "call":
             args, kwargs = opened(call.value)
             self.env.get_wrapper_attr(call.name)(*args, **kwargs)
-        else:
-            for layer, name, value in call.effects:
-                vars(self._layers[layer])[name] = value
+        for layer, name, value in call.effects:
+            vars(self._layers[layer])[name] = value
 
     def scalars(self) -> dict[tuple[str, str], Any]:
         """The layers' own, which are quick to take around every call."""
@@ -75,7 +95,8 @@ class TrackedEnv:
     ) -> list[str]:
         """`seed` is None if the env was yet to be reset. Returns the paths of what failed to come back."""
         for call in assignments:
-            self.repeat(call)
+            with contextlib.suppress(*[Exception] * (call.kind == "call")):  # it may need an episode under way
+                self.repeat(call)
         if seed is not None and self._needs_reset(snapshot):
             with contextlib.suppress(Exception):  # it may need options, which only its wrappers know
                 self.reset(self.inner, seed)
@@ -87,11 +108,9 @@ class TrackedEnv:
     def _needs_reset(self, snapshot: Snapshot) -> bool:
         """To make what a snapshot leaves out. A wrapper in mid-game may not pass its own next reset on."""
         if self._whole:
-            return bool(snapshot["unsaved"]) or saves_itself(self.inner)
-        return any(type(one).reset is not gym.Wrapper.reset and not _is_gymnasiums(one) for one in self._wrappers())
-
-    def _wrappers(self) -> list[Any]:
-        return list(self._layers.values())[:-1]
+            return bool(snapshot["unsaved"]) or saves_itself(self.inner) or self.hidden_simulator
+        others = [one for one in layers.wrappers(self.env).values() if kinds.package_of(type(one)) != "gymnasium"]
+        return any(type(one).reset is not gym.Wrapper.reset for one in others)
 
     def lasting(self, unsaved: Sequence[Found]) -> list[str]:
         """After a reset: which of the things that a snapshot before it did not cover are still there, and may matter.
@@ -99,6 +118,7 @@ class TrackedEnv:
         One that the env itself holds is its simulator, which a seeded reset must clear, unless it is an iterator or a
         function.
         """
+        self._unsaved |= {kinds.package_of(type(one.value)) for one in unsaved}
         inner = (f"{list(self._layers)[-1]}.", f"{list(self._layers)[-1]}[")
         doubted = [
             one
@@ -108,41 +128,15 @@ class TrackedEnv:
         still = {id(one.value) for one in self.tracker.take_with_unsaved()[1]} if doubted else set()
         return [one.path for one in doubted if id(one.value) in still]
 
-    def is_repeatable(self, ended: bool) -> bool:
-        """Whether the env beneath the wrappers does the same twice from where it is. It is left there."""
-        if saves_itself(self.inner):
-            return True
-        snapshot, trials = self.tracker.take(whole=True), []
-        for _ in range(2):
-            trials.append(self._trial(ended))
-            self.tracker.restore(snapshot)
-        return trials[0] == trials[1]
-
-    def _trial(self, ended: bool) -> list[Any]:
-        results, space = [], copy.deepcopy(self.inner.action_space)
-        space.seed(0)
-        for seed in (0,) if ended else (None, 0):
-            with contextlib.suppress(Exception):  # it may refuse random actions, and will do so both times
-                if seed is not None:
-                    results.append(codec.encode(self.inner.reset(seed=seed)[0]))
-                for _ in range(_TRIAL_STEPS):
-                    *result, _info = self.inner.step(space.sample())
-                    results.append(codec.encode(result))
-                    if result[2] or result[3]:
-                        break
-        return [repr(result) for result in results]
-
-    def watch_next_step(self) -> None:
-        """See whether it draws from a generator that is not its own, and so is in no snapshot."""
+    def watch_next_step(self, alone: bool) -> None:
         watching, step = contextlib.ExitStack(), self.env.step
 
         def watched(action: Any) -> Any:
             watching.close()
-            before = _global_streams()
-            result = step(action)
-            self.draws_globally |= _global_streams() != before
-            return result
+            with self.outside.observing(reset=False, alone=alone):
+                return step(action)
 
+        self.steps_to_watch -= 1
         if "step" not in vars(self.env):
             watching.enter_context(layers.standing_in(self.env, "step", watched))
 
@@ -150,12 +144,3 @@ class TrackedEnv:
 def opened(packed: Any) -> Any:
     """A copy for one env to keep."""
     return None if packed is None else copy_data(unpack(packed))
-
-
-def _is_gymnasiums(layer: Any) -> bool:
-    return type(layer).__module__.startswith("gymnasium.")
-
-
-def _global_streams() -> tuple[Any, ...]:
-    torch = sys.modules.get("torch")
-    return random.getstate(), pickle.dumps(np.random.get_state()), torch and torch.get_rng_state().numpy().tobytes()

@@ -22,7 +22,7 @@ from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.collection.base import Collecting
 from vecenv.data import codec
 from vecenv.runs.parts import VALUE, accessors, kind_of
-from vecenv.runs.values import Decoder, Encoder
+from vecenv.runs.values import Encoder, decode
 from vecenv.system.interrupts import deferred
 
 VERSION = 1
@@ -118,7 +118,7 @@ class Archive:
 
     def state(self, name: str) -> Any:
         with self.reading():
-            return Decoder(self._source, self.allow_pickle).decode(self._entries[name]["state"])
+            return decode(self._entries[name]["state"], self._source, self.allow_pickle)
 
     def buffer(self, name: str) -> Any:
         """A buffer's checkpoint, as if it lay in a container of its own."""

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from vecenv.buffers.columns.memory import spans
 from vecenv.data import codec
 
 _BYTE = np.dtype(np.uint8)
-_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 _SPARSE = ("torch.sparse_coo", "torch.sparse_csr", "torch.sparse_csc")
 
 
@@ -30,20 +29,10 @@ class Encoder:
         self._held: list[Any] = []
 
     def encode(self, value: Any) -> Any:
+        return codec.encode(value, self._special)
+
+    def _special(self, value: Any) -> Any:
         kind = type(value)
-        if kind is list:
-            return [self.encode(item) for item in value]
-        if kind is tuple:
-            return {"tuple": self.encode(list(value))}
-        if kind is deque:
-            return {"deque": self.encode([list(value), value.maxlen])}
-        if kind in (dict, Counter):
-            return {kind.__name__: self._items(value)}
-        if kind is OrderedDict:  # torch keeps its modules' versions in an attribute of it
-            return {"ordered": [self._items(value), self._items(vars(value))]}
-        if kind is np.random.Generator and type(value.bit_generator) in _BIT_GENERATORS.values():
-            seeds = getattr(value.bit_generator, "seed_seq", None)
-            return {"generator": self.encode([value.bit_generator.state, getattr(seeds, "state", None)])}
         if kind is np.ndarray and value.dtype.type.__module__ == "ml_dtypes":
             return {"narrow": self._hold(value, value.dtype.name)}
         if kind is np.ndarray and value.dtype.kind in "biufc":
@@ -56,21 +45,18 @@ class Encoder:
             return self._tensor(value.detach())
         if hasattr(value, "load_state_dict") and not isinstance(value, type):
             raise TypeError(f"it holds a {kind.__name__}, which has a state of its own. Give that as a named part")
-        return codec.encode(value)
+        return None
 
     def arrays(self) -> Iterator[Array]:
         for number, value in enumerate(self._held):
             yield Array(f"run/values/{number}", (value.nbytes,), _BYTE, _pieces(value))
-
-    def _items(self, mapping: Any) -> list[Any]:
-        return [[self.encode(key), self.encode(item)] for key, item in mapping.items()]
 
     def _tensor(self, tensor: Any) -> Any:
         if (layout := str(tensor.layout)) in _SPARSE:
             entries = tensor.to_sparse_coo().coalesce()
             return {"sparse": self.encode([entries.indices(), entries.values(), list(tensor.shape), layout])}
         if layout != "torch.strided" or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
-            return codec.encode(tensor)
+            return None
         return {"torch": self._hold(tensor, str(tensor.dtype).removeprefix("torch."))}
 
     def _hold(self, value: Any, dtype: str) -> list[Any]:
@@ -89,74 +75,32 @@ def _pieces(value: Any) -> Iterator[np.ndarray]:
             yield piece.view(sys.modules["torch"].uint8).numpy()
 
 
-class Decoder:
-    def __init__(self, source: Source, allow_pickle: bool) -> None:
-        self._source, self._allow_pickle = source, allow_pickle
-
-    def decode(self, data: Any) -> Any:
-        if isinstance(data, list):
-            return [self.decode(item) for item in data]
-        if not isinstance(data, dict):
-            return data
-        ((tag, content),) = data.items()
-        builders: dict[str, Any] = {
-            "tuple": tuple,
-            "dict": dict,
-            "Counter": lambda items: Counter(dict(items)),
-            "deque": lambda parts: deque(*parts),
-            "ordered": _ordered,
-            "generator": _generator,
-            "numpy": self._numpy,
-            "narrow": self._narrow,
-            "torch": self._torch,
-            "sparse": _sparse,
-            "jax": _jax_array,
-            "jax_key": _jax_key,
-        }
-        if tag not in builders:
-            return codec.decode(data, self._allow_pickle)
-        return builders[tag](self.decode(content))
-
-    def _numpy(self, parts: list[Any]) -> np.ndarray:
-        number, name, shape = parts
-        dtype = codec.plain_dtype(name)
-        return self._bytes(number, shape, dtype.itemsize).view(dtype).reshape(shape)
-
-    def _narrow(self, parts: list[Any]) -> np.ndarray:
-        import ml_dtypes
-
-        number, name, shape = parts
-        dtype = np.dtype(getattr(ml_dtypes, name))
-        return self._bytes(number, shape, dtype.itemsize).view(dtype).reshape(shape)
-
-    def _torch(self, parts: list[Any]) -> Any:
-        number, name, shape = parts
-        torch = require("torch", "torch", "a run that holds tensors")
-        dtype = vars(torch)[name]
-        raw = self._bytes(number, shape, dtype.itemsize)
-        return torch.from_numpy(raw).view(dtype).reshape(shape) if raw.size else torch.empty(shape, dtype=dtype)
-
-    def _bytes(self, number: int, shape: list[int], itemsize: int) -> np.ndarray:
-        name, size = f"run/values/{number}", math.prod(shape) * itemsize
-        self._source.require(name, (size,), _BYTE)  # before any memory is taken for it
+def decode(data: Any, source: Source, allow_pickle: bool) -> Any:
+    def read(number: int, dtype: Any, shape: list[int]) -> np.ndarray:
+        name, size = f"run/values/{number}", math.prod(shape) * dtype.itemsize
+        source.require(name, (size,), _BYTE)  # before any memory is taken for it
         raw = np.empty(size, _BYTE)
-        for low, piece in self._source.read(name, (size,), _BYTE):
+        for low, piece in source.read(name, (size,), _BYTE):
             raw[low : low + len(piece)] = piece
         return raw
 
+    def array(number: int, dtype: Any, shape: list[int]) -> np.ndarray:
+        return read(number, dtype, shape).view(dtype).reshape(shape)
 
-def _ordered(parts: list[Any]) -> OrderedDict[Any, Any]:
-    items, attributes = parts
-    mapping = OrderedDict(items)
-    vars(mapping).update(attributes)
-    return mapping
+    def tensor(number: int, name: str, shape: list[int]) -> Any:
+        torch = require("torch", "torch", "a run that holds tensors")
+        raw = read(number, dtype := vars(torch)[name], shape)
+        return torch.from_numpy(raw).view(dtype).reshape(shape) if raw.size else torch.empty(shape, dtype=dtype)
 
-
-def _generator(parts: list[Any]) -> np.random.Generator:
-    state, seeds = parts
-    bits = _BIT_GENERATORS[state["bit_generator"]](seeds and np.random.SeedSequence(**seeds))
-    bits.state = state
-    return np.random.Generator(bits)
+    builders: dict[str, Any] = {
+        "numpy": lambda parts: array(parts[0], codec.plain_dtype(parts[1]), parts[2]),
+        "narrow": lambda parts: array(parts[0], np.dtype(getattr(import_module("ml_dtypes"), parts[1])), parts[2]),
+        "torch": lambda parts: tensor(*parts),
+        "sparse": _sparse,
+        "jax": lambda values: import_module("jax.numpy").asarray(values),
+        "jax_key": lambda parts: import_module("jax.random").wrap_key_data(parts[0], impl=parts[1]),
+    }
+    return codec.decode(data, allow_pickle, builders)
 
 
 def _sparse(parts: list[Any]) -> Any:
@@ -165,15 +109,3 @@ def _sparse(parts: list[Any]) -> Any:
     indices, values, shape, layout = parts
     entries = torch.sparse_coo_tensor(indices, values, shape, check_invariants=True).coalesce()
     return entries.to_sparse(layout=vars(torch)[layout.removeprefix("torch.")])
-
-
-def _jax_array(array: np.ndarray) -> Any:
-    import jax
-
-    return jax.numpy.asarray(array)
-
-
-def _jax_key(parts: list[Any]) -> Any:
-    import jax
-
-    return jax.random.wrap_key_data(parts[0], impl=parts[1])

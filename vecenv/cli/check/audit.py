@@ -6,10 +6,8 @@ import copy
 import functools
 import hashlib
 import pickle
-import random
 import re
 import statistics
-import sys
 import time
 import warnings
 from collections.abc import Callable, Mapping
@@ -26,6 +24,7 @@ from vecenv.data.packing import pack_for_parent, unpack
 from vecenv.envs import foreign, rewards
 from vecenv.envs.factories import Factories, Slice
 from vecenv.errors import EnvError
+from vecenv.resume.outside import global_streams
 
 # Below this many seconds a step, infos cost too little to be worth a change, however cheap the env.
 _NEGLIGIBLE = 100e-6
@@ -168,9 +167,9 @@ class Audit(gym.Env[Any, Any]):
         return {"digest": f"{when}: {_digest(values)}"} | ({"findings": notes} if notes else {})
 
     def _watched(self, phase: str, call: Callable[[], Any]) -> tuple[Any, float]:
-        before, started = _global_generators(), time.perf_counter()
+        before, started = global_streams(), time.perf_counter()
         result = call()
-        seconds, after = time.perf_counter() - started, _global_generators()
+        seconds, after = time.perf_counter() - started, global_streams()
         for name in (name for name in before if before[name] != after[name]):
             problem = (
                 f"{phase}() uses the global random state of {name}. The envs of a worker share that state, so results "
@@ -262,13 +261,6 @@ def _unreachable(cause: BaseException | None) -> Finding:
 def factory_of(shipment: bytes) -> Callable[[], Any]:
     """Once in each process: as in a run, the envs of a worker share what their factory holds."""
     return pickle.loads(shipment)(0)  # type: ignore[no-any-return]
-
-
-def _global_generators() -> dict[str, Any]:
-    states = {"the random module": random.getstate(), "numpy.random": pickle.dumps(np.random.get_state())}
-    if hasattr(torch := sys.modules.get("torch"), "get_rng_state"):
-        states["torch"] = torch.get_rng_state().numpy().tobytes()  # type: ignore[union-attr]
-    return states
 
 
 def _digest(values: list[Any]) -> str:
