@@ -33,7 +33,7 @@ def other_buffer(buffer: Any, saved: dict[str, int] | None) -> list[str]:
     if saved is None:
         return []
     if not saved:
-        return ["the state was saved beside a sharded buffer, whose open segments are cut. The episodes go on"]
+        return ["the state was saved beside a dataset or sharded buffer, whose open segments are cut. Episodes go on"]
     found = "there is no such buffer here"
     if isinstance(buffer, Buffer):
         if buffer.core.matches(saved):
