@@ -323,7 +323,7 @@ def _complete(nodes: list[Node], targets: list[Any], classes: Mapping[str, Any])
 def _fits(node: Node, value: Any) -> bool:
     if value is _MISSING or kinds.name_of(type(value)) != node.cls:
         return False
-    if node.kind in ("enum", "tuple") or (node.kind in LEAVES and not LEAVES[node.kind].write):  # immutable, so it cannot be written to
+    if node.kind in ("enum", "tuple") or (node.kind in LEAVES and not LEAVES[node.kind].write):  # immutable
         return node.origin is not None and (node.kind != "jax" or np.array_equal(value, node.detail))
     if node.kind == "generator" and node.detail[1] and node.detail[1]["n_children_spawned"]:
         return bool(kinds.detail_of(node.kind, value)[1] == node.detail[1])  # which cannot be set
