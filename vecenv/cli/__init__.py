@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from vecenv.cli.targets import UsageError
 # Each is a module with `configure(parser)` and `run(args) -> exit status`.
 _COMMANDS = {
     "collect": "step envs into a replay buffer",
+    "evaluate": "play an episode for each seed or job, and report the success rate and the returns",
     "bench": "measure the runners beside their peers, or find the fastest settings for an env",
     "check": "find what will go wrong with an env before a long run does",
 }
@@ -34,6 +36,8 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     sys.path.insert(0, os.getcwd())  # so that module:factory finds the user's own files, as `python -m` would
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not cost the results
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return int(args.run(args))
     except UsageError as error:
