@@ -26,6 +26,7 @@ NUM_ENVS = 8
 STEPS_PER_ROUND = 128  # a round collects this many steps, then learns
 UPDATES_PER_ROUND = 32
 ROUNDS_PER_TEST = 16
+TEST_SEEDS = range(1_000, 1_020)
 WARM_UP = 1_000  # steps before the first update
 EXPLORATION_STEPS = 10_000  # over which epsilon falls from 1 to 0.05
 
@@ -44,7 +45,7 @@ rng = np.random.default_rng(args.seed)
 
 # CartPole steps in microseconds, so here workers would only add a round trip. For a real env, leave `backend` out.
 envs = vecenv.make("CartPole-v1", NUM_ENVS, backend="dummy", resumable=True)
-test_envs = vecenv.make("CartPole-v1", 20, backend="dummy", resumable=True)
+test_envs = vecenv.make("CartPole-v1", 20, backend="dummy")
 num_actions = int(envs.single_action_space.n)
 
 q = nn.Sequential(nn.Linear(4, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, num_actions))
@@ -81,10 +82,8 @@ buffer = vecenv.ReplayBuffer(
     100_000, envs.single_observation_space, envs.single_action_space, sampler=sampler, seed=args.seed
 )
 collector = vecenv.Collector(envs, exploring, buffer, seed=args.seed)
-tester = vecenv.Collector(test_envs, greedy, seed=args.seed + 1_000)
 
-parts = {"q": q, "target_q": target_q, "optimizer": optimizer, "rng": rng}
-parts |= {"buffer": buffer, "collector": collector, "tester": tester}
+parts = {"q": q, "target_q": target_q, "optimizer": optimizer, "rng": rng, "buffer": buffer, "collector": collector}
 
 started, rounds, steps, curve, caught = time.perf_counter(), 0, 0, {}, []
 if args.checkpoint:
@@ -102,7 +101,7 @@ with envs, test_envs, tqdm(total=args.steps, initial=min(steps, args.steps), uni
         target_q.load_state_dict(q.state_dict())
         rounds += 1
         if rounds % ROUNDS_PER_TEST == 0:
-            curve[steps] = float(tester.collect(episodes=20).episode_returns.mean())
+            curve[steps] = float(vecenv.evaluate(test_envs, greedy, TEST_SEEDS, progress=False).returns.mean())
             bar.update(min(steps, args.steps) - bar.n)
             bar.set_postfix(mean_return=f"{curve[steps]:.0f}")
         stopping = caught[:1]  # read once, so that no signal can come between the saving and the leaving

@@ -23,6 +23,7 @@ BITS = 14
 STEPS_PER_ROUND = 448  # a round collects this many steps, then learns
 UPDATES_PER_ROUND = 40
 ROUNDS_PER_TEST = 10
+TEST_SEEDS = range(1_000, 1_128)
 GAMMA = 0.9
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -60,7 +61,8 @@ class BitFlipping(gymnasium.Env):
         self.bits[action] ^= 1
         self.time += 1
         goals = self.bits, self.goal, {}
-        return self.observe(), compute_reward(*goals), bool(compute_terminated(*goals)), self.time == BITS, {}
+        solved = bool(compute_terminated(*goals))
+        return self.observe(), compute_reward(*goals), solved, self.time == BITS, {"is_success": solved}
 
     def observe(self):
         return {"achieved_goal": self.bits.copy(), "desired_goal": self.goal.copy()}
@@ -103,7 +105,6 @@ envs, test_envs = (vecenv.make(BitFlipping, 32, backend="dummy", autoreset_mode=
 buffer = vecenv.ReplayBuffer(100_000, envs.single_observation_space, envs.single_action_space, seed=args.seed)
 hindsight = vecenv.Hindsight(compute_reward, compute_terminated) if args.hindsight else None
 collector = vecenv.Collector(envs, exploring, buffer, seed=args.seed)
-tester = vecenv.Collector(test_envs, greedy, seed=args.seed + 1_000)
 
 started, steps, curve = time.perf_counter(), 0, {}
 with envs, test_envs, tqdm(total=args.steps, unit="step") as bar:
@@ -113,8 +114,7 @@ with envs, test_envs, tqdm(total=args.steps, unit="step") as bar:
             for _ in range(UPDATES_PER_ROUND):
                 update()
             target_network.load_state_dict(network.state_dict())
-        # Only an episode that never reaches its goal loses a point at every step.
-        curve[steps] = (tester.collect(episodes=128).episode_returns > -BITS).mean()
+        curve[steps] = vecenv.evaluate(test_envs, greedy, TEST_SEEDS, progress=False).successes.mean()
         bar.update(min(steps, args.steps) - bar.n)
         bar.set_postfix(solved=f"{curve[steps]:.2f}")
 

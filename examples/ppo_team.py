@@ -121,7 +121,7 @@ rollout = vecenv.RolloutBuffer(
 )
 started, steps, curve = time.perf_counter(), 0, {}
 with envs, tqdm(total=args.steps, unit="step") as bar:
-    at_random = vecenv.Collector(envs, seed=args.seed).collect(episodes=256).episode_returns.mean()
+    at_random = vecenv.evaluate(envs, None, range(256), progress=False).returns.mean()
     collector = vecenv.Collector(envs, policy, rollout, seed=args.seed)
     while steps < args.steps:
         stats = collector.collect(steps=STEPS_PER_ROUND)

@@ -83,3 +83,11 @@ def test_sac_learns_that_swinging_costs(run, flags):
     assert re.search(r"after \d+ steps", out) and len(found["buffer"]) >= 2000
     assert updates(found["critic_optimizer"]) == updates(found["policy_optimizer"]) >= 16
     assert found["values"](found["critics"], rows.obs, rows.action / 2).mean() < 0
+
+
+def test_chunks_are_evaluated_on_each_task_and_failures_are_filmed(run, tmp_path):
+    found, out = run("evaluate_chunks", "--seeds", 1, "--num-envs", 2)
+    report = found["report"]
+    assert [line.split()[0] for line in out.splitlines()[-5:-1]] == ["mars", "earth", "neptune", "all"]
+    assert report.by("planet")["earth"].successes.all() and len(set(report.returns)) == 3
+    assert len(list((tmp_path / "evaluation").glob("*.mp4"))) == (~report.successes).sum()
