@@ -19,8 +19,7 @@ from tests.systems import WINDOWS, WINE, hang_with_gil
 from vecenv.cli.bench import race, report
 from vecenv.cli.bench.envs import CARTPOLE
 from vecenv.cli.bench.hosts import Failed
-from vecenv.cli.bench.race import Plan
-from vecenv.cli.bench.task import Condition, Contender, Race, Task
+from vecenv.cli.bench.task import Condition, Contender, Plan, Race, Task
 from vecenv.cli.bench.workloads import STEPPING
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # so that no host has to import pytest

@@ -7,9 +7,9 @@ import gymnasium as gym
 import pytest
 
 from vecenv.cli import main
-from vecenv.cli.bench import charts, features, hosts, replay, report, sb3, tuning, workloads
-from vecenv.cli.bench.envs import CARTPOLE, Straggler
-from vecenv.cli.bench.task import Race, Task
+from vecenv.cli.bench import charts, evaluating, features, hosts, replay, report, sb3, shapes, workloads
+from vecenv.cli.bench.envs import CARTPOLE
+from vecenv.cli.bench.task import Plan, Race, Task
 
 pytestmark = pytest.mark.slow
 
@@ -159,10 +159,21 @@ def test_charts(bench, tmp_path, monkeypatch):
     assert [path.read_bytes()[1:4] for path in (tmp_path / "charts").iterdir()] == [b"PNG", b"PNG"]
 
 
-def test_an_env_that_waits_is_also_tried_with_a_worker_each():
-    def counts(num_envs, computing):
-        return [one["num_workers"] for one in tuning._settings(num_envs, 2, computing) if one["backend"] == "shmem"]
+def test_shapes(bench, monkeypatch):
+    monkeypatch.setattr(shapes, "Task", lambda factory, num_envs: Task(factory, 4))
+    monkeypatch.setattr(features, "ACTORS_WORKLOADS", ["cartpole64"])
+    races = shapes._races(Plan(1, 1))
+    results = bench("--shapes --only vecenv peers limit arrays EnvPool")["workloads"]
+    assert list(results) == list(races)
+    for title, result in results.items():
+        assert {*rows(result), *result["skipped"]} == {one.name for one in races[title].contenders}
+    assert rows(results["waiting32"])["limit"]["steps_per_second"] == 4 / 0.005
+    assert 0 < rows(results["waiting32"])["vecenv shmem"]["of_limit"] < 1
+    assert rows(results["async512"])["vecenv, first ready"]["memory_mb"] > 0
 
-    _, computing = tuning._costs(Straggler(), 0.1)
-    assert counts(32, computing) == [1, 2, 4, 8, 32] and counts(640, computing) == [1, 2, 4, 8, 64]
-    assert counts(32, 1.0) == [1, 2, 4, 8] and counts(3, computing) == [1, 2, 3]
+
+def test_evaluate(bench, monkeypatch):
+    monkeypatch.setattr(evaluating, "_JOBS", 16)
+    monkeypatch.setattr(evaluating, "_STEP_SECONDS", 0.0)
+    ours, theirs = bench("--evaluate")["workloads"]["errands8"]["runners"]
+    assert 0 < ours["busy"] < 1 and ours["x_best_peer"] == ours["steps_per_second"] / theirs["steps_per_second"]

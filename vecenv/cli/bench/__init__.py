@@ -18,16 +18,15 @@ import gymnasium as gym
 
 from vecenv import arguments
 from vecenv.cli import common
-from vecenv.cli.bench import charts, features, race, replay, report, sb3, tuning, workloads
+from vecenv.cli.bench import charts, evaluating, features, race, replay, report, sb3, shapes, tuning, workloads
 from vecenv.cli.bench.hosts import Failed
-from vecenv.cli.bench.race import Plan
-from vecenv.cli.bench.task import Condition, Inference, Suite, installed
+from vecenv.cli.bench.task import Condition, Inference, Plan, Suite, installed
 from vecenv.cli.common import MOST_SECONDS, between
 from vecenv.cli.targets import UsageError
 from vecenv.system.machine import usable_cores
 
 _MOST_PROCESSES = 1024
-_PACKAGES = "vecenv numpy gymnasium stable-baselines3 tianshou torchrl torch numba cpprb ray ale-py mujoco"
+_PACKAGES = "vecenv numpy gymnasium stable-baselines3 tianshou torchrl torch numba cpprb ray ale-py mujoco envpool"
 _CONDITIONS = {
     "plain": Condition(),
     "busy": Condition(busy=1),
@@ -47,11 +46,14 @@ class _Choice(NamedTuple):
     needs: str = ""  # each a module and its extra
     seconds: float = 0.1
     timeout: float = 60.0
+    rounds: int = 0  # else it follows from the conditions
 
 
 _STANDARD = _Choice(workloads.suite, refuses="")
 _OF_AN_ENV = _Choice(tuning.suite, refuses="conditions")
 _FLAGS = {
+    "shapes": _Choice(shapes.suite, "measure envs that wait, native batches and actors", seconds=0.3, rounds=5),
+    "evaluate": _Choice(evaluating.suite, "measure evaluation on camera envs", f"{_POLICY} warm_up", rounds=3),
     "replay": _Choice(replay.suite, "measure the replay buffer"),
     "sb3": _Choice(
         sb3.suite,
@@ -98,6 +100,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     names = list(workloads.WORKLOADS)
     add("--workloads", nargs="+", choices=names, metavar="NAME", help=", ".join(names))
     values: dict[str, dict[str, Any]] = {
+        "shapes": {"nargs": "*", "metavar": "NAME"},
         "sb3": {"nargs": "*", "choices": list(sb3.TASKS), "metavar": "ID"},
         "actors": {"nargs": "*", "choices": features.ACTORS_WORKLOADS, "metavar": "NAME"},
         "charts": {"metavar": "DIR"},
@@ -150,12 +153,11 @@ def _plan(args: argparse.Namespace, choice: _Choice) -> Plan:
     # Beside a policy or other load a step takes longer, and a runner needs more of them to adapt.
     loaded = conditions != [Condition()]
     seconds = args.seconds or max(choice.seconds, 0.2 if loaded else 0.0)
-    warm = 0.0 if args.startup else seconds  # a start is measured cold
     return Plan(
         seconds,
-        rounds=args.rounds or (7 if loaded else 11),
-        warm_up=3 * warm if args.warm_up is None else args.warm_up,
-        lead_in=warm / 5,
+        rounds=args.rounds or choice.rounds or (7 if loaded else 11),
+        warm_up=3 * seconds if args.warm_up is None else args.warm_up,
+        lead_in=seconds / 5,
         timeout=args.timeout or choice.timeout,
         conditions=tuple(conditions),
         only=tuple(args.only or ()),
@@ -194,19 +196,15 @@ def _setup(args: argparse.Namespace, plan: Plan) -> dict[str, Any]:
 
 def _measure(suite: Suite, plan: Plan, args: argparse.Namespace) -> tuple[dict[str, Any], str]:
     """What to print at the end, for JSON and as text. Plain tables are shown as they come."""
-    everyone = [one for each in suite.races.values() for one in each.contenders]
-    for word in plan.only:
-        if not race.chosen(everyone, [word]):
-            names = ", ".join(dict.fromkeys(repr(one.name) for one in everyone))
-            raise UsageError(f"--only {word!r} names none of {names}")
+    if not args.env:  # whose suite may have left some out for being slow
+        race.require_known([one for each in suite.races.values() for one in each.contenders], plan.only)
     conditions: dict[str, report.Results] = {condition.name: {} for condition in plan.conditions}
     skipped = {}
     for title, each in suite.races.items():
         if not race.chosen(each.contenders, plan.only):
             continue
         try:
-            for result in race.run(title, each, plan):
-                condition = result["condition"]
+            for condition, result in zip(conditions, race.run(title, each, plan), strict=True):
                 conditions[condition][title] = result
                 if not (args.json or args.markdown):
                     heading = title if plan.conditions == (Condition(),) else f"{title}, {condition}"

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from vecenv.cli.bench.envs import camera, computing
-from vecenv.cli.bench.race import Plan, Result
-from vecenv.cli.bench.task import Race, Suite, Task
+from vecenv.cli.bench.race import Result
+from vecenv.cli.bench.task import Plan, Race, Suite, Task
 from vecenv.cli.bench.workloads import STEPPING, SYNC
 from vecenv.cli.targets import UsageError
 from vecenv.system.machine import usable_cores

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import time
 from collections.abc import Callable
@@ -45,15 +46,43 @@ class Synthetic(gym.Env[Any, Any]):
         return self._layout.unflatten(self._arrays), 1.0, False, self._steps >= 500, {}
 
 
-class Straggler(Synthetic):
-    """Sleeps 1 ms in a step, and 20 ms in one of twenty."""
+class Waiting(Synthetic):
+    """Sleeps for `usual` seconds in a step, or in a `share` of them for `longest`."""
 
-    def __init__(self) -> None:
+    def __init__(self, usual: float, longest: float, share: float) -> None:
         super().__init__(spaces.Box(0, 255, (4,)))
+        self._wait = lambda: longest if self.np_random.random() < share else usual
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        time.sleep(0.020 if self.np_random.random() < 0.05 else 0.001)
+    def step(self, action: Any) -> Any:
+        time.sleep(self._wait())
         return super().step(action)
+
+
+class AsyncWaiting(Waiting):
+    async def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
+        return super().reset(**arguments)
+
+    async def step(self, action: Any) -> Any:
+        await asyncio.sleep(self._wait())
+        return Synthetic.step(self, action)
+
+
+class Errand(Synthetic):
+    """Two cameras, for 20 to 300 steps. The last info says when each step began and ended."""
+
+    def __init__(self, cost: float) -> None:
+        super().__init__(spaces.Box(0, 255, (2, 128, 128, 3), np.uint8), cost=cost)
+
+    def reset(self, **arguments: Any) -> Any:
+        result = super().reset(**arguments)
+        self._spans = np.zeros((self.np_random.integers(20, 301), 2))
+        return result
+
+    def step(self, action: Any) -> Any:
+        start, obs = time.perf_counter(), super().step(action)[0]
+        self._spans[self._steps - 1] = start, time.perf_counter()
+        ends = self._steps == len(self._spans)
+        return obs, 1.0, ends, False, {"spans": self._spans} if ends else {}
 
 
 class Fetch(Synthetic):

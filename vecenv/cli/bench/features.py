@@ -20,8 +20,7 @@ import psutil
 import vecenv
 from vecenv.cli.bench import race, runners
 from vecenv.cli.bench.envs import CARTPOLE, spread_team
-from vecenv.cli.bench.race import Plan
-from vecenv.cli.bench.task import Contender, Figures, Race, Suite, Task, Turn, installed
+from vecenv.cli.bench.task import Contender, Figures, Plan, Race, Suite, Task, Turn, installed
 from vecenv.cli.bench.workloads import LIMIT, SYNC, WORKLOADS, ours
 from vecenv.system.machine import usable_cores
 
@@ -30,8 +29,8 @@ ACTORS_WORKLOADS = ("cartpole64", "cheetah16", "pong16", "camera8")
 
 def actors(args: argparse.Namespace, plan: Plan) -> Suite:
     collecting = [
-        Contender("vecenv Actors", "ours", _actors),
-        Contender("vecenv Actors, in the background", "ours", partial(_actors, background=True)),
+        Contender("vecenv Actors", "ours", acting),
+        Contender("vecenv Actors, in the background", "ours", partial(acting, background=True)),
         replace(LIMIT, threads=1),
         SYNC,
         replace(SYNC, name=f"{SYNC.name}, 1 thread", role="tuned", threads=1),
@@ -62,7 +61,7 @@ def groups(args: argparse.Namespace, plan: Plan) -> Suite:
 def teams(args: argparse.Namespace, plan: Plan) -> Suite:
     """Steps are those of whole teams. SuperSuit resets in the same step, so ours does too."""
     task = Task(spread_team, 16)
-    contenders = [Contender("vecenv shmem", "ours", partial(runners.ours, autoreset_mode="SameStep"), "mpe2")]
+    contenders = [Contender("vecenv shmem", "ours", partial(runners.vector, autoreset_mode="SameStep"), "mpe2")]
     for cpus in sorted({0, min(usable_cores(), task.num_envs), task.num_envs} - {1}):  # 1 is 0, its default
         start = partial(runners.supersuit, num_cpus=cpus)
         contenders.append(Contender(f"SuperSuit num_cpus={cpus}", "tuned" if cpus else "peer", start, "supersuit"))
@@ -70,19 +69,15 @@ def teams(args: argparse.Namespace, plan: Plan) -> Suite:
 
 
 def resume(args: argparse.Namespace, plan: Plan) -> Suite:
-    contenders = [Contender("resumable", "ours", _resumable), Contender("plain", "baseline", runners.ours)]
+    contenders = [Contender("resumable", "ours", _resumable), Contender("plain", "baseline", runners.vector)]
     return Suite({name: Race(WORKLOADS[name].task, contenders) for name in ("cheetah16", "cartpole64")})
 
 
 def startup(args: argparse.Namespace, plan: Plan) -> Suite:
-    sb3 = "stable_baselines3.common.vec_env"
-    contenders = [
-        Contender("vecenv shmem", "ours", partial(_starting, "vecenv", "ShmemVectorEnv")),
-        Contender("Gymnasium AsyncVectorEnv", "peer", partial(_starting, "gymnasium.vector", "AsyncVectorEnv")),
-    ]
-    if installed(sb3):  # not as `needs`: the hosts would load it, and share pages that count as its memory
-        contenders.append(Contender("SB3 SubprocVecEnv", "peer", partial(_starting, sb3, "SubprocVecEnv")))
-    return Suite({"cartpole64": Race(WORKLOADS["cartpole64"].task, contenders)})
+    contenders = [starting("vecenv shmem", "vecenv", "ShmemVectorEnv"), ASYNC_START]
+    if installed("stable_baselines3"):  # not as `needs`: the hosts would load it, and share pages with it
+        contenders.append(starting("SB3 SubprocVecEnv", "stable_baselines3.common.vec_env", "SubprocVecEnv"))
+    return Suite({"cartpole64": Race(WORKLOADS["cartpole64"].task, contenders, plan.cold())})
 
 
 def _policy_of(task: Task, actor: Any) -> Any:
@@ -90,9 +85,13 @@ def _policy_of(task: Task, actor: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _actors(task: Task, background: bool = False) -> Iterator[Turn]:
-    buffer = vecenv.ReplayBuffer(task.buffer_steps, *task.spaces)
-    with vecenv.Actors(task.factory, task.num_envs, partial(_policy_of, task), buffer, seed=0) as team:
+def acting(
+    task: Task, background: bool = False, source: Any = None, make_policy: Any = _policy_of, **buffer_options: Any
+) -> Iterator[Turn]:
+    make_policy = make_policy and partial(make_policy, task)
+    with vecenv.Actors(source or task.factory, task.num_envs, make_policy, seed=0) as team:
+        spaces = team.single_observation_space, team.single_action_space
+        team.buffer = vecenv.ReplayBuffer(task.buffer_steps, *spaces, **buffer_options)
         collect = task.collecting(lambda steps: team.collect(steps=steps).steps)
         team.collect(steps=min(2 * task.buffer_steps, 100 * task.num_envs))  # large frames wrap around
         children = psutil.Process().children(recursive=True)
@@ -150,7 +149,7 @@ def _sending(task: Task, only_copy: bool = False) -> Iterator[Turn]:
 
 @contextlib.contextmanager
 def _resumable(task: Task) -> Iterator[Turn]:
-    with vecenv.make(task.factory, task.num_envs, resumable=True) as envs:
+    with runners.make(task, resumable=True) as envs:
         steps, seconds = map(statistics.median, zip(*itertools.islice(_loads(envs, task), 7), strict=True))
         stepping = runners.lockstep(envs, task)
 
@@ -181,7 +180,7 @@ import functools, time, gymnasium, psutil
 from vecenv.system.machine import process_tree_memory
 from {module} import {runner}
 start = time.perf_counter()
-envs = {runner}([functools.partial(gymnasium.make, "CartPole-v1")] * {num_envs})
+envs = {runner}([functools.partial(gymnasium.make, "CartPole-v1")] * {num_envs}, {options})
 envs.reset()
 print(time.perf_counter() - start, process_tree_memory(psutil.Process()))
 envs.close()
@@ -189,16 +188,23 @@ envs.close()
 
 
 @contextlib.contextmanager
-def _starting(module: str, runner: str, task: Task) -> Iterator[Turn]:
+def _starting(module: str, runner: str, options: str, task: Task) -> Iterator[Turn]:
     """Each turn is one start, in a new interpreter. A runner that takes over ten seconds is measured once."""
-    command = [sys.executable, "-c", _START_UP.format(module=module, runner=runner, num_envs=task.num_envs)]
+    code = _START_UP.format(module=module, runner=runner, options=options, num_envs=task.num_envs)
     seconds = 0.0
 
     def turn(_: float) -> Figures:
         nonlocal seconds
         if seconds > 10:
             return {}
-        seconds, memory = map(float, subprocess.check_output(command).split()[-2:])
+        seconds, memory = map(float, subprocess.check_output([sys.executable, "-c", code]).split()[-2:])
         return {"steps_per_second": 1 / seconds, "seconds": seconds, "memory_mb": memory / 1e6}
 
     yield turn
+
+
+def starting(name: str, module: str, runner: str, options: str = "") -> Contender:
+    return Contender(name, "ours" if module == "vecenv" else "peer", partial(_starting, module, runner, options))
+
+
+ASYNC_START = starting("Gymnasium AsyncVectorEnv", "gymnasium.vector", "AsyncVectorEnv")

@@ -8,7 +8,6 @@ import statistics
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,8 @@ from tqdm import tqdm
 
 from vecenv.cli.bench import hosts
 from vecenv.cli.bench.hosts import Entrant, Failed
-from vecenv.cli.bench.task import Condition, Contender, Figures, Inference, Race, Task, installed
+from vecenv.cli.bench.task import Condition, Contender, Figures, Inference, Plan, Race, Task, installed
+from vecenv.cli.targets import UsageError
 
 # A peer whose turns in the heats all stay under this share of the best peer's speed cannot become the best.
 _HEATS, _OUTCLASSED = 2, 0.6
@@ -27,22 +27,9 @@ Result = dict[str, Any]  # of one race under one condition, as --json prints it
 _Turns = dict[str, list[Figures]]  # by contender
 
 
-@dataclass(frozen=True)
-class Plan:
-    """How to measure."""
-
-    seconds: float  # of a turn
-    rounds: int
-    warm_up: float = 0.0  # seconds for each contender under each condition, in which a runner can adapt to it
-    lead_in: float = 0.0  # seconds before each turn, which refill the caches
-    timeout: float = 60.0
-    conditions: tuple[Condition, ...] = (Condition(),)
-    only: tuple[str, ...] = ()  # names of contenders; all if there are none
-    heats: bool = False  # peers that are far behind the best one get only a few turns
-
-
 def run(title: str, race: Race, plan: Plan) -> Iterator[Result]:
     """A result for each of the plan's conditions, as soon as it is there."""
+    plan = race.plan or plan
     sizes = {"num_envs": race.task.num_envs, "observation_bytes": race.task.layout.nbytes}
     contenders = [one for one in chosen(race.contenders, plan.only) if _takes_part(one, *plan.conditions)]
     with _Field(plan) as field:
@@ -63,6 +50,13 @@ def chosen(contenders: Iterable[Contender], only: Sequence[str]) -> list[Contend
         return word == first or f" {one.name}".endswith(f" {word}") or (word, one.role) == ("peers", "peer")
 
     return [one for one in contenders if not only or any(is_named(one, word) for word in only)]
+
+
+def require_known(contenders: Sequence[Contender], only: Sequence[str]) -> None:
+    for word in only:
+        if not chosen(contenders, [word]):
+            names = ", ".join(dict.fromkeys(repr(one.name) for one in contenders))
+            raise UsageError(f"--only {word!r} names none of {names}")
 
 
 def _takes_part(contender: Contender, *conditions: Condition) -> bool:
@@ -129,7 +123,8 @@ class _Field(contextlib.ExitStack):
         try:
             return method(self.entrants[name], *args)
         except Failed as failure:
-            if not self.entrants.pop(name).contender.is_peer:
+            contender = self.entrants.pop(name).contender
+            if not (contender.is_peer or contender.optional):
                 raise Failed(f"{name}: {failure}") from None
             self.skipped[name] = str(failure).partition("\n")[0]
             return None

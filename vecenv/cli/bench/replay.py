@@ -16,8 +16,7 @@ from gymnasium import spaces
 
 from vecenv import Batch, Hindsight, Prioritized, ReplayBuffer
 from vecenv.cli.bench.envs import PONG, Fetch, Synthetic
-from vecenv.cli.bench.race import Plan
-from vecenv.cli.bench.task import Contender, Figures, Race, Suite, Task, Turn, installed, repeating
+from vecenv.cli.bench.task import Contender, Figures, Plan, Race, Suite, Task, Turn, installed, repeating
 from vecenv.system.machine import available_memory
 
 _ROWS, _IMAGE_ROWS = 1_000_000, 10_000

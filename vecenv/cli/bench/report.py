@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from vecenv.cli.bench.race import Result, fastest, spread
+from vecenv.evaluation.report import aligned
 
 # What a turn may measure, with its title and format. A row is led by the first that it has.
 FIGURES = {
     "seconds": ("seconds", ".2f"),
     "us": ("us a call", ",.1f"),
     "steps_per_second": ("steps/s", ",.0f"),
+    "busy": ("workers in their envs", ".0%"),
     "memory_mb": ("memory, MB", ",.0f"),
     "bytes_per_step": ("bytes a step", ",.0f"),
     "parent_share": ("parent's CPU over the actors'", ".1%"),
@@ -105,9 +107,3 @@ def _remarks(result: Result) -> list[str]:
 def _markdown(table: Sequence[Sequence[str]]) -> str:
     head, *rows = (f"| {' | '.join(row)} |" for row in table)
     return "\n".join([head, "|---|" + "--:|" * (len(table[0]) - 1), *rows])
-
-
-def aligned(table: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in table]
-    return "\n".join(line.rstrip() for line in lines)

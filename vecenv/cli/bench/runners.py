@@ -10,17 +10,19 @@ import contextlib
 import functools
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import psutil
 
 import vecenv
 from vecenv.cli.bench import envs as bench_envs
 from vecenv.cli.bench.hosts import FORK
 from vecenv.cli.bench.task import Task, Turn, action_table, repeating
 from vecenv.data.layout import Layout
+from vecenv.system.machine import process_tree_memory
 
 # Observations from this size on cost more to copy than a near-free env does to step.
 _COPY_BOUND = 1 << 20
@@ -58,27 +60,46 @@ def lockstep(envs: Any, task: Task, fillers: bool = True, actions: list[Any] | N
         held = envs.step(actions)
         return held[2:4]
 
-    def count(flags: Any) -> int:
-        return task.num_envs - (int(np.count_nonzero(flags[0] | flags[1])) if fillers else 0)
-
+    count = task.real_steps if fillers else lambda flags: task.num_envs
     return task.stepping(step, lambda policy: policy(held[0]), count, actions)
 
 
+def make(task: Task, source: Any = None, **options: Any) -> vecenv.VectorEnv:
+    return vecenv.make(source or task.factory, task.num_envs, **options)
+
+
+def gymnasium(task: Task, kind: str, **options: Any) -> Any:
+    if kind == "AsyncVectorEnv":
+        options["context"] = FORK
+    return getattr(gym.vector, kind)(task.factories, **options)
+
+
 @contextlib.contextmanager
-def ours(task: Task, **options: Any) -> Iterator[Turn]:
-    with vecenv.make(task.factory, task.num_envs, **options) as envs:
+def vector(task: Task, make: Callable[..., Any] = make, **options: Any) -> Iterator[Turn]:
+    with contextlib.closing(make(task, **options)) as envs:
         yield lockstep(envs, task, fillers=options.get("autoreset_mode") != "SameStep")
 
 
 @contextlib.contextmanager
+def weighed(start: Callable[[Task], Any], task: Task) -> Iterator[Turn]:
+    """A contender, with the memory that it adds."""
+    task.actions()  # it makes an env, whose libraries are not the runner's cost
+    before = process_tree_memory(psutil.Process())
+    with start(task) as turn:
+        turn(0.0)
+        memory = max(0, process_tree_memory(psutil.Process()) - before)
+        yield lambda seconds: turn(seconds) | {"memory_mb": memory / 1e6}
+
+
+@contextlib.contextmanager
 def first_ready(task: Task, wait_num: int, **options: Any) -> Iterator[Turn]:
-    with vecenv.make(task.factory, task.num_envs, **options) as envs:
+    with make(task, **options) as envs:
         obs, ids = envs.reset(seed=0)[0], np.arange(task.num_envs)
 
         def step(actions: Any) -> int:
             nonlocal obs, ids
             envs.send(actions[: len(ids)], ids)
-            obs, _, terminated, truncated, info = envs.recv(wait_num)
+            obs, _, terminated, truncated, info = envs.recv(min(wait_num, task.num_envs))
             ids = info["env_id"]
             return len(ids) - int(np.count_nonzero(terminated | truncated))
 
@@ -87,28 +108,21 @@ def first_ready(task: Task, wait_num: int, **options: Any) -> Iterator[Turn]:
 
 @contextlib.contextmanager
 def collector(
-    task: Task, backend: str = "shmem", store: bool = True, wait: float = 0.0, **options: Any
+    task: Task, make: Any = make, store: bool = True, wait: float = 0.0, groups: int = 1, **buffer_options: Any
 ) -> Iterator[Turn]:
     """Each call of the policy sleeps for `wait` seconds, as if on a GPU."""
-    actions = itertools.cycle(task.actions())
+    actions = itertools.cycle([batch[: task.num_envs // groups] for batch in task.actions()])
 
-    def policy(obs: Any, context: Any) -> Any:
+    def policy(obs: Any) -> Any:
         if wait:
             time.sleep(wait)
-        return task.policy(obs) if task.policy else next(actions)[: len(context.env_ids)]
+        return task.policy(obs) if task.policy else next(actions)
 
-    with vecenv.make(task.factory, task.num_envs, backend=backend) as envs:
-        buffer = vecenv.ReplayBuffer(task.buffer_steps, *task.spaces) if store else None
-        collecting = vecenv.Collector(envs, policy, buffer, seed=0, pass_context=True, **options)
+    with contextlib.closing(make(task)) as envs:
+        spaces = envs.single_observation_space, envs.single_action_space
+        buffer = vecenv.ReplayBuffer(task.buffer_steps, *spaces, **buffer_options) if store else None
+        collecting = vecenv.Collector(envs, policy, buffer, seed=0, groups=groups)
         yield task.collecting(lambda steps: collecting.collect(steps=steps).steps)
-
-
-@contextlib.contextmanager
-def gymnasium(task: Task, kind: str, **options: Any) -> Iterator[Turn]:
-    if kind == "AsyncVectorEnv":
-        options["context"] = FORK
-    with contextlib.closing(getattr(gym.vector, kind)(task.factories, **options)) as envs:
-        yield lockstep(envs, task)
 
 
 @contextlib.contextmanager

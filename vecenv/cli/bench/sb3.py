@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.cli.bench import report
 from vecenv.cli.bench.envs import CARTPOLE, CHEETAH, HUMANOID, PONG
 from vecenv.cli.bench.hosts import FORK
-from vecenv.cli.bench.race import Plan
 from vecenv.cli.bench.replay import held_bytes
-from vecenv.cli.bench.task import Contender, Race, Suite, Task, Turn, repeating
+from vecenv.cli.bench.task import Contender, Plan, Race, Suite, Task, Turn, repeating
+from vecenv.evaluation.report import aligned
 
 _ATARI = "ALE/Pong-v5"
 TASKS = {
@@ -106,4 +105,4 @@ def _replay(task: Task) -> tuple[dict[str, Any], str]:
     sizes = {name: total / _REPLAY_STEPS for name, total in totals.items()}
     table = [[f"replay of {_ATARI}, 4 stacked frames", "bytes a step", "SB3's over that"]]
     table += [[f"  {name}", f"{size:,.0f}", f"{sizes['SB3'] / size:.1f}"] for name, size in sizes.items()]
-    return {"replay": {"env": _ATARI, "steps": _REPLAY_STEPS, "bytes_per_step": sizes}}, report.aligned(table)
+    return {"replay": {"env": _ATARI, "steps": _REPLAY_STEPS, "bytes_per_step": sizes}}, aligned(table)

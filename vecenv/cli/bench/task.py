@@ -9,10 +9,11 @@ import importlib.util
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from vecenv.cli.bench.envs import Factory
@@ -34,6 +35,7 @@ class Contender:
     copies: int = 1  # that run at once, each in a process of its own; their figures are added
     splits: bool = False  # the copies share out the envs, where otherwise each has as many
     threads: int | None = None  # torch's, whatever the condition
+    optional: bool = False  # a setting of ours that an env may refuse
 
     @property
     def is_peer(self) -> bool:
@@ -44,6 +46,7 @@ class Contender:
 class Race:
     task: Task
     contenders: Sequence[Contender]  # the summary is about the first
+    plan: Plan | None = None  # in place of the suite's
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,24 @@ class Condition:
         return name
 
 
+@dataclass(frozen=True)
+class Plan:
+    """How to measure."""
+
+    seconds: float  # of a turn
+    rounds: int
+    warm_up: float = 0.0  # seconds for each contender under each condition, in which a runner can adapt to it
+    lead_in: float = 0.0  # seconds before each turn, which refill the caches
+    timeout: float = 60.0
+    conditions: tuple[Condition, ...] = (Condition(),)
+    only: tuple[str, ...] = ()  # names of contenders; all if there are none
+    heats: bool = False  # peers that are far behind the best one get only a few turns
+
+    def cold(self) -> Plan:
+        """For work that is timed once in each turn, from its start."""
+        return replace(self, seconds=0.0, warm_up=0.0, lead_in=0.0)
+
+
 @dataclass
 class Task:
     factory: Factory
@@ -102,6 +123,10 @@ class Task:
 
     def actions(self) -> list[Any]:
         return action_table(batch_space(self.spaces[1], self.num_envs))
+
+    def real_steps(self, flags: Any) -> int:
+        """Of a batch with these `terminated` and `truncated`: each episode's end costs a filler step."""
+        return self.num_envs - int(np.count_nonzero(flags[0] | flags[1]))
 
     def new_policy(self, num_envs: int) -> Any:
         from vecenv.cli.bench.policy import Policy

@@ -4,114 +4,107 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import time
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
-from vecenv.cli.bench import report
-from vecenv.cli.bench.race import Plan, Result, chosen
-from vecenv.cli.bench.task import Contender, Race, Suite, Task, Turn, action_table
+import vecenv
+from vecenv.cli import advice
+from vecenv.cli.bench import runners
+from vecenv.cli.bench.race import Result, chosen, require_known
+from vecenv.cli.bench.task import Contender, Plan, Race, Suite, Task, Turn
 from vecenv.cli.bench.workloads import ASYNC, BARE_LOOP, LIMIT, SYNC, ours
 from vecenv.cli.targets import Target, UsageError
-from vecenv.system.machine import process_tree_memory, usable_cores
+from vecenv.evaluation.report import aligned
+from vecenv.system.machine import usable_cores
 
 _PERCENTILES = (50, 90, 99, 100)
-# A simpler setting wins unless another beats it by more than the noise.
-_MARGIN = 1.03
-# An env that computes for less than this share of its time gains from a worker of its own, up to this many.
-_WAITING, _MOST_WORKERS = 0.25, 64
+_MARGIN = 1.03  # a simpler setting wins unless another beats it by more than the noise
+_MOST_WORKERS = 64  # for envs that wait
+_SECONDS, _START = 40.0, 0.5  # for the whole race at the default timing, and for a contender's processes to start
 
 
 def suite(args: argparse.Namespace, plan: Plan) -> Suite:
     target, num_envs = Target(args.env, args.kwargs), args.num_envs or max(8, 2 * usable_cores())
-    with target.construction_errors():
-        env = target.factory()()
-    with contextlib.closing(env):
-        costs, computing = _costs(env, 2 * plan.seconds)
-    settings = {ours(**one).name: one for one in _settings(num_envs, usable_cores(), computing)}
-    # Every contender keeps its own envs alive, and a user's may be large, so of the peers only Gymnasium runs.
-    contenders = [*(ours(**one) for one in settings.values()), SYNC, ASYNC, BARE_LOOP, LIMIT]
-    if not any(one.role == "ours" for one in chosen(contenders, plan.only)):
+    env = advice.profile(target, 2 * plan.seconds)
+    settings = {ours(**one).name: one for one in _settings(num_envs, usable_cores(), env)}
+    # By how many envs each steps at once. Each keeps its envs alive, and a user's may be large, so few peers run.
+    widths = {ours(**one): _width(one, num_envs, env) for one in settings.values()}
+    if not env.is_async:
+        widths |= {SYNC: 1, ASYNC: num_envs, BARE_LOOP: 1, LIMIT: usable_cores()}
+    if env.has_batch:
+        make = partial(runners.make, source=vecenv.Batched(target.spelled_out()), env_kwargs=target.env_kwargs())
+        widths[Contender("the native batch", "tuned", partial(runners.vector, make=make))] = usable_cores()
+    require_known(list(widths), plan.only)
+    contenders = chosen(widths, plan.only)
+    if not any(one.role == "ours" for one in contenders):
         raise UsageError(f"--only {' '.join(plan.only)} leaves none of our settings to choose from. Add 'vecenv'")
+    notes = advice.sentences(target, num_envs, env)
+    if not (args.seconds or args.rounds):
+        most = num_envs if env.waits or env.is_async else usable_cores()
+        in_turn = {one: math.ceil(num_envs / min(widths[one], most)) for one in contenders}
+        contenders, plan = _in_time(in_turn, env, plan)
+        if left_out := [one.name for one in in_turn if one not in contenders]:
+            notes.insert(0, f"Left out to finish within a minute, unless you give --rounds: {', '.join(left_out)}")
 
     def conclude(results: dict[str, Result]) -> tuple[dict[str, Any], str]:
-        result = results[target.env]
+        result = results.get(target.env, {"runners": []})
         speeds = {row["name"]: row["steps_per_second"] for row in result["runners"] if row["role"] == "ours"}
-        best = next(settings[name] for name, speed in speeds.items() if speed * _MARGIN >= max(speeds.values()))
-        line = _make_line(target, num_envs, best)
+        fast = (settings[name] for name, speed in speeds.items() if speed * _MARGIN >= max(speeds.values()))
+        best = next(fast, {"threaded": True} if env.waits and not env.is_async and not contenders else {})
+        found = {"env": target.env, "fastest": best, "make": advice.make_line(target, num_envs, **best), "notes": notes}
         table = [["one env, ms", "median", "90%", "99%", "slowest"]]
-        table += [[f"  {name}", *(f"{ms:.3f}" for ms in costs[f"{name}_ms"].values())] for name in ("step", "reset")]
-        found = {"env": target.env, "fastest": best, "make": line}
-        return result | costs | found, f"{report.aligned(table)}\n\nFastest:\n{line}"
+        for name, times in [("step", env.steps), ("reset", env.resets)]:
+            found[f"{name}_ms"] = costs = {f"p{p}": 1000 * float(np.percentile(times, p)) for p in _PERCENTILES}
+            table.append([f"  {name}", *(f"{ms:.3f}" for ms in costs.values())])
+        line = f"{'Fastest' if speeds else 'Not measured, but likely the fastest'}:\n{found['make']}"
+        return result | found, "\n\n".join([aligned(table), *notes, line])
 
-    weighed = [replace(one, start=partial(_weighed, one, target)) for one in contenders]
-    return Suite({target.env: Race(Task(target.factory(), num_envs), weighed)}, conclude)
+    started = [replace(one, start=partial(_of_target, one, target)) for one in contenders]
+    return Suite({target.env: Race(Task(target.factory(), num_envs), started, plan)}, conclude)
 
 
 @contextlib.contextmanager
-def _weighed(contender: Contender, target: Target, task: Task) -> Iterator[Turn]:
+def _of_target(contender: Contender, target: Target, task: Task) -> Iterator[Turn]:
     task.factory = target.factory()  # looking it up here also registers the env's id
-    task.factory().close()  # the env's libraries are not the runner's cost
-    before = process_tree_memory(psutil.Process())
-    with contender.start(task) as turn:
-        turn(0.0)
-        memory = max(0, process_tree_memory(psutil.Process()) - before)
-        yield lambda seconds: turn(seconds) | {"memory_mb": memory / 1e6}
+    with runners.weighed(contender.start, task) as turn:
+        yield turn
 
 
-def _settings(num_envs: int, cores: int, computing: float) -> list[dict[str, Any]]:
+def _settings(num_envs: int, cores: int, env: advice.Profile) -> list[dict[str, Any]]:
     """The simplest first."""
-    counts = [max(1, cores // 2), cores, 2 * cores, 4 * cores]
-    if computing < _WAITING:
-        counts.append(_MOST_WORKERS)
+    counts, threaded = [max(1, cores // 2), cores, 2 * cores, 4 * cores], []
+    if env.waits and not env.is_async:
+        counts, threaded = [*counts, _MOST_WORKERS], [{"backend": "shmem", "threaded": True}]
     return [
         {"backend": "dummy"},
         *({"backend": "shmem", "num_workers": count} for count in sorted({min(count, num_envs) for count in counts})),
+        *threaded,
         {"backend": "subproc", "num_workers": min(cores, num_envs)},
     ]
 
 
-def _costs(env: Any, seconds: float) -> tuple[dict[str, dict[str, float]], float]:
-    """Percentiles of one env's step and reset, in milliseconds, and the share of its time that it spends computing."""
-    steps: list[float] = []
-    resets: list[float] = []
-
-    def timed(times: list[float], call: Callable[..., Any], *args: Any) -> Any:
-        start = time.perf_counter()
-        result = call(*args)
-        times.append(1000 * (time.perf_counter() - start))
-        return result
-
-    actions = action_table(env.action_space)
-    env.reset(seed=0)
-    env.step(actions[0])  # Gymnasium's checker runs in the first of each
-    while len(resets) < 3:
-        timed(resets, env.reset)
-    started, computed = time.perf_counter(), time.thread_time()
-    while time.perf_counter() < started + seconds or not steps:
-        if any(timed(steps, env.step, actions[len(steps) % len(actions)])[2:4]):
-            timed(resets, env.reset)
-    computing = (time.thread_time() - computed) / (time.perf_counter() - started)
-    percentiles = {
-        name: {f"p{p}": float(np.percentile(times, p)) for p in _PERCENTILES}
-        for name, times in {"step_ms": steps, "reset_ms": resets}.items()
-    }
-    return percentiles, computing
+def _width(setting: dict[str, Any], num_envs: int, env: advice.Profile) -> int:
+    return num_envs if env.is_async or "threaded" in setting else int(setting.get("num_workers", 1))
 
 
-def _make_line(target: Target, num_envs: int, setting: dict[str, Any]) -> str:
-    module, _, name = target.spelled_out().rpartition(":")
-    env, lead = repr(target.spelled_out()), ""
-    if target.is_factory:
-        env, lead = f"{module}.{name}", f"import {module}; "
-    if (file := target.reference.file()) and (root := file.parents[module.count(".")]) != Path.cwd():
-        lead = f"import sys; sys.path.insert(0, {str(root)!r}); {lead}"
-    kwargs = target.env_kwargs()
-    options = {"num_envs": num_envs, **setting, **({"env_kwargs": kwargs} if kwargs else {})}
-    return f"{lead}vecenv.make({env}, {', '.join(f'{key}={value!r}' for key, value in options.items())})"
+def _in_time(in_turn: dict[Contender, int], env: advice.Profile, plan: Plan) -> tuple[list[Contender], Plan]:
+    """Who races and how long, given how many envs each steps one after the other. A turn is at least two steps."""
+    step, reset = float(np.mean(env.steps)), float(np.mean(env.resets))
+    starts = {one: _START + env.build + count * (env.build + reset + 2 * step) for one, count in in_turn.items()}
+    turns = {one: max(plan.seconds, 2 * count * step) for one, count in in_turn.items()}
+    left = _SECONDS - 2 * env.build - sum(env.resets) - sum(env.steps)
+    if sum(starts.values()) + (2 * plan.rounds + 2) * sum(turns.values()) < left:  # with lead-ins and a warm-up
+        return list(in_turn), plan
+    racing: list[Contender] = []
+    for one in sorted(in_turn, key=in_turn.__getitem__):
+        if starts[one] + sum(turns[other] for other in [*racing, one]) < left:
+            racing.append(one)
+            left -= starts[one]
+    rounds = int(left // sum(turns[one] for one in racing)) if racing else 1
+    plan = replace(plan, rounds=min(rounds, plan.rounds), warm_up=0.0, lead_in=0.0)
+    return [one for one in in_turn if one in racing], plan

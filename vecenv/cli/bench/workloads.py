@@ -8,9 +8,8 @@ from functools import partial
 from typing import Any
 
 from vecenv.cli.bench import runners
-from vecenv.cli.bench.envs import CARTPOLE, CHEETAH, PONG, Straggler, camera
-from vecenv.cli.bench.race import Plan
-from vecenv.cli.bench.task import Condition, Contender, Race, Suite, Task
+from vecenv.cli.bench.envs import CARTPOLE, CHEETAH, PONG, Waiting, camera
+from vecenv.cli.bench.task import Condition, Contender, Plan, Race, Suite, Task
 from vecenv.cli.targets import UsageError
 from vecenv.system.machine import usable_cores
 
@@ -20,11 +19,12 @@ def _name(library: str, kind: str, options: dict[str, Any]) -> str:
 
 
 def ours(backend: str, **options: Any) -> Contender:
-    return Contender(_name("vecenv", backend, options), "ours", partial(runners.ours, backend=backend, **options))
+    start = partial(runners.vector, backend=backend, **options)
+    return Contender(_name("vecenv", backend, options), "ours", start, optional="threaded" in options)
 
 
 def _gymnasium(kind: str, **options: Any) -> Contender:
-    start = partial(runners.gymnasium, kind=kind, **options)
+    start = partial(runners.vector, make=runners.gymnasium, kind=kind, **options)
     return Contender(_name("Gymnasium", kind, options), "tuned" if options else "peer", start)
 
 
@@ -60,7 +60,7 @@ _FIRST_READY = [  # for 2 of 8: at any moment about half of the stragglers are i
 ]
 _COLLECTING = [
     Contender("vecenv shmem", "ours", runners.collector),
-    Contender("vecenv dummy", "ours", partial(runners.collector, backend="dummy")),
+    Contender("vecenv dummy", "ours", partial(runners.collector, make=partial(runners.make, backend="dummy"))),
     *(_tianshou(kind, runners.tianshou_collector) for kind in _TIANSHOU),
 ]
 _SCALING = [replace(one, name=f"{one.name}, {n} envs", num_envs=n) for n in (640, 64) for one in (ours("shmem"), LIMIT)]
@@ -73,7 +73,7 @@ _STANDARD = {
     "cheetah16": Race(Task(CHEETAH, 16), STEPPING),
     "pong16": Race(Task(PONG, 16), STEPPING),
     "camera8": Race(Task(camera, 8), STEPPING),
-    "stragglers": Race(Task(Straggler, 8), _FIRST_READY),
+    "stragglers": Race(Task(partial(Waiting, 0.001, 0.02, 0.05), 8), _FIRST_READY),
     "collect-cartpole64": Race(Task(CARTPOLE, 64), _COLLECTING),
     "collect-camera8": Race(Task(camera, 8), _COLLECTING),
 }
