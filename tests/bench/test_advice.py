@@ -1,5 +1,6 @@
 import json
 
+import gymnasium as gym
 import pytest
 
 import vecenv
@@ -16,6 +17,10 @@ def sleeping(seconds=0.002):
 
 def awaiting():
     return AsyncWaiting(0.002, 0, 0)
+
+
+def whole_batch():
+    return gym.make_vec("CartPole-v1", 2)
 
 
 def working():
@@ -39,14 +44,14 @@ def test_each_shape_of_env_gets_a_line_that_works(env, ending):
         assert len(envs.reset(seed=0)[0]) == 3
 
 
-@pytest.mark.parametrize("env", [f"{__name__}:working", "Pendulum-v1"])
+@pytest.mark.parametrize("env", [f"{__name__}:working", "Pendulum-v1", "batched:CartPole-v1"])
 def test_an_env_that_computes_gets_no_advice(env):
     assert advice.for_env(Target(env), 3, 0.05) == []
 
 
 def test_an_env_that_waits_is_also_tried_with_a_worker_or_a_thread_each():
     def tried(num_envs, waits):
-        settings = tuning._settings(num_envs, 2, advice.Profile(waits=waits))
+        settings = tuning._settings(num_envs, 2, advice.Profile(blocks=waits))
         return [one.get("num_workers", "threads") for one in settings if one["backend"] == "shmem"]
 
     assert tried(32, True) == [1, 2, 4, 8, 32, "threads"] and tried(640, True) == [1, 2, 4, 8, 64, "threads"]
@@ -76,3 +81,12 @@ def test_an_env_too_slow_to_race_still_gets_its_line(monkeypatch, capsys):
     assert main(["bench", f"{__name__}:sleeping"]) == 0
     *_, heading, line = capsys.readouterr().out.splitlines()
     assert heading.startswith("Not measured") and line.endswith("num_envs=8, threaded=True)")
+
+
+@pytest.mark.slow
+def test_bench_takes_a_batch_and_says_how_to_name_one(capsys):
+    assert main(["bench", f"{__name__}:whole_batch"]) == 2
+    assert f"batched:{__name__}:whole_batch" in capsys.readouterr().err
+    assert main(["bench", "batched:CartPole-v1", "--rounds", "1", "--json", "--only", "dummy", "peers"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["best_peer"] == "the batch by itself" and "vecenv.Batched('CartPole-v1')" in found["make"]

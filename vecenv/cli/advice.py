@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import psutil
 
-from vecenv.cli.targets import Target
+from vecenv.cli.targets import Target, UsageError
 
 _WAITING = 0.25  # an env that sleeps, and computes for less than this share of its time, waits
 
@@ -26,19 +27,28 @@ class Profile:
     build: float = 0.0
     steps: list[float] = field(default_factory=list)
     resets: list[float] = field(default_factory=list)
-    waits: bool = False
+    blocks: bool = False  # its plain `step` mostly waits
     is_async: bool = False
+    is_batch: bool = False  # the times are then of a batch of one
     has_batch: bool = False
 
 
 def profile(target: Target, seconds: float) -> Profile:
     """Makes one env, and steps it for that long, at least once."""
-    found = Profile()
+    found = Profile(is_batch=target.is_batched)
     with target.construction_errors():
-        factory, start = target.factory(), time.perf_counter()
-        env = factory()
+        factory: Any = target.factory()
+        start = time.perf_counter()
+        env = factory(range(1)) if found.is_batch else factory()
     found.build = time.perf_counter() - start
-    found.has_batch = not target.is_factory and bool(getattr(env.spec, "vector_entry_point", None))
+    if isinstance(env, gym.vector.VectorEnv) and not found.is_batch:
+        env.close()
+        raise UsageError(
+            f"ENV {target.env!r} makes a whole batch. Have it take the range of its env ids, and name it as "
+            f"batched:{target.env}, which in Python is vecenv.make(vecenv.Batched(factory), num_envs)"
+        )
+    if not (target.is_factory or found.is_batch):
+        found.has_batch = bool(getattr(env.spec, "vector_entry_point", None))
     with contextlib.closing(asyncio.new_event_loop()) as loop:
 
         def timed(times: list[float], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -58,7 +68,8 @@ def profile(target: Target, seconds: float) -> Profile:
                     timed(found.resets, env.reset)
             # On a busy machine any env gets little CPU time, but only one that waits gives its core up.
             idle = time.process_time() - computed < _WAITING * (time.perf_counter() - start)
-            found.waits = idle and _sleeps() - slept > len(found.steps) / 100
+            waits = idle and _sleeps() - slept > len(found.steps) / 100
+            found.blocks = waits and not (found.is_async or found.is_batch)
         finally:
             timed([], env.close)
     found.steps, found.resets = (times[1:] or times for times in (found.steps, found.resets))  # the first are checked
@@ -78,7 +89,7 @@ def sentences(target: Target, num_envs: int, found: Profile) -> list[str]:
     ready = "With wait_num= in the Collector, a slow step holds up no other env"
     if found.is_async:
         said.append(f"This env is async, so each worker runs many at once. {ready}: {make_line(target, num_envs)}")
-    elif found.waits:
+    if found.blocks:
         said.append(
             f"This env waits for most of its {1000 * np.mean(found.steps):.3g} ms a step, so many can share a core, "
             f"each on a thread of its own. {ready}: {make_line(target, num_envs, threaded=True)}"
@@ -101,5 +112,7 @@ def make_line(target: Target, num_envs: int, batched: bool = False, **options: A
         lead = f"import sys; sys.path.insert(0, {str(root)!r}); {lead}"
     if kwargs := target.env_kwargs():
         options["env_kwargs"] = kwargs
-    words = [f"vecenv.Batched({env})" if batched else env, f"num_envs={num_envs}"]
-    return f"{lead}vecenv.make({', '.join([*words, *(f'{key}={value!r}' for key, value in options.items())])})"
+    if batched or target.env.startswith("batched:"):
+        env = f"vecenv.Batched({env})"
+    words = [env, f"num_envs={num_envs}", *(f"{key}={value!r}" for key, value in options.items())]
+    return f"{lead}vecenv.make({', '.join(words)})"

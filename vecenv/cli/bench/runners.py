@@ -111,12 +111,12 @@ def collector(
     task: Task, make: Any = make, store: bool = True, wait: float = 0.0, groups: int = 1, **buffer_options: Any
 ) -> Iterator[Turn]:
     """Each call of the policy sleeps for `wait` seconds, as if on a GPU."""
-    actions = itertools.cycle([batch[: task.num_envs // groups] for batch in task.actions()])
+    actions, flatten = itertools.cycle(task.actions()), task.layout.flatten
 
     def policy(obs: Any) -> Any:
         if wait:
             time.sleep(wait)
-        return task.policy(obs) if task.policy else next(actions)
+        return task.policy(obs) if task.policy else next(actions)[: len(flatten(obs)[0])]
 
     with contextlib.closing(make(task)) as envs:
         spaces = envs.single_observation_space, envs.single_action_space

@@ -18,6 +18,7 @@ from gymnasium.vector.utils import batch_space
 
 from vecenv.cli.bench.envs import Factory
 from vecenv.data.layout import Layout
+from vecenv.envs.batch import Batched
 
 Figures = dict[str, float]  # "steps_per_second", and any others that `report.FIGURES` lists
 Turn = Callable[[float], Figures]  # works for that many seconds
@@ -106,6 +107,9 @@ class Task:
     @functools.cached_property
     def spaces(self) -> tuple[Any, Any]:
         """Of one env's observations and actions."""
+        if isinstance(self.factory, Batched):
+            with contextlib.closing(self.factory(range(1))) as batch:
+                return batch.single_observation_space, batch.single_action_space
         with contextlib.closing(self.factory()) as env:
             return env.observation_space, env.action_space
 

@@ -34,7 +34,10 @@ def suite(args: argparse.Namespace, plan: Plan) -> Suite:
     settings = {ours(**one).name: one for one in _settings(num_envs, usable_cores(), env)}
     # By how many envs each steps at once. Each keeps its envs alive, and a user's may be large, so few peers run.
     widths = {ours(**one): _width(one, num_envs, env) for one in settings.values()}
-    if not env.is_async:
+    if env.is_batch:
+        whole = partial(runners.vector, make=lambda task: task.factory(range(task.num_envs)))
+        widths[Contender("the batch by itself", "peer", whole)] = 1
+    elif not env.is_async:
         widths |= {SYNC: 1, ASYNC: num_envs, BARE_LOOP: 1, LIMIT: usable_cores()}
     if env.has_batch:
         make = partial(runners.make, source=vecenv.Batched(target.spelled_out()), env_kwargs=target.env_kwargs())
@@ -45,7 +48,7 @@ def suite(args: argparse.Namespace, plan: Plan) -> Suite:
         raise UsageError(f"--only {' '.join(plan.only)} leaves none of our settings to choose from. Add 'vecenv'")
     notes = advice.sentences(target, num_envs, env)
     if not (args.seconds or args.rounds):
-        most = num_envs if env.waits or env.is_async else usable_cores()
+        most = num_envs if env.blocks or env.is_async else usable_cores()
         in_turn = {one: math.ceil(num_envs / min(widths[one], most)) for one in contenders}
         contenders, plan = _in_time(in_turn, env, plan)
         if left_out := [one.name for one in in_turn if one not in contenders]:
@@ -55,7 +58,7 @@ def suite(args: argparse.Namespace, plan: Plan) -> Suite:
         result = results.get(target.env, {"runners": []})
         speeds = {row["name"]: row["steps_per_second"] for row in result["runners"] if row["role"] == "ours"}
         fast = (settings[name] for name, speed in speeds.items() if speed * _MARGIN >= max(speeds.values()))
-        best = next(fast, {"threaded": True} if env.waits and not env.is_async and not contenders else {})
+        best = next(fast, {"threaded": True} if env.blocks and not contenders else {})
         found = {"env": target.env, "fastest": best, "make": advice.make_line(target, num_envs, **best), "notes": notes}
         table = [["one env, ms", "median", "90%", "99%", "slowest"]]
         for name, times in [("step", env.steps), ("reset", env.resets)]:
@@ -78,7 +81,7 @@ def _of_target(contender: Contender, target: Target, task: Task) -> Iterator[Tur
 def _settings(num_envs: int, cores: int, env: advice.Profile) -> list[dict[str, Any]]:
     """The simplest first."""
     counts, threaded = [max(1, cores // 2), cores, 2 * cores, 4 * cores], []
-    if env.waits and not env.is_async:
+    if env.blocks:
         counts, threaded = [*counts, _MOST_WORKERS], [{"backend": "shmem", "threaded": True}]
     return [
         {"backend": "dummy"},
