@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -87,5 +88,7 @@ def test_a_mistake_in_a_file_is_named_by_its_line(tmp_path, line, message):
 
 def test_flags_that_cannot_work_are_refused_before_any_episode(evaluate):
     assert "--by 'task' is no option" in evaluate("--by task", 2)
+    Path("jobs.jsonl").write_text('{"env": "batched:CartPole-v1"}')
+    assert "line 1: ENV 'batched:CartPole-v1' is a native batch" in evaluate("--jobs jobs.jsonl", 2)
     assert "could not be read" in evaluate("--jobs nowhere.jsonl", 2)
     assert "--seed would have no effect" in evaluate("--seeds 1 --seed 2", 2)

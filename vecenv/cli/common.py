@@ -15,7 +15,7 @@ MOST_STEPS, MOST_ENVS, MOST_SECONDS = 10**15, 10**6, 10**6
 
 
 def add_env_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
-    forms = "a Gymnasium id, module:factory, file.py or file.py:factory"
+    forms = "a Gymnasium id, module:factory, file.py or file.py:factory; or batched:ID for a native batch"
     parser.add_argument("env", metavar="ENV", nargs="?" if optional else None, help=forms)
     parser.add_argument("--kwargs", metavar="JSON", help="arguments for the env, such as '{\"g\": 3.7}'")
     parser.add_argument("--num-envs", type=between(1, MOST_ENVS), metavar="N", help="how many envs to run")

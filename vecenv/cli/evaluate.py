@@ -130,6 +130,10 @@ class _Named:
 def _factory(args: argparse.Namespace, env: str) -> _Named:
     """For --video, an env that can render is told to."""
     target = Target(env, args.kwargs)
+    if target.is_batched:
+        raise UsageError(
+            f"ENV {env!r} is a native batch, which cannot give each episode its own seed. Name a single env"
+        )
     factory, kwargs = target.factory(), target.env_kwargs()
     if args.video and not args.video_keys and "render_mode" not in kwargs:
         if target.is_factory:
