@@ -104,3 +104,12 @@ def test_actors_evaluate_alone_and_spare_the_learners_buffer():
         assert vecenv.evaluate(actors, jobs=range(3), buffer=buffer).lengths.sum() == len(buffer) == 12
         with pytest.raises(TypeError, match="Actors keep the policy"):
             vecenv.evaluate(actors, act, JOBS)
+
+
+def test_the_dataset_of_actors_records_an_evaluation(tmp_path):
+    with (
+        vecenv.Dataset.create(tmp_path / "data", Errand.observation_space, Errand.action_space) as data,
+        vecenv.Actors(Errand, 2, lambda actor: act, data, backend="dummy") as actors,
+    ):
+        vecenv.evaluate(actors, range(3))
+    assert len(vecenv.Dataset(tmp_path / "data")) == 12

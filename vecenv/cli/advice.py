@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import inspect
 import time
 from collections.abc import Callable
@@ -11,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import psutil
 
-from vecenv.cli.targets import Target, UsageError
+from vecenv.cli.targets import Target
+from vecenv.runner.backends import make
 
 _WAITING = 0.25  # an env that sleeps, and computes for less than this share of its time, waits
 
@@ -37,43 +35,34 @@ def profile(target: Target, seconds: float) -> Profile:
     """Makes one env, and steps it for that long, at least once."""
     found = Profile(is_batch=target.is_batched)
     with target.construction_errors():
-        factory: Any = target.factory()
-        start = time.perf_counter()
-        env = factory(range(1)) if found.is_batch else factory()
+        factory, start = target.factory(), time.perf_counter()
+        runner: Any = make(factory, backend="dummy", autoreset_mode="NextStep" if found.is_batch else "Disabled")
     found.build = time.perf_counter() - start
-    if isinstance(env, gym.vector.VectorEnv) and not found.is_batch:
-        env.close()
-        raise UsageError(
-            f"ENV {target.env!r} makes a whole batch. Have it take the range of its env ids, and name it as "
-            f"batched:{target.env}, which in Python is vecenv.make(vecenv.Batched(factory), num_envs)"
-        )
-    if not (target.is_factory or found.is_batch):
-        found.has_batch = bool(getattr(env.spec, "vector_entry_point", None))
-    with contextlib.closing(asyncio.new_event_loop()) as loop:
-
-        def timed(times: list[float], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            start, result = time.perf_counter(), call(*args, **kwargs)
-            if inspect.isawaitable(result):
-                found.is_async, result = True, loop.run_until_complete(result)
-            times.append(time.perf_counter() - start)
-            return result
-
-        try:
-            timed(found.resets, env.reset, seed=0)
-            while len(found.resets) < 4 and sum(found.resets) < seconds:
-                timed(found.resets, env.reset)
-            start, computed, slept = time.perf_counter(), time.process_time(), _sleeps()
-            while time.perf_counter() < start + seconds or not found.steps:
-                if any(np.all(flag) for flag in timed(found.steps, env.step, env.action_space.sample())[2:4]):
-                    timed(found.resets, env.reset)
-            # On a busy machine any env gets little CPU time, but only one that waits gives its core up.
-            idle = time.process_time() - computed < _WAITING * (time.perf_counter() - start)
-            waits = idle and _sleeps() - slept > len(found.steps) / 100
-            found.blocks = waits and not (found.is_async or found.is_batch)
-        finally:
-            timed([], env.close)
+    with runner:
+        env = runner
+        if not found.is_batch:
+            (own,) = runner.envs
+            found.is_async = inspect.iscoroutinefunction(type(own.unwrapped).step)
+            found.has_batch = not target.is_factory and bool(getattr(own.spec, "vector_entry_point", None))
+            env = runner if found.is_async else own  # which the runner's own time does not blur
+        _timed(found.resets, env.reset, seed=0)
+        while len(found.resets) < 4 and sum(found.resets) < seconds:
+            _timed(found.resets, env.reset)
+        start, computed, slept = time.perf_counter(), time.process_time(), _sleeps()
+        while time.perf_counter() < start + seconds or not found.steps:
+            if any(_timed(found.steps, env.step, env.action_space.sample())[2:4]):
+                _timed(found.resets, env.reset)
+        # On a busy machine any env gets little CPU time, but only one that waits gives its core up.
+        idle = time.process_time() - computed < _WAITING * (time.perf_counter() - start)
+        found.blocks = env is not runner and idle and _sleeps() - slept > len(found.steps) / 100
     found.steps, found.resets = (times[1:] or times for times in (found.steps, found.resets))  # the first are checked
     return found
+
+
+def _timed(times: list[float], call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    start, result = time.perf_counter(), call(*args, **kwargs)
+    times.append(time.perf_counter() - start)
+    return result
 
 
 def _sleeps() -> int:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.buffers.dataset import Dataset
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.data.episodes import Episode, Job
@@ -73,7 +74,8 @@ def _player(envs: Any, policy: Any, options: dict[str, Any]) -> Iterator[Collect
     if given := [name for name in options if name != "buffer"] + ["policy"] * (policy is not None):
         raise TypeError(f"Actors keep the {given[0]} that they were made with, so call evaluate(actors, jobs)")
     own = envs.buffer
-    envs.buffer = options.get("buffer")  # a learner must not train on its own test
+    # A learner must not train on its own test. A dataset is there to record.
+    envs.buffer = options.get("buffer", own if isinstance(own, Dataset) else None)
     try:
         yield envs
     finally:

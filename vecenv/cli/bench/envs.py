@@ -62,7 +62,7 @@ class AsyncWaiting(Waiting):
     async def reset(self, **arguments: Any) -> Any:  # type: ignore[override]
         return super().reset(**arguments)
 
-    async def step(self, action: Any) -> Any:
+    async def step(self, action: Any) -> Any:  # type: ignore[override]
         await asyncio.sleep(self._wait())
         return Synthetic.step(self, action)
 

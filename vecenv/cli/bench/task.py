@@ -18,7 +18,7 @@ from gymnasium.vector.utils import batch_space
 
 from vecenv.cli.bench.envs import Factory
 from vecenv.data.layout import Layout
-from vecenv.envs.batch import Batched
+from vecenv.runner.backends import make
 
 Figures = dict[str, float]  # "steps_per_second", and any others that `report.FIGURES` lists
 Turn = Callable[[float], Figures]  # works for that many seconds
@@ -107,11 +107,8 @@ class Task:
     @functools.cached_property
     def spaces(self) -> tuple[Any, Any]:
         """Of one env's observations and actions."""
-        if isinstance(self.factory, Batched):
-            with contextlib.closing(self.factory(range(1))) as batch:
-                return batch.single_observation_space, batch.single_action_space
-        with contextlib.closing(self.factory()) as env:
-            return env.observation_space, env.action_space
+        with make(self.factory, backend="dummy") as envs:
+            return envs.single_observation_space, envs.single_action_space
 
     @property
     def factories(self) -> list[Factory]:

@@ -80,13 +80,13 @@ def _of_target(contender: Contender, target: Target, task: Task) -> Iterator[Tur
 
 def _settings(num_envs: int, cores: int, env: advice.Profile) -> list[dict[str, Any]]:
     """The simplest first."""
-    counts, threaded = [max(1, cores // 2), cores, 2 * cores, 4 * cores], []
+    counts, waiting = [max(1, cores // 2), cores, 2 * cores, 4 * cores], []
     if env.blocks:
-        counts, threaded = [*counts, _MOST_WORKERS], [{"backend": "shmem", "threaded": True}]
+        counts, waiting = [*counts, _MOST_WORKERS], [{"backend": "shmem"}, {"backend": "shmem", "threaded": True}]
     return [
         {"backend": "dummy"},
         *({"backend": "shmem", "num_workers": count} for count in sorted({min(count, num_envs) for count in counts})),
-        *threaded,
+        *waiting,
         {"backend": "subproc", "num_workers": min(cores, num_envs)},
     ]
 
