@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 
 from vecenv.cli.targets import Target
+from vecenv.envs.bindings import layers_of
 from vecenv.runner.backends import make
 
 _WAITING = 0.25  # an env that sleeps, and computes for less than this share of its time, waits
@@ -42,7 +43,8 @@ def profile(target: Target, seconds: float) -> Profile:
         env = runner
         if not found.is_batch:
             (own,) = runner.envs
-            found.is_async = inspect.iscoroutinefunction(type(own.unwrapped).step)
+            moves = [move for layer in layers_of(own) for move in (type(layer).reset, type(layer).step)]
+            found.is_async = any(map(inspect.iscoroutinefunction, moves))
             found.has_batch = not target.is_factory and bool(getattr(own.spec, "vector_entry_point", None))
             env = runner if found.is_async else own  # which the runner's own time does not blur
         _timed(found.resets, env.reset, seed=0)

@@ -124,7 +124,8 @@ def _asyncio(task: Task) -> Iterator[Turn]:
 
     def turn(seconds: float) -> Figures:
         before, start = steps, time.perf_counter()
-        loop.run_until_complete(asyncio.sleep(seconds))
+        while steps == before:
+            loop.run_until_complete(asyncio.sleep(seconds))
         return {"steps_per_second": (steps - before) / (time.perf_counter() - start)}
 
     with contextlib.closing(asyncio.new_event_loop()) as loop:
