@@ -214,6 +214,7 @@ def _measure(suite: Suite, plan: Plan, args: argparse.Namespace) -> tuple[dict[s
     first = conditions[plan.conditions[0].name]
     extra, conclusion = suite.conclude(first)
     texts = [report.markdown(*each) for each in conditions.items()] if args.markdown else []
-    texts += [report.summary(conditions), *(f"{title}: skipped. {why}" for title, why in skipped.items()), conclusion]
+    texts += [] if args.env else [report.summary(conditions)]
+    texts += [*(f"{title}: skipped. {why}" for title, why in skipped.items()), conclusion]
     found = {"conditions": conditions} if len(conditions) > 1 else {"workloads": first}
     return {**found, "skipped": skipped, **extra}, "\n\n".join(filter(None, texts))

@@ -179,7 +179,7 @@ def fastest(rows: Iterable[dict[str, Any]], *roles: str) -> Any:
 def spread(row: dict[str, Any], other: dict[str, Any]) -> tuple[float, float] | None:
     """Where 90% of the ratios of their medians fall when the rounds are drawn again at random (the bootstrap)."""
     count = len(row["turns"])
-    if row is other or count != len(other["turns"]):
+    if row is other or count < 2 or count != len(other["turns"]):
         return None
     rounds = np.random.default_rng(0).integers(count, size=(1000, count))
     ours, theirs = (np.median(np.array(one["turns"])[rounds], axis=1) for one in (row, other))

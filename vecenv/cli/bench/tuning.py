@@ -50,9 +50,13 @@ def suite(args: argparse.Namespace, plan: Plan) -> Suite:
     if not (args.seconds or args.rounds):
         most = num_envs if env.blocks or env.is_async else usable_cores()
         in_turn = {one: math.ceil(num_envs / min(widths[one], most)) for one in contenders}
-        contenders, plan = _in_time(in_turn, env, plan)
-        if left_out := [one.name for one in in_turn if one not in contenders]:
-            notes.insert(0, f"Left out to finish within a minute, unless you give --rounds: {', '.join(left_out)}")
+        contenders, shorter = _in_time(in_turn, env, plan)
+        if shorter != plan:
+            left_out = ", ".join(one.name for one in in_turn if one not in contenders) or "none"
+            notes.insert(
+                0, f"To finish within a minute, this was run as --rounds {shorter.rounds}. Left out: {left_out}"
+            )
+        plan = shorter
 
     def conclude(results: dict[str, Result]) -> tuple[dict[str, Any], str]:
         result = results.get(target.env, {"runners": []})
