@@ -113,3 +113,11 @@ def test_the_dataset_of_actors_records_an_evaluation(tmp_path):
     ):
         vecenv.evaluate(actors, range(3))
     assert len(vecenv.Dataset(tmp_path / "data")) == 12
+
+
+@pytest.mark.parametrize("actors", [False, True])
+def test_an_env_that_fails_loses_no_finished_episode(actors):
+    envs = vecenv.Actors(Errand, 1, backend="dummy") if actors else vecenv.make(Errand, 1, backend="dummy")
+    with envs, pytest.raises((ZeroDivisionError, vecenv.EnvError), match="by zero") as raised:
+        vecenv.evaluate(envs, None, [0, 1, Job(2, {"task": 0})])
+    assert raised.value.report.lengths.tolist() == [2, 4]

@@ -14,6 +14,7 @@ from vecenv.buffers.dataset import Dataset
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.data.episodes import Episode, Job
+from vecenv.errors import VecEnvError
 from vecenv.evaluation.filming import Filming
 from vecenv.evaluation.report import Report, success_of
 
@@ -78,8 +79,11 @@ def _player(envs: Any, policy: Any, options: dict[str, Any]) -> Iterator[Collect
     envs.buffer = options.get("buffer", own if isinstance(own, Dataset) else None)
     try:
         yield envs
-    finally:
-        envs.buffer = own
+    except BaseException:
+        with contextlib.suppress(VecEnvError):  # actors that have failed can only be closed
+            envs.buffer = own
+        raise
+    envs.buffer = own
 
 
 def _noting_envs(jobs: Iterable[Any], named_envs: list[Any]) -> Iterator[Any]:
