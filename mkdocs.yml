@@ -36,6 +36,7 @@ nav:
       - docs/batches.md
       - docs/collecting.md
       - docs/actors.md
+      - docs/evaluating.md
       - docs/failures.md
   - Storing:
       - docs/buffers.md
