@@ -71,9 +71,15 @@ def test_the_wait_goes_on_while_an_env_or_its_child_works(build, tmp_path, brief
     assert closed(tmp_path) == list(range(len(ways)))
 
 
-def test_a_child_that_is_left_working_may_finish(build, tmp_path):
-    build("shmem", [partial(Closer, 0, tmp_path, "leave_child", 0.7)]).close()
+def test_a_child_that_is_left_working_may_finish(build, tmp_path, brief):
+    build("shmem", [partial(Closer, 0, tmp_path, "leave_child", 3.5)]).close()
     assert closed(tmp_path) == [0]
+
+
+def test_a_child_that_is_left_computing_for_ever_is_ended(build, tmp_path, monkeypatch):
+    monkeypatch.setattr(closing, "_LONGEST_SILENCE", 1.0)
+    build("shmem", [partial(Closer, 0, tmp_path, "leave_child")]).close()
+    assert closed(tmp_path) == []
 
 
 @pytest.mark.posix

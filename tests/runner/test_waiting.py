@@ -1,6 +1,7 @@
 """Envs that wait: on threads, on an event loop, or in forks that a worker makes when it finds out."""
 
 import asyncio
+import atexit
 import http.client
 import http.server
 import os
@@ -327,6 +328,7 @@ def share_a_socket(env):
         (lambda env: os.getpid(), "the id of its process"),
         slow(lambda env: threading.Timer(60, bool).start(), "a thread or a process"),
         slow(lambda env: subprocess.Popen(["sleep", "60"]), "a thread or a process"),
+        slow(lambda env: atexit.register(env.close) and None, "an exit hook"),
         slow(share_a_socket, "not one env's own"),
         slow(lambda env: os.open(os.devnull, os.O_RDONLY), "not one env's own"),
         slow(lambda env: setattr(env, "noise", random.random), "global random stream"),
@@ -341,6 +343,41 @@ def test_envs_that_are_bound_to_their_process_stay_and_the_user_is_told_once(mon
             envs.step([0] * 4)
     assert len(caught) == 1 and len(set(envs.call("where"))) == 2
     envs.close(terminate=True)
+
+
+class Diarist(Napper):
+    """It leaves its file to the interpreter, and writes a summary when it is finalized."""
+
+    def __init__(self, path):
+        self.file, self.path, self.steps = open(path, "a"), path, 0  # noqa: SIM115
+
+    def step(self, action):
+        self.steps += 1
+        self.file.write(f"{self.steps} ")
+        return super().step(action)
+
+    def close(self):
+        self.path.with_suffix(".count").write_text(str(self.steps))
+
+    __del__ = close
+
+
+@forking
+@pytest.mark.slow
+def test_an_env_that_has_moved_writes_its_files_once(monkeypatch, tmp_path):
+    monkeypatch.setattr("vecenv.workers.process.pool.usable_cores", lambda: 1)
+    with vecenv.make([partial(Diarist, tmp_path / name) for name in "ab"]) as envs:
+        envs.reset()
+        for _ in range(6):
+            envs.step([0, 0])
+        assert len(set(envs.call("where"))) == 2
+    assert [path.read_text() for path in sorted(tmp_path.iterdir())] == ["1 2 3 4 5 6 ", "6"] * 2
+
+
+def test_one_env_object_is_refused_for_two_threads():
+    env = Napper()
+    with pytest.raises(ValueError, match="the same env object"):
+        vecenv.make(lambda: env, 2, backend="dummy", threaded=True)
 
 
 def test_an_explicit_number_of_workers_is_obeyed():

@@ -1,9 +1,11 @@
 """What is particular to the Ray runner. It shares the other backends' tests through the `backend` fixtures."""
 
+import builtins
 import os
 import signal
 import subprocess
 import sys
+import threading
 from functools import partial
 
 import numpy as np
@@ -11,7 +13,7 @@ import psutil
 import pytest
 
 import vecenv
-from tests.envs import Parent, counters, one_faulty
+from tests.envs import Counter, Parent, counters, one_faulty
 from tests.ray_cluster import add_node, private_home
 from tests.runner.test_closing import Closer, closed
 from tests.runner.test_faults import FAULTS
@@ -171,3 +173,15 @@ def test_a_node_is_removed_in_mid_collection(cluster, build):
     assert os.getpid() not in envs.call("pid")
     with pytest.raises(vecenv.WorkerDied, match="env 0"):
         rigged.step([0])
+
+
+def test_envs_that_wait_do_so_side_by_side():
+    class Meeting(Counter):
+        def step(self, action):
+            vars(builtins).setdefault("barrier", threading.Barrier(6)).wait(30)
+            return super().step(action)
+
+    with vecenv.make(Meeting, 6, backend="ray", num_workers=1, threaded=True) as envs:
+        envs.reset()
+        envs.send([0] * 6)
+        assert envs.recv()[4]["env_id"].tolist() == list(range(6))

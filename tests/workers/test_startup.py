@@ -10,6 +10,7 @@ import time
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import threadpoolctl
 
@@ -183,3 +184,36 @@ def test_a_forked_worker_leaves_the_parents_garbage_alone(build, tmp_path):
         gc.enable()
     gc.collect()
     assert os.listdir(tmp_path) == [str(os.getpid())]
+
+
+def variables_of(env):
+    """As the process began with them, and its parent."""
+    process = psutil.Process()
+    return process.environ().get("DEVICE"), os.environ["OMP_NUM_THREADS"], process.ppid()
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [([{"DEVICE": "0"}, {"DEVICE": "1"}], "0101"), slow(lambda number: {"DEVICE": str(number)}, "0123"),
+     slow({"DEVICE": "7"}, "7777")],
+)  # fmt: skip
+def test_each_worker_starts_with_its_variables_and_so_does_its_replacement(build, given, expected):
+    envs = build("shmem", counters([9] * 4), num_workers=4, worker_env_vars=given, max_restarts=1)
+    with pytest.warns(RuntimeWarning), pytest.raises(vecenv.WorkerDied, match="exit code 7"):
+        envs.call_at([3], "run", lambda env: os._exit(7))
+    assert envs.call("run", variables_of) == tuple((device, "1", os.getpid()) for device in expected)
+
+
+@pytest.mark.slow
+def test_actors_get_their_variables(process_backend):
+    given = [{"OMP_NUM_THREADS": "3"}, {"OMP_NUM_THREADS": "4"}]
+    with vecenv.Actors(counters([9, 9]), backend=process_backend, num_workers=2, worker_env_vars=given) as actors:
+        assert actors.call("run", lambda env: os.environ["OMP_NUM_THREADS"]) == ("3", "4")
+
+
+@pytest.mark.parametrize("given", [{"A": 0}, [], "A=0", lambda number: None, {"A=": "0"}])
+def test_bad_variables_are_refused(build, given):
+    with pytest.raises((TypeError, ValueError), match="worker_env_vars"):
+        build("shmem", [Counter], worker_env_vars=given)
+    with pytest.raises(ValueError, match="worker_env_vars cannot be set by the dummy backend"):
+        build("dummy", [Counter], worker_env_vars={})

@@ -6,6 +6,7 @@ import functools
 import inspect
 import threading
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,6 +33,7 @@ class Builder:
         self._lock = threading.Lock()
         self.ahead: dict[int, Any] = {}  # by id: an env, or the exception that its factory raised
         self.on_loop = False
+        self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id, without wrappers
 
     def list_of(self, ids: range, status: Any) -> EnvList:
         """Of some of the envs."""
@@ -45,10 +47,17 @@ class Builder:
 
     def _make(self, i: int, factory: Callable[[], Any]) -> Any:
         if i not in self.ahead or factory is not self._factory(i):
-            return self._made_plain(factory())
-        if isinstance(self.ahead[i], Exception):
+            env = self._made_plain(factory())
+        elif isinstance(self.ahead[i], Exception):
             raise self.ahead.pop(i)
-        return self._made_plain(self.ahead.pop(i))
+        else:
+            env = self._made_plain(self.ahead.pop(i))
+        if isinstance(env, gym.Env) and (self.on_loop or self._rules.threaded):  # a list sees only its own
+            with self._lock:
+                self._made[i] = inner = env.unwrapped
+                if same := [other for other, made in self._made.items() if made is inner and other != i]:
+                    raise ValueError(f"the factories of envs {same[0]} and {i} returned the same env object")
+        return env
 
     def _made_plain(self, env: Any) -> Any:
         if not self.on_loop:
@@ -166,16 +175,18 @@ class AdaptiveGroup:
     def _spread(self, wait: float) -> None:
         from vecenv.envs import waiting
 
-        copied = self._rules.keep_going and self._rules.most_steps
-        reason = "resumable is combined with max_restarts" if copied else self._bindings.reason(self._group.envs)
-        if reason:
-            self.advice = (
-                f"{name_envs(self.ids)} wait for {wait * 1000:.1f} ms of each step, one after another. They cannot be "
-                f"moved to processes of their own, since {reason}. To have them wait side by side, pass threaded=True, "
-                "or num_workers= as many as there are envs"
-            )
-            return
-        self._left = self._group  # its envs are stale copies from here on, which must not be finalized
-        files = self._bindings.files
-        self._use(waiting.forked(self._left, files, self._builder.list_of, self._rules, self._status))
-        self._group.attach(*self._attached, moved=True)  # type: ignore[misc]
+        rules, bound = self._rules, self._bindings
+        copied = rules.keep_going and rules.most_steps
+        reason = "resumable is combined with max_restarts" if copied else bound.reason(self._group.envs)
+        if reason is None:
+            try:
+                self._use(waiting.forked(self._group, bound.files, self._builder.list_of, rules, self._status))
+            except OSError as error:
+                reason = f"the system refuses ({error})"
+            else:
+                return self._group.attach(*self._attached, moved=True)  # type: ignore[misc, no-any-return]
+        self.advice = (
+            f"{name_envs(self.ids)} wait for {wait * 1000:.1f} ms of each step, one after another. They cannot be "
+            f"moved to processes of their own, since {reason}. To have them wait side by side, pass threaded=True, "
+            "or num_workers= as many as there are envs"
+        )

@@ -50,10 +50,15 @@ class Bindings:
         if self._drew:
             return "they draw from a global random stream"
         opened, self.files = system.own_files() - self._before, []
+        layers = [layer for env in envs for layer in layers_of(env)]
+        methods = {id(one) for one in gc.get_referrers(*layers) if type(one) is types.MethodType}
         for env in envs:
             if (held := _held_by(env)) is None or any(type(one) is int and one == process.pid for one in held):
                 return "one may hold the id of its process"
             self.files.append(opened & {*_descriptors(held)})
+            methods.difference_update(map(id, held))
+        if methods:
+            return "one has given away a method of its own, as for an exit hook"
         if sorted(fd for own in self.files for fd in own) != sorted(opened):
             return "their process has a file, socket or device open that is not one env's own"
         return None
@@ -91,6 +96,15 @@ def _descriptors(held: list[Any]) -> Iterator[int]:
         if issubclass(type(one), socket.socket | io.FileIO):
             with contextlib.suppress(ValueError):  # it is closed
                 yield one.fileno()
+
+
+def flush_files() -> None:
+    """For a fork, which ends without the interpreter's own tidying."""
+    gc.unfreeze()
+    for one in gc.get_objects():
+        if issubclass(type(one), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                one.flush()
 
 
 def let_go(fds: set[int]) -> None:

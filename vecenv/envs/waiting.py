@@ -6,6 +6,7 @@ for stuck can spoil nothing when it wakes.
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import time
@@ -56,16 +57,23 @@ def forked(envs: EnvList, files: list[set[int]], list_of: ListOf, rules: Rules, 
 
     def seat(ids: range, status: Any, remote: bool) -> Seat:
         if not moving:  # in place of one that was lost
-            return Seat(list_of(ids, status))
+            return _ForkedSeat(list_of(ids, status))
         row = ids.start - envs.ids.start
         bindings.let_go(every - files[row])
         seed_global_streams(stream + row)
         envs.keep(row, status)
-        return Seat(envs, row)
+        return _ForkedSeat(envs, row)
 
     pool = ProcessPool(PoolOptions(len(envs.ids), rules.timeout, None, "fork", nested=True))
-    group = WaitingGroup(envs.ids, pool, seat, rules, status, True)
+    try:
+        group = WaitingGroup(envs.ids, pool, seat, rules, status, True)
+    except OSError:
+        for worker in pool.workers:
+            pool.abandon(worker)  # before it can close its copy of an env
+        pool.stop(0)
+        raise
     moving = False
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(envs))  # stale copies now, whose `__del__` must not run even at exit
     bindings.let_go(every)
     return group
 
@@ -74,24 +82,32 @@ class Seat:
     """What the pool hosts: a list of envs, of which it calls only the one in `row`."""
 
     def __init__(self, group: EnvList, row: int = 0) -> None:
-        self.group, self._rows = group, None if len(group.ids) == 1 else [row]
+        self.group, self._row = group, row
 
     def attach(self, plan: BlockPlan, last: bytes | None = None) -> None:
         """`last` is the row of an env that has moved here."""
-        self._block = ResultBlock(plan.for_own_rows(len(self.group.ids)))
-        self.group.attach(self._block, slice(None))
+        block = ResultBlock(plan.for_own_rows(len(self.group.ids)))
+        self.group.attach(block, slice(None))
+        self._fields = _fields(block, SPARE, self._row)
         if last is not None:
-            self._block.absorb(SPARE, self._rows or [0], last)
+            _fill(self._fields, last)
 
     def ask(self, method: str, *args: Any) -> tuple[Any, bytes | None, Any, bool]:
         """The method's value, the env's row, the journal's new entries, and whether its rewards are normalised."""
         group = self.group
         value = getattr(group, method)(*args)
-        row = b"".join(self._block.export(self._rows)) if method in _MOVES else None  # type: ignore[arg-type]
+        row = b"".join(self._fields) if method in _MOVES else None
         return value, row, group.new_journal_entries(), bool(group.normalised)
 
     def close(self) -> list[Failure]:
         return self.group.close()
+
+
+class _ForkedSeat(Seat):
+    def close(self) -> list[Failure]:
+        failures = super().close()
+        bindings.flush_files()
+        return failures
 
 
 class _Asked:
@@ -143,8 +159,9 @@ class WaitingGroup(Group):
         """`moved` says that the envs have written to these rows before."""
         super().attach(block, rows)
         self._first_row = (rows.start or 0) - self.ids.start  # plus an env's id
+        self._fields = functools.cache(functools.partial(_fields, block))
         for worker in self._pool.workers:
-            last = b"".join(block.export([self._first_row + worker.ids.start])) if moved else None  # type: ignore[arg-type]
+            last = b"".join(self._fields(SPARE, self._first_row + worker.ids.start)) if moved else None
             self._pool.submit(worker, Request("attach", (block.plan, last)), None)
 
     def reset(self, ids: Ids, slot: int, args: ResetArgs) -> Result:
@@ -212,7 +229,7 @@ class WaitingGroup(Group):
         """Until an env has answered or the socket `fd` can be read. It may return sooner."""
         self._status[1] += 1  # each env has its own `env_timeout`, so the parent need only see that this thread runs
         self._wake_on(fd)
-        self._pool.wait(_IDLE if fd and self._pool.idle() else min(timeout, TICK), self._answered, self._lose)
+        self._pool.wait(min(timeout, _IDLE if fd and self._pool.idle() else TICK), self._answered, self._lose)
 
     def _wake_on(self, fd: int | None) -> None:
         if fd != self._fd:
@@ -276,9 +293,8 @@ class WaitingGroup(Group):
             self._note(asked, i, Result(failures=(reply,)))
         else:
             value, row, entries, normalised = reply
-            at = self._first_row + i if row is not None else 0
             if row is not None:
-                self._block.absorb(asked.slot, slice(at, at + 1), row)
+                _fill(self._fields(asked.slot, at := self._first_row + i), row)
                 if value and value.objects and self._rules.hosted_policy:
                     self._block.absorb_objects(asked.slot, [at], value.objects)
             self._entries += entries or ()
@@ -324,6 +340,20 @@ class WaitingGroup(Group):
             if not leaf.fixed
         }
         return Result(infos.pack(zip(asked.ids, each, strict=True), self._pack), objects, failures, time.perf_counter())
+
+
+def _fields(block: ResultBlock, slot: int, row: int) -> list[memoryview]:
+    """The bytes of one env's result, but for observations of no fixed size."""
+    columns = [column for column in block.columns[slot] if column.dtype != object]
+    arrays = block.reward, block.terminated, block.truncated, block.kind, block.unscaled, *columns
+    return [array[row : row + 1].reshape(-1).view(np.uint8).data for array in arrays]
+
+
+def _fill(fields: list[memoryview], data: bytes) -> None:
+    end = 0
+    for field in fields:
+        start, end = end, end + len(field)
+        field[:] = data[start:end]
 
 
 def _own(arguments: Any, i: int) -> Any:

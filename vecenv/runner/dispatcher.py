@@ -232,9 +232,15 @@ class Dispatcher:
         """Submit jobs, of different envs, for `receive`."""
         with self._moving():
             self._driver = threading.get_ident()
+            tagged: dict[Worker, list[tuple[Job, Request]]] = {worker: [] for worker in self.pool.order()}
             for job in jobs:
                 self._in_flight.update(dict.fromkeys(job.ids or (), job))
-                job.post(self.pool, job.posts)
+                job.waiting = len(job.posts)
+                for worker, request in job.posts:
+                    tagged[worker].append((job, request))
+            for worker, own in tagged.items():
+                if own:
+                    self.pool.submit_all(worker, own)
 
     def receive(self, count: int | None, deadline: float = math.inf, only: Job | None = None) -> list[Job]:
         """The `count` jobs (None: all in flight) that finish first, or by the deadline; or `only` that one."""

@@ -50,14 +50,11 @@ def count_sleeps() -> int:
 
 
 def own_files() -> set[int]:
-    """On Linux: this process's descriptors, but for those that forks can share: our memory, and logs that only grow."""
-    import fcntl
-
+    """On Linux: this process's descriptors, but for those of our shared memory."""
     fds = set()
     for fd in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # that of the listing itself
-            ours = os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:vecenv")
-            if not ours and not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND:
+            if not os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:vecenv"):
                 fds.add(fd)
     return fds
 

@@ -53,6 +53,10 @@ class Worker(ABC):
     def post(self, request: Request) -> None:
         """Hand over a request. A dead worker is not reported here, but by `take` or `check`."""
 
+    def post_all(self, requests: Iterable[Request]) -> None:
+        for request in requests:
+            self.post(request)
+
     @abstractmethod
     def take(self) -> Iterable[Reply]:
         """The replies that have come. May raise as `check` does."""
@@ -85,6 +89,10 @@ class Pool(ABC):
     def submit(self, worker: Worker, request: Request, tag: Any) -> None:
         worker.post(request)
         worker.unanswered.append((tag, request))
+
+    def submit_all(self, worker: Worker, tagged: list[tuple[Any, Request]]) -> None:
+        worker.post_all([request for _, request in tagged])
+        worker.unanswered += tagged
 
     def wait(
         self,

@@ -86,6 +86,14 @@ class Channel:
             self.write(data, blocked, tail)
             out[LATEST] = number
 
+    def send_all(self, frames: Sequence[bytes], blocked: Callable[[], None]) -> None:
+        """Several frames for the price of one."""
+        if len(frames) == 1:
+            self.send(frames[0], blocked)
+        elif frames:
+            self.write(b"".join(frames), blocked)
+            self.outbox[LATEST] += len(frames)
+
     def write(self, data: bytes, blocked: Callable[[], None], tail: Sequence[Any] = ()) -> None:
         """Put bytes in the socket."""
         if len(data) <= 2048 and not tail:  # goes whole or not at all

@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import math
 import os
 import pickle
 import signal
@@ -110,6 +111,7 @@ class _Server:
         # do so under the lock.
         self._futures: list[Future[Any]] = []
         self._sending = threading.RLock()
+        self._gathered: list[bytes] | None = None
 
     def serve(self) -> None:
         """Answer requests until the parent closes the channel or dies."""
@@ -120,8 +122,8 @@ class _Server:
             while True:
                 if not (background := self._hosted and self._hosted.background()):
                     wait()
-                while background and not self._waiter.wait(0):
-                    background.wait(fd=self._channel.fd)
+                else:
+                    self._drive(background)
                 for body, _ in receive():
                     request = cached(body) if len(body) < 80 and type(body) is bytes else pickle.loads(body)
                     status[BEGUN] += 1
@@ -133,6 +135,15 @@ class _Server:
                         self._channel.send(EMPTY, self._blocked)
                     else:
                         self._answer(value)
+
+    def _drive(self, background: Any) -> None:
+        """Until a request comes. The replies that come of one wait go together."""
+        timeout = 0.0  # first, since a stream of requests must not keep it from running
+        while not timeout or not self._waiter.wait(0):
+            self._gathered = frames = []
+            background.wait(timeout, self._channel.fd)
+            self._gathered, timeout = None, math.inf
+            self._channel.send_all(frames, self._blocked)
 
     def _set_up(self, setup: Setup) -> None:
         sys.argv, os.environ[setup.tag] = setup.argv, "1"
@@ -166,7 +177,9 @@ class _Server:
         except Exception as error:
             body, tail = encode_reply(place, self._hosted.failure(error))
         size = sum(map(len, tail))
-        if size < 1 << 16:
+        if self._gathered is not None:
+            self._gathered.append(b"".join([frame(body, size), *tail]))
+        elif size < 1 << 16:
             self._channel.send(b"".join([frame(body, size), *tail]), self._blocked)
         else:
             self._channel.send(frame(body, size), self._blocked, tail)

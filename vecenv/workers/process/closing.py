@@ -12,7 +12,8 @@ from vecenv.workers.pool import PATIENCE, Report
 from vecenv.workers.process.launch import Child
 
 _LOOK_EVERY = 1.0  # seconds between two counts of the work that was done, each of which searches all processes
-_OFFSPRING_REST = 0.2  # seconds
+_OFFSPRING_REST = 0.3  # seconds
+_LONGEST_SILENCE = 30.0  # seconds for which what an env has left behind may compute and write nothing
 _LEAST_WORK = 0.1  # seconds on a processor. A loop that only polls takes less than this in `PATIENCE`.
 
 
@@ -32,10 +33,13 @@ def close_envs(children: list[Child], guard: Any, grace: float | None) -> Report
 
 def _wait_for_offspring(family: list[Any], grace: float | None) -> None:
     """An env's `close` may leave an encoder to finish. It may as well leave a simulator that never will."""
-    countdown, before = system.Countdown(PATIENCE), system.work_of(family)
-    while family and grace is None and not countdown.over():
+    silence, before = system.Countdown(_LONGEST_SILENCE), system.work_of(family)
+    while family and grace is None and not silence.over():
         time.sleep(_OFFSPRING_REST)
-        if (work := system.work_of(family)) == before:
+        work = system.work_of(family)
+        if work.written > before.written:
+            silence = system.Countdown(_LONGEST_SILENCE)
+        elif abs(work.seconds - before.seconds) < _LEAST_WORK * _OFFSPRING_REST:
             return
         before = work
 

@@ -63,9 +63,12 @@ class ProcessWorker(Worker):
     def post(self, request: Request) -> None:
         self.send(self._encode(request))
 
-    def send(self, data: bytes) -> None:
+    def post_all(self, requests: Iterable[Request]) -> None:
+        self.send(*map(self._encode, requests))
+
+    def send(self, *frames: bytes) -> None:
         try:
-            self.child.channel.send(data, self._blocked)
+            self.child.channel.send_all(frames, self._blocked)
         except (ConnectionError, EOFError):
             self._backlog.add(self)
 

@@ -48,8 +48,11 @@ class RayWorker(Worker):
             raise VecEnvError(f"{name_envs(self.ids)}: {cause}", self.ids, "idle")
 
     def post(self, request: Request) -> None:
+        self.post_all([request])
+
+    def post_all(self, requests: Iterable[Request]) -> None:
         self.require_ray()
-        self.calls.append(self.actor.exchange.remote(request.encode()))
+        self.calls.append(self.actor.exchange.remote([request.encode() for request in requests]))
 
     def take(self) -> Iterable[Reply]:
         try:
@@ -167,7 +170,7 @@ class RayPool(Pool):
         self.workers[0].require_ray()
         for worker in self.workers:
             if worker.unanswered and not worker.calls:
-                worker.calls.append(worker.actor.exchange.remote(None))
+                worker.calls.append(worker.actor.exchange.remote([]))
         oldest = {worker.calls[0]: worker for worker in self.workers if worker.calls}
         ready, _ = ray.wait(list(oldest), num_returns=len(oldest) if timeout == 0 else 1, timeout=timeout)
         return [oldest[call] for call in ready]

@@ -33,13 +33,12 @@ class Relay:
     def placed(self) -> None:
         """Returns once the actor is running."""
 
-    def exchange(self, message: bytes | None) -> list[tuple[bytes, Any]] | WorkerDied | EnvTimeout:
-        """Pass on a request, if there is one. Returns the frames that come back soon, or why the worker is lost."""
-        if message is not None:
-            self._worker.send(frame(message))
-            self._owed += 1
+    def exchange(self, messages: list[bytes]) -> list[tuple[bytes, Any]] | WorkerDied | EnvTimeout:
+        """Pass on any requests. Returns the frames that come back soon, or why the worker is lost."""
+        self._worker.send(*map(frame, messages))
+        self._owed += len(messages)
         # Requests queued behind a slow env do not each wait for it.
-        deadline = time.monotonic() + (0 if self._silent and message else _PATIENCE)
+        deadline = time.monotonic() + (0 if self._silent and messages else _PATIENCE)
         try:
             while self._owed:
                 left = deadline - time.monotonic()
