@@ -175,6 +175,11 @@ def test_a_node_is_removed_in_mid_collection(cluster, build):
         rigged.step([0])
 
 
+def test_each_worker_has_its_variables(build):
+    envs = build("ray", counters([9, 9]), worker_env_vars=lambda number: {"DEVICE": str(number)})
+    assert envs.call("run", lambda env: os.environ["DEVICE"]) == ("0", "1")
+
+
 def test_envs_that_wait_do_so_side_by_side():
     class Meeting(Counter):
         def step(self, action):
