@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import functools
 import gc
 import os
 import subprocess
@@ -242,3 +243,32 @@ def test_a_script_that_never_closes_keeps_its_steps(tmp_path):
     data = Dataset(tmp_path).verified()
     assert len(data) >= int(done.stdout) and not done.stderr
     require_true(data.sample(32))
+
+
+def test_an_evaluation_is_recorded(tmp_path):
+    with Dataset.create(tmp_path, OBS, ACTION) as data, vecenv.DummyVectorEnv([Tagged] * 2) as envs:
+        report = vecenv.evaluate(envs, None, range(7), buffer=data)
+    won = Dataset(tmp_path).filter(lambda episode: episode.final_info["is_success"])
+    assert sorted(each.seed for each in won.records()) == np.flatnonzero(report.successes).tolist()
+    assert len(data) == sum(report.lengths)
+
+
+class Crashes(Tagged):
+    def __init__(self, marker):
+        self.marker = marker
+
+    def step(self, action):
+        if self.time == 2 and not self.marker.exists():
+            self.marker.touch()
+            os._exit(1)
+        return super().step(action)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*restart")
+def test_a_job_whose_actor_is_lost_is_stored_once(tmp_path):
+    make = functools.partial(Crashes, tmp_path / "crashed")
+    with Dataset.create(tmp_path, OBS, ACTION) as data, vecenv.Actors(make, 2, None, data, max_restarts=2) as actors:
+        assert len(list(actors.run(map(vecenv.Job, range(6))))) == 6
+    assert sorted(each.seed for each in data.records()) == list(range(6)) and (tmp_path / "crashed").exists()
+    require_true(data.get(data.ids()))
