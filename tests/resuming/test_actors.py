@@ -229,6 +229,17 @@ def test_steps_that_a_limiter_holds_are_kept_in_either_order_of_saving(buffer_fi
         assert_same([part[:-2] for part in ours], [part[: len(ours[0]) - 2] for part in theirs])
 
 
+def test_held_steps_in_a_state_of_version_2_are_stored():
+    """It is of four `Walk`s on a buffer that had admitted 8 steps, and `rows` are those that it held."""
+    saved = json.loads((ROOT / "tests/data/actors-held-v2.json").read_text())
+    with walkers(None, resumable=False) as actors:
+        with pytest.warns(UserWarning, match="not the one saved beside"):
+            actors.load_state_dict(saved["state"])
+        buffer, actors.buffer = actors.buffer, None
+    held = buffer.get(buffer.ids())
+    assert len(held) and {name: getattr(held, name).tolist() for name in saved["rows"]} == saved["rows"]
+
+
 def test_a_loaded_buffer_is_filled_from_seeds_that_it_has_not_seen():
     def make_policy(actor):
         rng = np.random.default_rng(actor.seed)

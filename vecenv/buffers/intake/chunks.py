@@ -108,7 +108,8 @@ class ChunkSink:
         if fresh is not None:
             previous[fresh] = np.where(first & (previous != MID_EPISODE), -1, MID_EPISODE)[fresh]
             first |= fresh
-        previous = np.where(previous >= ids[0], ids.searchsorted(previous), np.where(previous < 0, previous, _EARLIER))
+        within = previous - ids[0] if ids[-1] - ids[0] < len(ids) else ids.searchsorted(previous)
+        previous = np.where(previous >= ids[0], within, np.where(previous < 0, previous, _EARLIER))
         carried = (previous == _EARLIER) & ~first
         frames, numbers = {}, []
         for pool in store.pools:
@@ -199,7 +200,8 @@ class ChunkReceiver:
             raise RuntimeError(
                 "a chunk was refused, since it goes on from one that never arrived, or from before a load"
             )
-        envs, last = np.unique(env_id[::-1], return_index=True)
+        envs, last = np.unique(chunk.env_id[::-1], return_index=True)  # narrow ones sort in linear time
+        envs = envs.astype(np.int64)
         last, listed = len(chunk) - 1 - last, envs.tolist()
         streams.enrol(listed)
         places = np.asarray(streams.places(envs, listed))
