@@ -2,6 +2,7 @@
 
 from vecenv.buffers.batch import Batch, Timesteps
 from vecenv.buffers.limits.rate import RateLimiter
+from vecenv.buffers.mix import Mix
 from vecenv.buffers.monitor import Monitor
 from vecenv.buffers.normalizer import Normalizer
 from vecenv.buffers.replay import ReplayBuffer
@@ -12,6 +13,7 @@ from vecenv.buffers.sampling.priorities import Prioritized
 __all__ = [
     "Batch",
     "Hindsight",
+    "Mix",
     "Monitor",
     "Normalizer",
     "Prioritized",

@@ -56,6 +56,7 @@ class Config:
     limiter: RateLimiter | None = None
     reward_space: Any = None  # becomes a Box
     stack_axis: Any = None  # becomes {leaf's name: axis}, for the stacked leaves that are not [k, *frame]
+    stride: int = 1
 
     observations: Layout = field(init=False)
     actions: Layout = field(init=False)
@@ -76,6 +77,7 @@ class Config:
         assign_together(
             self,
             capacity=capacity,
+            stride=integer("stride", self.stride, 1, 2**62),
             frame_stack={name: group.stack[0] for name, group in stacked.items()},
             stack_axis={name: group.axis for name, group in stacked.items() if group.axis is not None},
             compress=bool(self.compress),
@@ -96,7 +98,7 @@ class Config:
 
     @property
     def needs_tree(self) -> bool:
-        return self.sampler is not None or self.max_uses is not None
+        return self.sampler is not None or self.max_uses is not None or self.stride > 1
 
     @property
     def reward_shape(self) -> tuple[int, ...]:
@@ -141,7 +143,7 @@ def estimate(config: Config, *, compress: bool = False, disk: bool = False) -> t
     """Bytes in memory and on disk when full, with long episodes and no infos or extras. Keywords turn options on."""
     row = record_dtype([group.stack for group in config.groups], config.reward_shape).itemsize
     if config.needs_tree:
-        row += _TREE_BYTES
+        row += _TREE_BYTES + 8 * (config.stride > 1)
     memory, on_disk = config.capacity * (row + config.actions.nbytes), 0
     for group in config.groups:
         sizes = group.frame_bytes(config.observations)

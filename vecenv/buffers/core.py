@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
@@ -18,20 +19,22 @@ from vecenv.buffers.columns.flat import Flat, sliced
 from vecenv.buffers.columns.memory import assign_together
 from vecenv.buffers.config import Config, require_readable
 from vecenv.buffers.limits.evictions import Evictions
-from vecenv.buffers.limits.feeders import Feeders
+from vecenv.buffers.limits.feeders import Feeders, current_feeder
 from vecenv.buffers.limits.rate import Gate
 from vecenv.buffers.sampling import filters, forks
 from vecenv.buffers.sampling.episodes import Episodes
 from vecenv.buffers.sampling.priorities import Prioritized, checked_priorities
 from vecenv.buffers.sampling.samplers import Sampler, TreeSampler
 from vecenv.buffers.stats import Draws
-from vecenv.buffers.store import provenance, reading
+from vecenv.buffers.store import provenance, reading, unrolls
+from vecenv.buffers.store.rows import Positions
 from vecenv.buffers.store.runs import Kind, Runs, Window
 from vecenv.buffers.store.steps import Steps, StepValidator
 from vecenv.buffers.store.store import Leaving, Store
 from vecenv.errors import NotEnoughData, RateLimited
 from vecenv.system.interrupts import deferred, new_lock
 
+LOOK_EVERY = 0.1  # seconds; a background can also be dropped, and a buffer loaded, without a word
 _BATCH_STEPS = 16  # an empty `Batch` takes about as much memory as this many small steps
 
 
@@ -53,7 +56,7 @@ class Core:
         self.gate = None if config.limiter is None else Gate(config.limiter, self.lock)
         self.evictions = None if config.on_evict is None else Evictions(config.on_evict, self.lock)
         self.closed = False
-        self.direct = self.gate is None and self.evictions is None  # whether a writer may go round `write`
+        self.direct = self.gate is None and self.evictions is None and config.stride == 1  # else no short cut
         self._priorities: dict[int, float] = {}  # by id
         self.feeders = Feeders() if self.gate is None else Feeders(self.gate.interrupt)
         self.seeds = provenance.Seeds()
@@ -71,7 +74,9 @@ class Core:
     def new_store(self) -> Store:
         config = self.config
         shape = config.capacity, config.observations, config.actions, config.reward_shape, config.groups
-        return Store(*shape, compress=config.compress, folder=config.directory, grows=self.grows)
+        store = Store(*shape, compress=config.compress, folder=config.directory, grows=self.grows)
+        store.rows.positions = Positions(config.capacity) if config.stride > 1 else None
+        return store
 
     def replace_store(self, store: Store, **with_it: Any) -> None:
         """Take a loaded store in place of the present one, and cut every stream. The caller holds the lock."""
@@ -194,7 +199,34 @@ class Estimates(NamedTuple):
 
 class RolloutCore(Core):
     estimates: Estimates | None = None
-    unread_limit: int | None = None
+    unread_limit: int | None = None  # set by `take`: a background waits while so many rows are unread
+    takers = 0  # that wait for rows, and so lift that limit
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config, grows=True)
+        self.changed = threading.Condition(self.lock)
+        self.feeders = Feeders(functools.partial(_wake, self.lock, self.changed))
+
+    def __len__(self) -> int:
+        with self.lock:
+            return len(unrolls.unread(self.store.rows) if self.store.rows.any_drawn else self.store.rows)
+
+    def write(self, count: int, write: Callable[[Leaving], np.ndarray], *args: Any, **named: Any) -> np.ndarray:
+        if self.unread_limit is None:
+            return super().write(count, write, *args, **named)
+        with self.lock:
+            if (feeder := current_feeder()) is not None:
+                feeder.wake_adding = self.feeders.wake
+                while not (feeder.stopping or self.takers or len(self) < self.unread_limit):
+                    self.changed.wait(LOOK_EVERY)
+            self.changed.notify_all()
+            return super().write(count, write, *args, **named)
+
+    def require_stored(self, ids: np.ndarray) -> None:
+        super().require_stored(ids)
+        rows = self.store.rows
+        if rows.any_drawn and len(taken := ids[rows.uses[ids % rows.capacity] > 0]):
+            raise IndexError(f"id {taken[0]} was removed by take")
 
     def priorities(self, name: str, given: Any, count: int) -> np.ndarray:
         return checked_priorities(name, given, count, None, 1)
@@ -239,7 +271,7 @@ class ReplayCore(Core):
     def new_sampler(self, store: Store, rng: np.random.Generator) -> Sampler:
         config = self.config
         if config.needs_tree:
-            return TreeSampler(store.rows, rng, config.max_staleness, config.max_uses, config.sampler)
+            return TreeSampler(store.rows, rng, config.max_staleness, config.max_uses, config.sampler, config.stride)
         return Sampler(store.rows, rng, config.max_staleness)
 
     def adopt(self, store: Store, sampler: Sampler, draws: Draws, limiter_counts: dict[str, int]) -> None:
@@ -426,6 +458,11 @@ class ReplayCore(Core):
         """Of stored rows, and 0 for the id -1."""
         self.tree.catch_up()
         return np.where(ids < 0, 0, self.tree.priorities[ids % self.config.capacity])
+
+
+def _wake(lock: threading.RLock, changed: threading.Condition) -> None:
+    with lock:
+        changed.notify_all()
 
 
 def require_held(ids: np.ndarray, held: range, holder: str) -> None:

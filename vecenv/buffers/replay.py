@@ -35,6 +35,7 @@ class ReplayBuffer(Buffer[ReplayCore], Replay):
     - `compress`, `directory`: keep frames LZ4-compressed, or in scratch files in that folder, or both.
     - `info_keys`: the top-level info keys to keep, or "all".
     - `max_uses`, `max_staleness`: a row drawn that often, or more than that far behind `version`, is drawn no more.
+    - `stride`: only the steps 0, `stride`, `2 * stride` and so on of each episode or segment are drawn.
     - `on_evict(batch)`: gets rows as they leave.
     - `limiter`: a `RateLimiter`, which makes adding and sampling wait for each other.
     """
@@ -57,11 +58,13 @@ class ReplayBuffer(Buffer[ReplayCore], Replay):
         on_evict: OnEvict = None,
         seed: int | np.random.SeedSequence | None = None,
         limiter: RateLimiter | None = None,
+        stride: int = 1,
     ) -> None:
         config = Config(
             capacity, observation_space, action_space, sampler=sampler, frame_stack=frame_stack, compress=compress,
             directory=directory, info_keys=info_keys, max_uses=max_uses, max_staleness=max_staleness,
             on_evict=on_evict, seed=seed, limiter=limiter, reward_space=reward_space, stack_axis=stack_axis,
+            stride=stride,
         )  # fmt: skip
         if config.directory is not None:
             os.makedirs(config.directory, exist_ok=True)

@@ -10,20 +10,23 @@ from gymnasium import spaces
 
 from vecenv.arguments import integer, number
 from vecenv.buffers.base import Buffer
-from vecenv.buffers.batch import Batch
+from vecenv.buffers.batch import Batch, narrowed
 from vecenv.buffers.checkpoint import rollouts
-from vecenv.buffers.columns.fields import SEQUENCES
+from vecenv.buffers.columns.fields import SEQUENCES, TRANSITIONS, Fields
 from vecenv.buffers.columns.values import per_row, spread
 from vecenv.buffers.config import Config, require_readable
-from vecenv.buffers.core import Estimates, RolloutCore
-from vecenv.buffers.reader import Read
-from vecenv.buffers.store import reading
-from vecenv.buffers.store.lineage import climb
+from vecenv.buffers.core import LOOK_EVERY, Estimates, RolloutCore
+from vecenv.buffers.reader import Names, Read
+from vecenv.buffers.store import reading, unrolls
 from vecenv.errors import NotEnoughData
+from vecenv.system.interrupts import deferred
+
+_ESTIMATES = ("advantage", "value_target")
+_UNROLLS: Fields = SEQUENCES | {"version": None}
 
 
 class RolloutBuffer(Buffer[RolloutCore]):
-    """Steps for on-policy learning, with generalised advantage estimates. It grows until `clear()`.
+    """Steps for on-policy learning, with generalised advantage estimates. It grows until `clear` or `take`.
 
     The spaces are one env's. `info_keys` are the top-level info keys to keep, or "all". It is thread-safe.
     Values, advantages and targets have the shape of `reward_space`, which is a single number by default.
@@ -45,7 +48,7 @@ class RolloutBuffer(Buffer[RolloutCore]):
             16, observation_space, action_space, reward_space=reward_space, frame_stack=frame_stack,
             stack_axis=stack_axis, info_keys=info_keys, seed=seed,
         )  # fmt: skip
-        super().__init__(RolloutCore(config, grows=True))
+        super().__init__(RolloutCore(config))
 
     @property
     def capacity(self) -> None:
@@ -55,10 +58,30 @@ class RolloutBuffer(Buffer[RolloutCore]):
     def __repr__(self) -> str:
         return f"<RolloutBuffer of {len(self)} rows>"
 
-    def _get(self, ids: np.ndarray, read: Read) -> Batch:
+    def ids(self) -> np.ndarray:
+        """The ids of all stored rows, oldest first."""
         with self.core.lock:
-            batch = super()._get(ids, read)
-            return batch if batch.id is None else self._estimated(batch)
+            return unrolls.unread(self.core.store.rows)
+
+    def take(self, count: int, length: int, *, gamma: float = reading.GAMMA, fields: Names = None) -> Batch:
+        """Remove and return the oldest unrolls, shaped `[count, length, ...]`, with their `version`s and no padding.
+
+        Each is one env's next steps, across episodes. `first` is set after an episode's end or a cut, and every step
+        has its own `next_obs` and `discount`. While a background fills the buffer this waits for it, and from the
+        first call on that background waits whenever it is two such batches ahead.
+        """
+        count, length, gamma = integer("count", count), integer("length", length), number("gamma", gamma, 0, 1)
+        core, wanted = self.core, self._fields(fields, _UNROLLS)
+        require_readable(core.config, count * length, wanted)
+        with core.lock:
+            core.direct, core.unread_limit = False, core.unread_limit or 2 * count * length
+            step_id, streams = self._wait_for_unrolls(count, length)
+            batch = self._sequences(step_id, gamma, wanted)
+            with deferred():
+                core.unread_limit = (2 * count + streams) * length  # each stream may be just short of an unroll
+                unrolls.remove(core.store, step_id.ravel(), 4 * core.unread_limit)
+                core.changed.notify_all()
+            return batch
 
     def compute_advantages(
         self, value_fn: Callable[[Batch], Any], gamma: float = reading.GAMMA, gae_lambda: float = 0.95
@@ -74,7 +97,8 @@ class RolloutBuffer(Buffer[RolloutCore]):
             raise TypeError(f"value_fn must be a function that returns the values of batch.next_obs, got {value_fn!r}")
         gamma, gae_lambda = number("gamma", gamma, 0, 1), number("gae_lambda", gae_lambda, 0, 1)
         with self.core.lock:
-            store, ids = self.core.store, self._some_ids()
+            self._require_rows()
+            store, ids = self.core.store, super().ids()
             rows, slots = store.rows, ids % store.rows.capacity
             values, following = self._values(ids, slots), rows.walk(ids, 1)[1]
             ends = following < 0
@@ -97,35 +121,39 @@ class RolloutBuffer(Buffer[RolloutCore]):
             advantage, target = sums.astype(np.float32), (sums + values).astype(np.float32)
             self.core.estimates = Estimates(rows.oldest, rows.end, gamma, advantage, target)
 
-    def minibatches(self, count: int, length: int | None = None) -> Iterator[Batch]:
-        """One shuffled pass over all rows, in `count` near-equal parts.
+    def minibatches(
+        self, count: int, length: int | None = None, *, cross_episodes: bool = False, fields: Names = None
+    ) -> Iterator[Batch]:
+        """One shuffled pass over all rows, in `count` near-equal parts. Each row appears once.
 
-        With `length`, each segment is cut into consecutive sequences of that length, the last zero-padded, and the
-        parts are of sequences. Either way each row appears once.
+        With `length`, the parts are of sequences: each segment is cut into those, and its last is zero-padded. With
+        `cross_episodes` each env's steps are cut instead, so nothing is padded if they are a multiple of `length`.
         """
         count, length = integer("count", count), None if length is None else integer("length", length)
+        if cross_episodes and length is None:
+            raise ValueError("cross_episodes=True is for sequences, so it needs a length")
+        wanted = self._fields(fields, TRANSITIONS if length is None else SEQUENCES)
+        require_readable(self.core.config, length or 1, wanted)
         with self.core.lock:
-            rows, ids = self.core.store.rows, self._some_ids()
-            if self.core.estimates is not None and self.core.estimates.stop != rows.end:
+            self._require_rows()
+            store, estimates = self.core.store, self.core.estimates
+            if estimates is not None and estimates.stop != store.rows.end:
                 raise RuntimeError("rows were added after compute_advantages; call it again, or clear() before adding")
-            if length is not None:
-                require_readable(self.core.config, length, SEQUENCES)
-                previous = rows.walk(ids, 1, backward=True)[1]
-                _, positions = climb(np.where(previous < 0, ids, previous) - rows.oldest)
-                ids = ids[positions % length == 0]
+            ids = self.ids() if length is None else unrolls.unrolls(store, length, bool(cross_episodes))
             if len(ids) < count:
                 self.feeders.require_fed()
                 units = "rows" if length is None else f"sequences of length {length}"
                 raise NotEnoughData(f"count={count} minibatches need as many {units}, but the buffer has {len(ids)}")
-            require_readable(self.core.config, -(-len(ids) // count) * (length or 1), SEQUENCES)
-            parts = np.array_split(self.core.rng.permutation(ids), count)
-        return (self._minibatch(part.copy(), length) for part in parts)
+            require_readable(self.core.config, -(-len(ids) // count) * (length or 1), wanted)
+            parts = np.array_split(self.core.rng.permutation(len(ids)), count)
+        return (self._minibatch(ids[part], wanted) for part in parts)
 
     def clear(self) -> None:
         """Drop every row. Ids go on counting, and open episodes go on."""
         with self.core.lock:
             self.core.estimates = None
             self.core.store.clear()
+            self.core.changed.notify_all()
 
     def state_dict(self) -> dict[str, Any]:
         """The rows, their advantages and the random state, as plain data."""
@@ -135,11 +163,32 @@ class RolloutBuffer(Buffer[RolloutCore]):
         """Replace the contents with those of a buffer of the same options, and cut every segment."""
         rollouts.restore(self.core, state, allow_pickle)
 
-    def _some_ids(self) -> np.ndarray:
+    def _require_rows(self) -> None:
         if not len(self):
             self.feeders.require_fed()
             raise NotEnoughData("the buffer is empty; collect steps first")
-        return self.ids()
+
+    def _wait_for_unrolls(self, count: int, length: int) -> tuple[np.ndarray, int]:
+        """Their ids, and how many more are still incomplete."""
+        core = self.core
+        while True:
+            fed = self.feeders.alive()  # asked first: one that stops or fails may just have added its last rows
+            if len(core) >= count * length or not fed:
+                step_id = unrolls.unrolls(core.store, length, True)
+                if len(full := step_id[step_id[:, -1] >= 0]) >= count:
+                    return full[:count], len(step_id) - len(full)
+                if not fed:
+                    self.feeders.require_fed()
+                    raise NotEnoughData(
+                        f"take needs count={count} unrolls of length={length} steps of one env, but the buffer's "
+                        f"{len(core)} rows make {len(full)}; collect more, or start() a background"
+                    )
+            core.takers += 1
+            try:
+                core.changed.notify_all()
+                core.changed.wait(LOOK_EVERY)
+            finally:
+                core.takers -= 1
 
     def _values(self, ids: np.ndarray, slots: np.ndarray) -> np.ndarray:
         extras, key = self.core.store.rows.sparse.extras, (("value",), False)
@@ -151,22 +200,35 @@ class RolloutBuffer(Buffer[RolloutCore]):
             )
         return per_row("extras['value']", values, len(ids), self.core.config.reward_shape)
 
-    def _minibatch(self, ids: np.ndarray, length: int | None) -> Batch:
-        with self.core.lock:
-            self.core.require_stored(ids)
-            gamma = reading.GAMMA if self.core.estimates is None else self.core.estimates.gamma
-            if length is None:
-                return self._estimated(reading.transitions(self.core.store, ids, 1, gamma))
-            step_id = reading.around(self.core.store, ids, length, 0, False)
-            return self._estimated(reading.sequences(self.core.store, step_id, 0, 1, gamma, SEQUENCES))
+    def _fields(self, names: Names, usual: Fields, *others: str) -> Fields:
+        return super()._fields(names, usual, *others, *_ESTIMATES)
 
-    def _estimated(self, batch: Batch) -> Batch:
-        estimates, ids = self.core.estimates, batch.id if batch.step_id is None else batch.step_id
-        if estimates is not None and ids.max(initial=-1) < estimates.stop:
-            places, zero = np.maximum(ids - estimates.start, 0), np.float32(0)
-            real = spread(ids >= 0, batch.reward)
-            batch.advantage = np.where(real, estimates.advantage[places], zero)
-            batch.value_target = np.where(real, estimates.value_target[places], zero)
+    def _minibatch(self, ids: np.ndarray, fields: Fields) -> Batch:
+        with self.core.lock:
+            gamma = reading.GAMMA if self.core.estimates is None else self.core.estimates.gamma
+            if ids.ndim == 1:
+                return self._get(ids, Read(len(ids), fields, 1, gamma))
+            self.core.require_stored(ids[ids >= 0])
+            return self._sequences(ids, gamma, fields)
+
+    def _get(self, ids: np.ndarray, read: Read) -> Batch:
+        with self.core.lock:
+            return self._estimated(super()._get(ids, read), ids, read.fields)
+
+    def _sequences(self, step_id: np.ndarray, gamma: float, fields: Fields) -> Batch:
+        batch = reading.sequences(self.core.store, step_id, 0, 1, gamma, fields)
+        return self._estimated(narrowed(batch, fields), step_id, fields)
+
+    def _estimated(self, batch: Batch, ids: np.ndarray, fields: Fields) -> Batch:
+        """Unless `fields` were named, a batch has its advantages wherever they are known."""
+        estimates, usual = self.core.estimates, any(fields is each for each in (TRANSITIONS, SEQUENCES, _UNROLLS))
+        for name in _ESTIMATES:
+            if estimates is None or ids.max(initial=-1) >= estimates.stop:
+                if name in fields:
+                    raise RuntimeError(f"fields names {name!r}, which these rows lack; call compute_advantages first")
+            elif usual or name in fields:
+                values = getattr(estimates, name)[np.maximum(ids - estimates.start, 0)]
+                setattr(batch, name, np.where(spread(ids >= 0, values), values, np.float32(0)))
         return batch
 
 

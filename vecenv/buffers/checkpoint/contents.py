@@ -19,7 +19,7 @@ from vecenv.buffers.columns.flat import SPARSE, Key
 from vecenv.buffers.columns.memory import CHUNK_BYTES, spans, zeros
 from vecenv.buffers.store.frames import FramePool
 from vecenv.buffers.store.rows import MID_EPISODE, Rows
-from vecenv.buffers.store.sparse import SparseColumns
+from vecenv.buffers.store.sparse import SparseColumns, column_for
 from vecenv.buffers.store.storage import Blobs, Storage, unpacked
 from vecenv.buffers.store.store import Store
 from vecenv.data import codec
@@ -70,6 +70,8 @@ class Export:
         columns = {f"rows/{name}": rows.field[name] for name in _FIELDS}
         if self._priorities is not None:
             columns["rows/priority"] = self._priorities
+        if rows.positions is not None:
+            columns["rows/position"] = rows.positions.by_slot
         for name, column in columns.items():
             yield from self._arrays(name, column.__getitem__, self._slots)
         for place, (leaf, column) in enumerate(zip(self._store.actions.leaves, rows.actions, strict=True)):
@@ -78,7 +80,8 @@ class Export:
             for number, (key, (_, mask)) in enumerate(table.columns.items()):
                 yield from self._arrays(f"{name}/{number}/mask", mask.__getitem__, self._slots)
                 take = partial(_sparse_values, table, key)
-                yield from self._arrays(f"{name}/{number}/values", take, self._slots, _label(name, key[0]))
+                slots = self._slots if rows.positions is None else self._slots[mask[self._slots]]
+                yield from self._arrays(f"{name}/{number}/values", take, slots, _label(name, key[0]))
         for pool, frames in zip(self._store.pools, self._frames, strict=True):
             yield from self._pool_arrays(pool, frames)
 
@@ -172,8 +175,10 @@ class Import:
             self._fill_column(f"action/{place}", column)
         if priorities is not None:
             self._fill_column("rows/priority", priorities)
+        if rows.positions is not None:
+            self._fill_column("rows/position", rows.positions.by_slot)
         for name, table in zip(SPARSE, rows.sparse, strict=True):
-            self._fill_sparse(name, table)
+            self._fill_sparse(name, table, rows.positions is not None)
         for pool, description in zip(store.pools, self._description["pools"], strict=True):
             self._fill_pool(pool, rows, description)
         for ids, slots in rows.chunks(self._oldest, self._end):
@@ -187,17 +192,21 @@ class Import:
         for low, piece in self._read(name, self.count, column.shape[1:], column.dtype):
             column[(self._oldest + low + np.arange(len(piece))) % len(column)] = piece
 
-    def _fill_sparse(self, name: str, table: SparseColumns) -> None:
+    def _fill_sparse(self, name: str, table: SparseColumns, compact: bool) -> None:
+        """A `compact` file has values only for the rows in their mask."""
+        every = np.arange(self._oldest, self._end) % table.size if self._description[name] else np.arange(0)
         for number, column in enumerate(self._description[name]):
             path, shape = tuple(codec.decode(column["path"], self._allow_pickle)), tuple(column["shape"])
             dtype = np.dtype(object) if column["dtype"] == "|O" else codec.plain_dtype(column["dtype"])
             if not path or (len(path) > 1 and (path[:-1], True) not in table.columns) or (dtype.hasobject and shape):
                 raise ValueError(f"its {name} column {path} is not valid")
+            self._fill_column(f"{name}/{number}/mask", mask := zeros(table.size, (), _BOOL))
+            slots = every[mask[every]] if compact else every
             if not dtype.hasobject:
-                self._source.require(f"{name}/{number}/values", (self.count, *shape), dtype)
-            values, mask = zeros(table.size, shape, dtype), zeros(table.size, (), _BOOL)
-            self._fill_column(f"{name}/{number}/values", values)
-            self._fill_column(f"{name}/{number}/mask", mask)
+                self._source.require(f"{name}/{number}/values", (len(slots), *shape), dtype)
+            values = column_for(np.empty((0, *shape), dtype), mask, name == "extras" and not mask[every].all())
+            for low, piece in self._read(f"{name}/{number}/values", len(slots), shape, dtype):
+                values[slots[low : low + len(piece)]] = piece
             table.columns[path, bool(column["dict"])] = values, mask
 
     def _fill_pool(self, pool: FramePool, rows: Rows, description: dict[str, Any]) -> None:

@@ -59,6 +59,7 @@ def _read(core: RolloutCore, content: Any, source: containers.Source, allow_pick
     contents = Import(source, allow_pickle, core.config.reward_shape)
     store.make_room(contents.count)
     contents.fill(store, None)
+    store.rows.any_drawn = bool(store.rows.uses.any())
     rng.bit_generator.state = content["rng"]
     estimates = None if content["estimates"] is None else Estimates(*content["estimates"])
     seeds = Seeds.loaded(content, 0)

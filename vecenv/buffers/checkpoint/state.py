@@ -34,8 +34,8 @@ from vecenv.data import codec
 from vecenv.data.layout import Layout
 from vecenv.system.interrupts import deferred
 
-FORMAT, VERSION = "vecenv.ReplayBuffer", 2
-_SINCE_VERSION_2 = ("reward_space", "stack_axis")  # options that are written only where they are in use
+FORMAT, VERSION = "vecenv.ReplayBuffer", 3
+_SINCE = {"reward_space": 2, "stack_axis": 2, "stride": 3}  # options that are written only where they are in use
 _UNSAVED = {"directory", "on_evict", "seed"}
 
 
@@ -114,8 +114,8 @@ def export(core: ReplayCore) -> tuple[dict[str, Any], Export]:
 
 def options_of(config: Config) -> dict[str, Any]:
     """The options that a checkpoint holds, with the sampler and limiter as dicts."""
-    in_use = {"reward_space": config.reward_shape, "stack_axis": config.stack_axis}
-    left_out = _UNSAVED | {name for name in _SINCE_VERSION_2 if not in_use[name]}
+    in_use = {"reward_space": config.reward_shape, "stack_axis": config.stack_axis, "stride": config.stride > 1}
+    left_out = _UNSAVED | {name for name in _SINCE if not in_use[name]}
     return {name: value for name, value in config.arguments().items() if name not in left_out} | {
         "sampler": None if config.sampler is None else settings_of(config.sampler),
         "info_keys": config.info_keys if config.info_keys == "all" else list(config.info_keys),
@@ -148,7 +148,7 @@ def explaining(what: str) -> Iterator[None]:
 def new_header(kind: str, options: dict[str, Any]) -> dict[str, Any]:
     """What the header of every kind of checkpoint starts with."""
     encoded = {name: codec.encode(value) for name, value in options.items()}
-    return {"format": kind, "version": 2 if options.keys() & _SINCE_VERSION_2 else 1, "options": encoded}
+    return {"format": kind, "version": max(_SINCE.get(name, 1) for name in options), "options": encoded}
 
 
 def header_options(header: Any, kind: str, allow_pickle: bool) -> dict[str, Any]:
@@ -206,7 +206,7 @@ class Saved:
         return max(self._contents.count, 1 if limiter is None else int(limiter["min_size"]))
 
     def require_options_of(self, config: Config) -> None:
-        unused: dict[str, Any] = dict.fromkeys(_SINCE_VERSION_2)
+        unused: dict[str, Any] = dict.fromkeys(_SINCE)
         saved = unused | self._options
         for name, own in (unused | options_of(config)).items():
             theirs = saved[name]

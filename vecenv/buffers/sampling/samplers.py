@@ -24,7 +24,7 @@ def nothing_to_draw(count: int, stored: int, eligible: int, within: slice | None
     where = "" if within is None else f" in sample_range={within}"
     return NotEnoughData(
         f"cannot draw {count} rows{where}: of {stored} stored, {eligible} are eligible. A row is not drawn past "
-        "max_uses or max_staleness, or with a priority and eps of 0"
+        "max_uses or max_staleness, between two strides, or with a priority and eps of 0"
     )
 
 
@@ -133,7 +133,7 @@ class Sampler:
 
 
 class TreeSampler(Sampler):
-    """Draws through a sum tree, in which a row's mass is 0 unless it is eligible. Needed for priorities or `max_uses`.
+    """Draws through a sum tree, in which a row's mass is 0 unless it is eligible. For priorities, `max_uses`, `stride`.
 
     The rows and `priorities` are the truth. The tree follows them, and is rebuilt if an update was interrupted.
     """
@@ -145,9 +145,10 @@ class TreeSampler(Sampler):
         max_staleness: int | None,
         max_uses: int | None,
         settings: Prioritized | None,
+        stride: int,
     ) -> None:
         super().__init__(rows, rng, max_staleness)
-        self._max_uses, self._settings = max_uses, settings
+        self._max_uses, self._settings, self._stride = max_uses, settings, stride
         self.annealing = None if settings is None else Annealing(settings)
         self.priorities = zeros(0 if settings is None else rows.capacity, (), np.float64)
         self.largest = 1.0
@@ -270,6 +271,8 @@ class TreeSampler(Sampler):
             masses[self.rows.uses[slots] >= self._max_uses] = 0
         if self._max_staleness is not None:
             masses[self.rows.field["version"][slots] < self.staleness.limit] = 0
+        if self.rows.positions is not None:
+            masses[self.rows.positions.by_slot[slots] % self._stride > 0] = 0
         return masses
 
     def _ids(self, slots: np.ndarray) -> np.ndarray:

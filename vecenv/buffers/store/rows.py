@@ -53,7 +53,29 @@ def opaque(records: np.ndarray) -> np.ndarray:
     return records.view(f"V{records.itemsize}")  # given `np.void`, NumPy calls Python and swallows any Ctrl-C there
 
 
+class Positions:
+    """How far into its segment each row is. It is noted as rows come, since by a draw their first may have left."""
+
+    def __init__(self, capacity: int) -> None:
+        self.by_slot = zeros(capacity, (), np.int64)
+        self._newest: dict[int, int] = {}  # by id, for rows whose segment may go on, and perhaps only after they leave
+
+    def note(self, start: int, where: slice, records: np.ndarray) -> None:
+        newest, positions, capacity = self._newest, [], len(self.by_slot)
+        columns = records["previous"], records["first"], records["terminated"] | records["truncated"]
+        for row, (previous, first, done) in enumerate(zip(*(each.tolist() for each in columns), strict=True), start):
+            before = newest.pop(previous, None)
+            if before is None and not first:  # it was loaded
+                before = self.by_slot.item(previous % capacity)
+            positions.append(0 if first or before is None else before + 1)
+            if not done:
+                newest[row] = positions[-1]
+        self.by_slot[where] = positions
+
+
 class Rows:
+    positions: Positions | None = None  # kept only for a `stride`
+
     def __init__(
         self, capacity: int, stack_shapes: Sequence[tuple[int, ...]], actions: Layout, reward_shape: tuple[int, ...]
     ) -> None:
@@ -66,7 +88,7 @@ class Rows:
         self.record = zeros(capacity, (), record_dtype(stack_shapes, reward_shape))
         self.actions = [zeros(capacity, leaf.shape, leaf.dtype) for leaf in actions.leaves]
         self._action_fields = action_fields(actions)
-        self.sparse = Tables._make(SparseColumns(capacity) for _ in Tables._fields)
+        self.sparse = Tables._make(SparseColumns(capacity, packs=name == "extras") for name in Tables._fields)
         self._bind()
 
     def _bind(self) -> None:
@@ -80,7 +102,8 @@ class Rows:
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (self.record, *self.actions)) + sum(table.nbytes for table in self.sparse)
+        positions = () if self.positions is None else (self.positions.by_slot,)
+        return sum(part.nbytes for part in (self.record, *self.actions, *self.sparse, *positions))  # type: ignore[attr-defined]
 
     def write(self, records: np.ndarray, values: dict[str, np.ndarray], flats: Sequence[Flat]) -> None:
         """Add rows that fit before the end of the ring: opaque `records`, with `values` laid over their fields."""
@@ -90,6 +113,8 @@ class Rows:
             self.field[name][where] = value
         for table, flat in zip(self.sparse, flats, strict=False):
             table.write(where, flat)
+        if self.positions is not None:
+            self.positions.note(self.end, where, self.record[where])
         self.end += len(records)
 
     def vacate(self, count: int) -> slice:

@@ -2,24 +2,75 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from vecenv.buffers.columns.flat import Flat, Key, Listed, sliced, unified
-from vecenv.buffers.columns.memory import zeros
+from vecenv.buffers.columns.memory import Block, pieces, zeros
 from vecenv.buffers.columns.values import blank, detached
 from vecenv.data.layout import path_name
 
 _KEPT = 64  # columns; up to this many, a key that is only rare stays in every batch
+_WIDE = 32  # bytes; a narrower value would gain too little from being packed
+
+
+class Packed:
+    """Stands in for a column that only some rows have, and takes memory only for those that its `mask` has."""
+
+    def __init__(self, like: np.ndarray, mask: np.ndarray) -> None:
+        self.shape, self.dtype, self._mask = (len(mask), *like.shape[1:]), like.dtype, mask
+        self._values, self._places = Block(1, like.shape[1:], like.dtype), zeros(len(mask), (), np.int64)
+        self._free = np.empty(0, np.int64)
+
+    @property
+    def nbytes(self) -> int:
+        return self._values.array.nbytes + self._places.nbytes
+
+    def take(self, slots: np.ndarray, axis: int) -> np.ndarray:
+        return self._values.array.take(self._places.take(slots), axis)
+
+    def __getitem__(self, where: Any) -> np.ndarray:
+        return self._values.array.take(self._places[where], 0)
+
+    def __setitem__(self, where: Any, values: np.ndarray) -> None:
+        """The mask is written first."""
+        given = self._mask[where]
+        if (count := int(np.count_nonzero(given))) > len(self._free):
+            self._sweep(count)
+        places = np.zeros(len(given), np.int64)
+        places[given], self._free = self._free[:count], self._free[count:]
+        self._values.array[places[given]] = values[given]
+        self._places[where] = places
+
+    def _sweep(self, count: int) -> None:
+        """It leaves enough free that the next pass over all rows is far off."""
+        used = np.append(self._places[self._mask], 0)
+        self._values.grow(len(used) + count + len(used) // 8 + len(self._mask) // 512)
+        free = np.ones(len(self._values.array), bool)
+        free[used] = False
+        self._free = free.nonzero()[0]
+
+
+def column_for(like: np.ndarray, mask: np.ndarray, gaps: bool) -> np.ndarray:
+    """An empty column for values like these."""
+    if gaps and _is_wide(like):
+        return cast(np.ndarray, Packed(like, mask))
+    return zeros(len(mask), like.shape[1:], like.dtype)
+
+
+def _is_wide(values: np.ndarray) -> bool:
+    return math.prod(values.shape[1:]) * values.dtype.itemsize >= _WIDE
 
 
 class SparseColumns:
     """A table of `size` rows. What lies under a false mask is left over from older rows, and is blanked on reading."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, packs: bool = False) -> None:
+        """One that `packs` makes a wide column `Packed` once a row lacks it."""
+        self.size, self._packs = size, packs
         self.columns: Flat = {}
         self.listed: set[Key] = set()  # the columns that have been given as `Listed`
         self._prune_at = _KEPT
@@ -50,7 +101,7 @@ class SparseColumns:
                 self.columns[key] = zeros(self.size, values.shape[1:], values.dtype), zeros(self.size, (), bool)
             held, present = self.columns[key]
             if held.dtype != values.dtype or held.shape[1:] != values.shape[1:]:
-                held, values = unified([(held, present), (values, mask)])
+                held, values = unified([(held[:], present), (values, mask)])
                 self.columns[key] = held, present
                 fitted = {**fitted, key: (values, mask)}
         return fitted
@@ -64,16 +115,26 @@ class SparseColumns:
 
     def write(self, where: slice | np.ndarray, flat: Flat) -> None:
         for key, (values, mask) in self.columns.items():
-            if key in flat:
-                values[where], mask[where] = flat[key]
-            else:
-                mask[where] = False
+            given, present = flat.get(key, (None, False))
+            if self._packs and type(values) is np.ndarray and values.ndim > 1 and _lacks(values, present):
+                values = self._pack(key)
+            mask[where] = present
+            if given is not None:
+                values[where] = given
+
+    def _pack(self, key: Key) -> np.ndarray:
+        values, mask = self.columns[key]
+        packed, slots = column_for(values, mask, True), mask.nonzero()[0]
+        for part in pieces(len(slots), values):
+            packed[slots[part]] = values[slots[part]]
+        self.columns[key] = packed, mask
+        return packed
 
     def update(self, slots: np.ndarray, flat: Flat) -> None:
         """Overwrite the keys of an admitted `flat`, where its masks say so. The rows keep their other keys."""
         for (path, is_dict), (values, mask) in flat.items():
             (held, present), where = self.columns[path, is_dict], slots[mask]
-            held[where], present[where] = values[mask], True
+            present[where], held[where] = True, values[mask]
             for (other, other_is_dict), (_, outdated) in self.columns.items():
                 # A value takes the place of a dict with all that is in it, and a dict that of a value.
                 if (other == path and other_is_dict != is_dict) or (not is_dict and _is_under(other, path)):
@@ -97,10 +158,14 @@ class SparseColumns:
         return detached(values), mask
 
     def moved(self, size: int, old: np.ndarray, new: np.ndarray) -> SparseColumns:
-        table = SparseColumns(size)
+        table = SparseColumns(size, self._packs)
         table.listed = self.listed.copy()
         table.write(new, table.admit(self.view(old)))
         return table
+
+
+def _lacks(values: np.ndarray, present: Any) -> bool:
+    return (present is False or b"\0" in present.tobytes()) and _is_wide(values)
 
 
 def _is_under(path: tuple[Any, ...], branch: tuple[Any, ...]) -> bool:
