@@ -120,3 +120,12 @@ def test_fork_hooks_wait_for_the_first_buffer_and_no_import_is_hooked(tmp_path):
         print(before, ours(), sys.meta_path == finders)
     """
     assert run_script(tmp_path, source) == "0 3 True\n"
+
+
+@pytest.mark.slow
+def test_copies_that_ray_sends_draw_their_own():
+    ray = pytest.importorskip("ray")
+    buffer = filled(50)
+    sent = ray.cloudpickle.dumps(buffer)
+    draws = [each.sample(32).id.tobytes() for each in (ray.cloudpickle.loads(sent), ray.cloudpickle.loads(sent), buffer)]
+    assert len(set(draws)) == 3 and not ray.is_initialized()

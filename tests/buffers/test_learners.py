@@ -146,7 +146,7 @@ def test_an_extra_takes_memory_only_on_the_rows_that_have_it(stride, tmp_path):
     buffer = filled(700, 900, stride=stride)
     buffer.save(tmp_path / "saved")
     for each in (buffer, ReplayBuffer.load(tmp_path / "saved")):
-        assert each.nbytes < 900 * (64 * 8 * 0.5 + 200)
+        assert each.nbytes - filled(0, 900, stride=stride).nbytes < 0.6 * 900 * 64 * 8  # 7 rows in 18 have it
         np.testing.assert_equal(each.get(each.ids()).extras, buffer.get(buffer.ids()).extras)
     ids, before = buffer.ids(), buffer.get(buffer.ids()).extras["state"]
     buffer.update_extras(ids[::2], {"state": np.full((450, 64), 0.5)})
@@ -211,7 +211,7 @@ def test_take_waits_for_a_background_holds_it_back_and_raises_its_failure(kind):
         return np.zeros(len(obs), int) if not failing else 1 / 0
 
     if kind == "Actors":
-        source = vecenv.Actors("CartPole-v1", 4, lambda: policy, rollout, backend="dummy")
+        source = vecenv.Actors("CartPole-v1", 4, lambda _: policy, rollout, backend="dummy")
     else:
         source = vecenv.Collector(vecenv.make("CartPole-v1", 4, backend="dummy"), policy, rollout)
     source.start()

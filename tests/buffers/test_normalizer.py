@@ -135,3 +135,22 @@ def test_workers_that_load_update_and_merge_back_keep_the_state_small():
         for worker in workers:
             worker.load_state_dict(central.state_dict())
     assert central.state_dict()["count"] == 450 and len(central.state_dict()["shares"]) == 5
+
+
+@pytest.mark.parametrize("fresh", [False, True])
+def test_a_state_stays_small_and_merges_exact_with_many_contributors(fresh):
+    space, rng, seen = spaces.Box(-9, 9, (50,)), np.random.default_rng(0), []
+    central, workers = Normalizer(space), [Normalizer(space) for _ in range(70)]
+    for _ in range(3):
+        state, workers = central.state_dict(), [Normalizer(space) if fresh else each for each in workers]
+        for worker in workers:
+            worker.load_state_dict(state)
+            seen.append(rng.normal(size=(2, 50)))
+            worker.update(seen[-1])
+            (sent := Normalizer(space)).load_state_dict(worker.state_dict())
+            central.merge(sent)
+    (loaded := Normalizer(space)).load_state_dict(central.state_dict())
+    workers[0].merge(loaded)
+    for state in (central.state_dict(), workers[0].state_dict()):
+        assert state["count"] == 420 and len(state["shares"]) == 65
+        np.testing.assert_allclose(state["var"][""], np.concatenate(seen).var(axis=0))

@@ -17,6 +17,7 @@ from vecenv.data import states
 from vecenv.data.layout import Layout, Leaf, Misfit, path_name
 from vecenv.data.tensors import is_tensor, to_numpy
 
+_FULL_SHARES = 64  # in a state; older ones are only counts, as every task of a long run may add one
 _EPS = 1e-8  # added to the variance, as in Gymnasium's wrappers
 
 
@@ -74,23 +75,25 @@ class Normalizer:
             moments = _Moments(count, [each.mean(axis=0) for each in columns], [each.var(axis=0) for each in columns])
         self._checked("obs", moments)
         if self._own is None or self._own[0] != os.getpid():
-            self._own = os.getpid(), secrets.token_hex(8)
+            self._own = os.getpid(), str(secrets.randbits(52))
         name = self._own[1]
         share = _pooled(self._shares[name], moments) if name in self._shares else moments
-        assign_together(self, _moments=_pooled(self._moments, moments), _shares=self._shares | {name: share})
+        assign_together(self, _moments=_pooled(self._moments, moments), _shares=_with(self._shares, name, share))
 
     def merge(self, other: Normalizer) -> None:
         """Count in what another has seen and this one has not, however often they have loaded or merged each other."""
         if not isinstance(other, Normalizer):
             raise TypeError(f"other must be a vecenv.Normalizer, got {other!r}")
-        total, shares = self._moments, self._shares.copy()
-        for name, theirs in self._read_state("other", other.state_dict())[1].items():
-            ours = shares.get(name)
-            if ours is None or theirs.seen > ours.seen:
-                total, shares[name] = _pooled(total, theirs), theirs
-                if ours is not None:
-                    total = _pooled(total, ours._replace(seen=-ours.seen))
-        assign_together(self, _moments=total, _shares=shares)
+        self._read("other", other.state_dict())
+        ours, theirs = ((own["_moments"], own["_shares"]) for own in (vars(self), vars(other).copy()))
+        if (merged := _merged(*ours, theirs[1]) or _merged(*theirs, ours[1])) is None:
+            raise ValueError(
+                "other and this normalizer were loaded from states too far apart to tell what both have counted; "
+                "load this one's state into other, and merge what it sees from then on"
+            )
+        if self._own is not None and merged[1][self._own[1]] is not self._shares[self._own[1]]:
+            self._own = None
+        assign_together(self, _moments=merged[0], _shares=merged[1])
 
     def state_dict(self) -> dict[str, Any]:
         """`count`, and `mean` and `var` by leaf name ("" without nesting): new float64 arrays, in plain dicts.
@@ -98,7 +101,10 @@ class Normalizer:
         `shares` has the same for each normalizer whose updates are counted in them, for `merge`.
         """
         own = vars(self).copy()  # of one moment, while another thread updates
-        shares = {name: self._written(share) for name, share in own["_shares"].items()}
+        full = [(name, share) for name, share in own["_shares"].items() if share.means][-_FULL_SHARES:]
+        shares = {name: self._written(share) for name, share in full}
+        if older := [(int(name), share.seen) for name, share in own["_shares"].items() if name not in shares]:
+            shares["older"] = {"counts": np.array(older, np.float64)}
         return self._written(own["_moments"]) | {"shares": shares}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -106,6 +112,8 @@ class Normalizer:
         (total, shares), own = self._read_state("state", state), self._own
         if own is not None and (own[1] not in shares or shares[own[1]].seen != self._shares[own[1]].seen):
             own = None  # the longer version of its share may yet be merged somewhere
+        if own is not None:
+            shares[own[1]] = self._shares[own[1]]
         assign_together(self, _moments=total, _shares=shares, _own=own)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -127,7 +135,10 @@ class Normalizer:
             return total, _one_share(total)
         if not isinstance(state["shares"], Mapping):
             raise ValueError(f"{name}['shares'] must be a dict, as state_dict() gives, got {state['shares']!r}")
-        return total, {key: self._read(f"{name}['shares']", share) for key, share in state["shares"].items()}
+        full = dict(state["shares"])
+        counts = to_numpy(full.pop("older")["counts"]).tolist() if "older" in full else []
+        older = {str(int(key)): _Moments(seen, [], []) for key, seen in counts}
+        return total, older | {key: self._read(f"{name}['shares']", share) for key, share in full.items()}
 
     def _parts(self, obs: Any, phase: str) -> list[Any]:
         """One part for each leaf. Those to scale are checked, and have the same leading axes."""
@@ -183,9 +194,31 @@ def _pooled(old: _Moments, new: _Moments) -> _Moments:
     return _Moments(total, means, variances)
 
 
+def _merged(
+    total: _Moments, shares: dict[str, _Moments], others: dict[str, _Moments]
+) -> tuple[_Moments, dict[str, _Moments]] | None:
+    """With what is new in `others`, or None if that takes a share of which only the count is left."""
+    for name, theirs in others.items():
+        ours = shares.get(name)
+        if ours is None or theirs.seen > ours.seen:
+            if not theirs.means or (ours is not None and not ours.means):
+                return None
+            total, shares = _pooled(total, theirs), _with(shares, name, theirs)
+            if ours is not None:
+                total = _pooled(total, ours._replace(seen=-ours.seen))
+    return total, shares
+
+
+def _with(shares: dict[str, _Moments], name: str, share: _Moments) -> dict[str, _Moments]:
+    """A copy that has this share as its newest."""
+    shares = shares.copy()
+    shares.pop(name, None)
+    return shares | {name: share}
+
+
 def _one_share(total: _Moments) -> dict[str, _Moments]:
     """For figures that come without shares. All who load them give it the same name."""
-    return {f"{total.seen:.0f}-{states.checksum(list(total)):08x}": total} if total.seen else {}
+    return {str(int(total.seen) % 2**20 << 32 | states.checksum(list(total))): total} if total.seen else {}
 
 
 def _chosen(layout: Layout, keys: Any) -> list[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -70,7 +69,7 @@ class ReplayBuffer(Buffer[ReplayCore], Replay):
             os.makedirs(config.directory, exist_ok=True)
         require_room(config)
         super().__init__(ReplayCore(config))
-        ForkingPickler.register(type(self), _sent)
+        forks.send_apart(type(self))
 
     @property
     def capacity(self) -> int:
@@ -209,17 +208,3 @@ class ReplayBuffer(Buffer[ReplayCore], Replay):
         with checkpoint.from_dict(state, "the pickled buffer", allow_pickle=True) as saved:
             ReplayBuffer.__init__(self, **saved.arguments(), directory=state.get("directory"))
             saved.restore(self.core)
-
-
-def _sent(buffer: ReplayBuffer) -> tuple[Any, ...]:
-    """How `multiprocessing` pickles a buffer for another process, such as a DataLoader's worker."""
-    with buffer.core.lock:
-        buffer.core.copies += 1
-        return _received, (type(buffer), buffer.__getstate__(), buffer.core.copies)
-
-
-def _received(kind: type[ReplayBuffer], state: dict[str, Any], copy: int) -> ReplayBuffer:
-    buffer = kind.__new__(kind)
-    buffer.__setstate__(state)
-    forks.draw_apart(buffer.core.rng, copy)
-    return buffer

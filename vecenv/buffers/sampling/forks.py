@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import threading
 import weakref
-from typing import Protocol
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,9 +32,31 @@ def watch(core: Forkable) -> None:
         _cores.add(core)
 
 
-def draw_apart(rng: np.random.Generator, copy: int) -> None:
+def draw_apart(rng: np.random.Generator, copy: int | None) -> None:
     """Move a copy's generator to a stream of its own, which the same original and the same number repeat."""
-    rng.bit_generator.state = np.random.PCG64([rng.bit_generator.state["state"]["state"], copy]).state
+    seed = None if copy is None else [rng.bit_generator.state["state"]["state"], copy]
+    rng.bit_generator.state = np.random.PCG64(seed).state
+
+
+def send_apart(kind: type) -> None:
+    """Tell the picklers that only ever send to other processes. `kind` has a `core`, and a pickled state."""
+    ForkingPickler.register(kind, _sent)
+    if hasattr(ray := sys.modules.get("ray"), "util"):  # it may give one pickle to many tasks, so no number is theirs
+        received = functools.partial(_received, kind, copy=None)
+        ray.util.register_serializer(kind, serializer=kind.__getstate__, deserializer=received)  # type: ignore
+
+
+def _sent(buffer: Any) -> tuple[Any, ...]:
+    with buffer.core.lock:
+        buffer.core.copies += 1
+        return _received, (type(buffer), buffer.__getstate__(), buffer.core.copies)
+
+
+def _received(kind: Any, state: Any, copy: int | None) -> Any:
+    buffer = kind.__new__(kind)
+    buffer.__setstate__(state)
+    draw_apart(buffer.core.rng, copy)
+    return buffer
 
 
 def _before() -> None:
