@@ -47,7 +47,7 @@ class Packed:
 
     def _sweep(self, count: int) -> None:
         """It leaves enough free that the next pass over all rows is far off."""
-        used = np.append(self._places[self._mask], 0)
+        used = np.unique(np.append(self._places[self._mask], 0))  # 0 stands for no value
         self._values.grow(len(used) + count + len(used) // 8 + len(self._mask) // 512)
         free = np.ones(len(self._values.array), bool)
         free[used] = False

@@ -7,6 +7,7 @@ import numpy as np
 from vecenv.buffers.store.lineage import climb
 from vecenv.buffers.store.rows import Rows, action_fields, opaque
 from vecenv.buffers.store.store import Store
+from vecenv.buffers.store.streams import Streams
 
 
 def unread(rows: Rows) -> np.ndarray:
@@ -32,13 +33,18 @@ def unrolls(store: Store, length: int, cross: bool) -> np.ndarray:
 
 def _join_at_cuts(store: Store, ids: np.ndarray, records: np.ndarray, parents: np.ndarray) -> None:
     """Where no stream will go on from a row, the next segment of its env does."""
-    live = np.concatenate([records["previous"], *(streams.field["previous"] for streams in store.sources)])
+    live = np.concatenate([records["previous"], *_links(store)])
     heads, tails = (records["previous"] < 0).nonzero()[0], np.isin(ids, live, invert=True).nonzero()[0]
     places, is_tail = np.concatenate([heads, tails]), np.arange(len(heads) + len(tails)) >= len(heads)
     order = np.lexsort((is_tail, places, records["env_id"][places]))
     places, is_tail, env_ids = places[order], is_tail[order], records["env_id"][places[order]]
     joined = is_tail[:-1] & ~is_tail[1:] & (env_ids[:-1] == env_ids[1:])
     parents[places[1:][joined]] = places[:-1][joined]
+
+
+def _links(store: Store) -> list[np.ndarray]:
+    """Views of the ids that streams will go on from."""
+    return [source.field["previous"] for source in store.sources if isinstance(source, Streams)]
 
 
 def remove(store: Store, ids: np.ndarray, most_held: int) -> None:
@@ -55,7 +61,7 @@ def _renewed(store: Store, ids: np.ndarray) -> np.ndarray:
     """Move rows to the ring's new end, so that the last steps of an env that has stopped hold no others back."""
     rows, slots, end = store.rows, ids % store.rows.capacity, store.rows.end
     records = rows.record.take(slots)
-    for previous in (records["previous"], *(streams.field["previous"] for streams in store.sources)):
+    for previous in (records["previous"], *_links(store)):
         moved = np.isin(previous, ids)
         previous[moved] = end + ids.searchsorted(previous[moved])
     actions = {name: rows.field[name][slots] for name in action_fields(store.actions)}
