@@ -1,7 +1,7 @@
 """Fast, exact parallel Gymnasium environments, with a collector and a replay buffer."""
 
 from vecenv import moved
-from vecenv.buffers import Batch, Hindsight, Normalizer, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
+from vecenv.buffers import Batch, Hindsight, Mix, Normalizer, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer
 from vecenv.buffers.dataset import Dataset
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
@@ -31,6 +31,7 @@ __all__ = [
     "Episode",
     "Hindsight",
     "Job",
+    "Mix",
     "Normalizer",
     "NotEnoughData",
     "Prioritized",
