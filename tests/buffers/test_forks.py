@@ -127,5 +127,7 @@ def test_copies_that_ray_sends_draw_their_own():
     ray = pytest.importorskip("ray")
     buffer = filled(50)
     sent = ray.cloudpickle.dumps(buffer)
-    draws = [each.sample(32).id.tobytes() for each in (ray.cloudpickle.loads(sent), ray.cloudpickle.loads(sent), buffer)]
+    draws = [
+        each.sample(32).id.tobytes() for each in (ray.cloudpickle.loads(sent), ray.cloudpickle.loads(sent), buffer)
+    ]
     assert len(set(draws)) == 3 and not ray.is_initialized()

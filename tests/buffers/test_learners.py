@@ -171,7 +171,9 @@ def test_take_hands_over_each_step_once_across_episodes_and_cuts():
         at = batch.obs["at"]
         assert batch.mask.all() and (batch.version == at[..., 1] // 4).all() and batch.id[0] < batch.id[1]
         assert (batch.first == (at[..., 2] == 0) | ((at[..., 0] == 1) & (at[..., 1] % 28 == 16))).all()
-        assert (batch.next_obs["at"] == at + np.array([0, 1, 1])).all() and ((batch.discount == 0) == batch.terminated).all()
+        assert (batch.next_obs["at"] == at + np.array([0, 1, 1])).all() and (
+            (batch.discount == 0) == batch.terminated
+        ).all()
         for unroll in at:
             seen[unroll[0, 0]] += unroll[:, 1].tolist()
         with pytest.raises(IndexError):
@@ -203,12 +205,12 @@ def test_minibatches_across_episodes_have_no_padding():
 
 
 @pytest.mark.parametrize("kind", ["Collector", "Actors"])
-def test_take_waits_for_a_background_holds_it_back_and_raises_its_failure(kind):
-    env, failing = gym.make("CartPole-v1"), []
+def test_take_waits_for_a_background_holds_it_back_and_raises_its_failure(kind, tmp_path):
+    env, failing = gym.make("CartPole-v1"), tmp_path / "fail"
     rollout = RolloutBuffer(env.observation_space, env.action_space)
 
     def policy(obs):
-        return np.zeros(len(obs), int) if not failing else 1 / 0
+        return np.zeros(len(obs), int) if not failing.exists() else 1 / 0
 
     if kind == "Actors":
         source = vecenv.Actors("CartPole-v1", 4, lambda _: policy, rollout, backend="dummy")
@@ -221,7 +223,7 @@ def test_take_waits_for_a_background_holds_it_back_and_raises_its_failure(kind):
     held = len(rollout)
     threading.Event().wait(0.1)
     assert len(rollout) == held
-    failing.append(True)
+    failing.touch()
     with pytest.raises(Exception, match="division by zero"):
         while True:
             taken.append(rollout.take(4, 10).step_id)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import shutil
 from collections.abc import Callable
@@ -33,7 +34,7 @@ OnEvict = Callable[[Batch], object] | None
 _ROW_OPTIONS = ("observation_space", "action_space", "reward_space", "frame_stack", "stack_axis", "info_keys")
 _COMPRESSION = 20  # assumed: about what game screens give; camera images give far less
 _STEP_OVERHEAD = 160  # bytes for each step that is read: its record, ids, flags and the like
-_UNCHECKED_BYTES = 256 << 20  # a smaller read is not worth measuring the free memory for
+_UNCHECKED_BYTES = 256 << 20
 _TREE_BYTES = 19  # a priority, a mass, and a row's share of the nodes above
 
 
@@ -99,6 +100,11 @@ class Config:
     @property
     def needs_tree(self) -> bool:
         return self.sampler is not None or self.max_uses is not None or self.stride > 1
+
+    @functools.cached_property
+    def unchecked_steps(self) -> int:
+        """A read of up to so many is not worth measuring the free memory for."""
+        return _UNCHECKED_BYTES // (2 * self.observations.nbytes + self.actions.nbytes + _STEP_OVERHEAD)
 
     @property
     def reward_shape(self) -> tuple[int, ...]:
@@ -190,7 +196,7 @@ def _ways_to_fit(config: Config, available: int) -> list[str]:
 
 def require_readable(config: Config, steps: int, fields: Fields) -> None:
     """Refuse a read that would not fit in memory."""
-    if steps * (2 * config.observations.nbytes + config.actions.nbytes + _STEP_OVERHEAD) <= _UNCHECKED_BYTES:
+    if steps <= config.unchecked_steps:
         return
     size = _STEP_OVERHEAD
     for name, layout in (("obs", config.observations), ("next_obs", config.observations), ("action", config.actions)):

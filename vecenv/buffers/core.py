@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ import numpy as np
 from vecenv.buffers.batch import Batch
 from vecenv.buffers.columns.flat import Flat, sliced
 from vecenv.buffers.columns.memory import assign_together
+from vecenv.buffers.columns.values import extremes
 from vecenv.buffers.config import Config, require_readable
 from vecenv.buffers.limits.evictions import Evictions
 from vecenv.buffers.limits.feeders import Feeders, current_feeder
@@ -99,7 +101,7 @@ class Core:
     ) -> np.ndarray:
         """Wait until `count` rows are admitted, have `write` put them in the store, and report those that left."""
         gate, evictions = self.gate, self.evictions
-        if priorities is not None:  # NaN stands for a row that was given none
+        if priorities is not None and self.config.sampler is None:  # they may come from a plain core, with NaN for none
             self.priorities("priority", known := priorities[~np.isnan(priorities)], len(known))
         if evictions is not None and evictions.refused:
             evictions.report()  # if they are refused again, this call has changed nothing, as `RateLimited` says
@@ -137,7 +139,7 @@ class Core:
             self.evictions.report()
 
     def priorities(self, name: str, given: Any, count: int) -> np.ndarray:
-        return checked_priorities(name, given, count, Prioritized(), 1)
+        return checked_priorities(name, given, count, Prioritized(), 2**62)
 
     def prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
         self._priorities.update(zip(ids.tolist(), priorities.tolist(), strict=True))
@@ -451,8 +453,10 @@ class ReplayCore(Core):
         return checked_priorities(name, given, count, self.config.sampler, self.config.capacity)
 
     def prioritize(self, ids: np.ndarray, priorities: np.ndarray) -> None:
-        if (given := ~np.isnan(priorities)).any():
-            self.tree.update(ids[given], priorities[given])
+        if math.isnan(priorities.item(priorities.argmax())):
+            ids, priorities = ids[~np.isnan(priorities)], priorities[~np.isnan(priorities)]
+        if len(ids):
+            self.tree.update(ids, priorities)
 
     def priorities_of(self, ids: np.ndarray) -> np.ndarray:
         """Of stored rows, and 0 for the id -1."""
@@ -467,7 +471,7 @@ def _wake(lock: threading.RLock, changed: threading.Condition) -> None:
 
 def require_held(ids: np.ndarray, held: range, holder: str) -> None:
     """Raise an IndexError for the first id that is beyond either end of `held`."""
-    if len(ids) and (ids.min() < held.start or ids.max() >= held.stop):
+    if len(ids) and not held.start <= (span := extremes(ids))[0] <= span[1] < held.stop:
         bad = ids[(ids < held.start) | (ids >= held.stop)][0]
         fate = "was evicted" if 0 <= bad < held.start else "was never given to a row"
         rows = f"ids {held[0]} to {held[-1]}" if held else "no rows"

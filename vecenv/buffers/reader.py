@@ -105,7 +105,8 @@ class Readable:
 
     @property
     def _config(self) -> Config:
-        return cast(Config, self.core.config)
+        config: Config = self.core.config
+        return config
 
     @functools.cached_property
     def _origins(self) -> frozenset[int]:
@@ -149,7 +150,8 @@ class Replay(Readable, Batches):
         if hindsight is not None:
             read.plan = goals.plan_of(hindsight, self._config.observations, n_step)
             read.fields = merged(wanted, goals.FIELDS)
-        self._require_possible(read)
+        if sample_range is not None or batch_size > self._config.unchecked_steps:
+            self._require_possible(read)
         batch: Batch
         batch, outcomes = self._draw(read)
         if hindsight is not None and outcomes is not None:

@@ -207,7 +207,7 @@ class Import:
             values = column_for(np.empty((0, *shape), dtype), mask, name == "extras" and not mask[every].all())
             for low, piece in self._read(f"{name}/{number}/values", len(slots), shape, dtype):
                 values[slots[low : low + len(piece)]] = piece
-            table.columns[path, bool(column["dict"])] = values, mask
+            table.adopt((path, bool(column["dict"])), values, mask)
 
     def _fill_pool(self, pool: FramePool, rows: Rows, description: dict[str, Any]) -> None:
         count = description["frames"]

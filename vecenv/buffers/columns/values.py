@@ -67,7 +67,7 @@ def detached(column: np.ndarray) -> np.ndarray:
     return object_array(items).reshape(column.shape)
 
 
-def blank(column: np.ndarray, where: np.ndarray) -> None:
+def blank(column: np.ndarray, where: Any) -> None:
     column[where] = None if column.dtype.hasobject else 0
 
 

@@ -20,7 +20,7 @@ class Links(NamedTuple):
 
 def lineage_of(ids: np.ndarray, records: np.ndarray) -> np.ndarray:
     """What a batch carries to another buffer, shaped [rows, 3]."""
-    return np.stack([ids, records["previous"], records["first"]], axis=1)
+    return np.array([ids, records["previous"], records["first"]]).T
 
 
 def links_of(lineage: np.ndarray, env_ids: np.ndarray, done: np.ndarray) -> Links:

@@ -113,12 +113,15 @@ def sequences(
 ) -> Batch:
     """The sequences of these rows. Padding is zeros, or with `edge` the nearest real step."""
     mask, learned = step_id >= 0, np.arange(step_id.shape[1]) >= burn_in
-    earliest, latest = step_id[np.arange(len(mask)), mask.argmax(axis=1)], step_id.max(axis=1)
-    ids = np.where(mask, step_id, np.where(learned, latest[:, None], earliest[:, None]))
+    padding = step_id[:, burn_in, None]  # any row will do where it is blanked
+    if edge:
+        padding = np.where(learned, step_id.max(1, keepdims=True), np.where(mask, step_id, padding).min(1)[:, None])
+    ids = np.where(mask, step_id, padding)
     slots, valid = ids % store.rows.capacity, None if edge or mask.all() else mask
     records = store.rows.record.take(slots)
     batch = windows(store, ids, slots, records, n_step, gamma, fields, valid)
-    _blank_outside(mask, [batch.discount, batch.steps])
+    batch.discount *= mask
+    batch.steps *= mask
     batch.id, batch.weight = step_id[:, burn_in].copy(), np.ones(len(mask), np.float32)
     batch.step_id, batch.mask, batch.learn_mask, batch.first = step_id, mask, mask & learned, records["first"] & mask
     return batch
@@ -182,13 +185,13 @@ def _observation_pair(
     for pool in store.pools:
         before, after = records[pool.obs_field], ends[pool.next_field]
         for place, storage in pool.members:
-            path = layout.leaves[place].path
-            if whole or (covers(paths, path) and covers(next_paths, path)):
-                obs[place], next_obs[place] = storage.take_pair(before, after)
-            elif covers(paths, path):
+            wanted = whole or covers(paths, layout.leaves[place].path)
+            if whole or covers(next_paths, layout.leaves[place].path):
+                obs[place], next_obs[place] = (
+                    storage.take_pair(before, after) if wanted else (None, storage.take(after))
+                )
+            elif wanted:
                 obs[place] = storage.take(before)
-            elif covers(next_paths, path):
-                next_obs[place] = storage.take(after)
     if valid is not None:
         _blank_outside(valid, obs + next_obs)
     for group in store.split:
@@ -215,7 +218,7 @@ def _sparse(table: SparseColumns, slots: np.ndarray, valid: np.ndarray | None, p
 
 
 def _blank_outside(valid: np.ndarray, columns: list[Any]) -> None:
-    outside = ~valid
+    outside = (~valid).nonzero()  # found once, for all the columns
     for column in columns:
         if column is not None:
             blank(column, outside)

@@ -14,6 +14,7 @@ from vecenv.buffers.columns.values import blank, detached
 from vecenv.data.layout import path_name
 
 _KEPT = 64  # columns; up to this many, a key that is only rare stays in every batch
+_ABSENT: Any = None, False
 _WIDE = 32  # bytes; a narrower value would gain too little from being packed
 
 
@@ -73,6 +74,7 @@ class SparseColumns:
         self.size, self._packs = size, packs
         self.columns: Flat = {}
         self.listed: set[Key] = set()  # the columns that have been given as `Listed`
+        self._dense: set[Key] = set()  # the wide columns that are still to be packed
         self._prune_at = _KEPT
 
     @property
@@ -98,13 +100,19 @@ class SparseColumns:
             if isinstance(values, Listed):
                 self.listed.add(key)
             if key not in self.columns:
-                self.columns[key] = zeros(self.size, values.shape[1:], values.dtype), zeros(self.size, (), bool)
+                self.adopt(key, zeros(self.size, values.shape[1:], values.dtype), zeros(self.size, (), bool))
             held, present = self.columns[key]
             if held.dtype != values.dtype or held.shape[1:] != values.shape[1:]:
                 held, values = unified([(held[:], present), (values, mask)])
-                self.columns[key] = held, present
+                self.adopt(key, held, present)
                 fitted = {**fitted, key: (values, mask)}
         return fitted
+
+    def adopt(self, key: Key, values: np.ndarray, mask: np.ndarray) -> None:
+        self._dense.discard(key)
+        self.columns[key] = values, mask
+        if self._packs and isinstance(values, np.ndarray) and _is_wide(values):
+            self._dense.add(key)
 
     def _prune(self, coming: Flat, in_use: list[slice]) -> None:
         for key, (_, mask) in reversed(list(self.columns.items())):  # a dict's keys go before the dict does
@@ -115,8 +123,8 @@ class SparseColumns:
 
     def write(self, where: slice | np.ndarray, flat: Flat) -> None:
         for key, (values, mask) in self.columns.items():
-            given, present = flat.get(key, (None, False))
-            if self._packs and type(values) is np.ndarray and values.ndim > 1 and _lacks(values, present):
+            given, present = flat.get(key, _ABSENT)
+            if key in self._dense and (given is None or b"\0" in present.tobytes()):
                 values = self._pack(key)
             mask[where] = present
             if given is not None:
@@ -128,6 +136,7 @@ class SparseColumns:
         for part in pieces(len(slots), values):
             packed[slots[part]] = values[slots[part]]
         self.columns[key] = packed, mask
+        self._dense.discard(key)
         return packed
 
     def update(self, slots: np.ndarray, flat: Flat) -> None:
@@ -162,10 +171,6 @@ class SparseColumns:
         table.listed = self.listed.copy()
         table.write(new, table.admit(self.view(old)))
         return table
-
-
-def _lacks(values: np.ndarray, present: Any) -> bool:
-    return (present is False or b"\0" in present.tobytes()) and _is_wide(values)
 
 
 def _is_under(path: tuple[Any, ...], branch: tuple[Any, ...]) -> bool:
