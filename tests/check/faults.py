@@ -1,9 +1,11 @@
 """Envs with one flaw each, for `vecenv check`."""
 
+import asyncio
 import functools
 import os
 import random
 import threading
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -154,3 +156,24 @@ class Forgetful(gym.Env):
         self.time, episodes = self.time + 1, int(os.getenv(f"EPISODES_{id(self)}", "0"))
         pay = episodes if self.cleared else self.resets
         return self.time, float(pay * (episodes >= self.late)), self.time == 10, False, {}
+
+
+class Sleepy(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        time.sleep(0.005)
+        return int(action), 0.0, bool(self.np_random.random() < 0.2), False, {}
+
+
+class Awaiting(Sleepy):
+    async def reset(self, **arguments):
+        return super().reset(**arguments)
+
+    async def step(self, action):
+        await asyncio.sleep(0)
+        return super().step(action)

@@ -23,7 +23,7 @@ def check(capfd):
 
 def test_a_sound_env_has_no_findings(check):
     expected = {"env": f"{FAULTS}:Flawed", "ok": True, "complete": True, "steps": 40, "episodes": 5, "findings": []}
-    assert check(f"{FAULTS}:Flawed") == (0, expected | {"resumable": True})
+    assert check(f"{FAULTS}:Flawed") == (0, expected | {"resumable": True, "notes": []})
 
 
 @pytest.mark.parametrize(
@@ -161,3 +161,25 @@ def test_an_env_that_resumes_wrongly_only_in_a_later_episode(check):
 def test_a_seed_that_stops_reproducing_only_in_a_late_episode(check):
     status, result = check(f"{FAULTS}:Forgetful", "--steps", "400", cleared=False, late=30)
     assert status == 1 and "seeded again differs" in result["findings"][0]["problem"]
+
+
+@pytest.mark.slow
+def test_a_native_batch_is_recognised_and_checked(check):
+    assert "vecenv.Batched('CartPole-v1')" in check("CartPole-v1")[1]["notes"][0]
+    status, result = check("batched:CartPole-v1")
+    assert (status, result["complete"], result["findings"]) == (0, True, []) and result["episodes"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("env", "note"), [("Sleepy", "threaded=True"), ("Awaiting", "is async")])
+def test_an_env_that_waits_gets_its_line(check, env, note):
+    status, result = check(f"{FAULTS}:{env}")
+    assert (status, result["resumable"]) == (0, True) and note in result["notes"][0]
+
+
+@pytest.mark.slow
+def test_checks_that_a_slow_env_has_no_time_for_are_named(capfd, monkeypatch):
+    monkeypatch.setattr("vecenv.cli.check.trial._BUDGET", 0)
+    monkeypatch.setattr("vecenv.cli.check.trial.SECONDS", 0.1)
+    assert main(["check", f"{FAULTS}:Sleepy"]) == 0
+    assert re.findall(r"\[(.*)\] was left out", capfd.readouterr().out) == ["gymnasium", "shared-state", "resume"]

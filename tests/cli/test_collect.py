@@ -142,3 +142,34 @@ def test_collect_keeps_less_only_when_it_is_told_to(tmp_path, capsys):
     assert main(line.split()) == 0 and "only the newest 10 of 40" in capsys.readouterr().err
     buffer = vecenv.ReplayBuffer.load(tmp_path / "b")
     assert len(buffer) == 10 and set(buffer.get(buffer.ids()).next_info) - {"_is_success"} == {"is_success"}
+
+
+@pytest.mark.parametrize("flags", ["--backend dummy", pytest.param("--actors --num-workers 2", marks=pytest.mark.slow)])
+def test_a_dataset_goes_on_where_it_stopped(flags, tmp_path, capsys):
+    line = f"collect CartPole-v1 --num-envs 2 --seed 0 --json --dataset {tmp_path}/d {flags} --episodes".split()
+    for total in (4, 9, 9):
+        assert main([*line, str(total)]) == 0
+        result, dataset = json.loads(capsys.readouterr().out), vecenv.Dataset(tmp_path / "d")
+        assert result["episodes"] == total and result["stored_steps"] == result["steps"] == len(dataset)
+        assert sorted(one.length for one in dataset.records()) == sorted(result["episode_lengths"])
+    assert len({dataset.get(one.ids[:1]).obs.tobytes() for one in dataset.records()}) == 9
+    for other in ("--policy os:getpid", "--info-keys", "--resume"):
+        assert main([*line, "20", *other.split()]) == 2 and "--dataset" in capsys.readouterr().err
+
+
+def test_a_dataset_keeps_the_frames_and_the_chosen_infos(tmp_path):
+    line = f"collect {__name__}:Camera --num-envs 2 --backend dummy --info-keys is_success --dataset {tmp_path} --steps"
+    assert main([*line.split(), "10"]) == main([*line.split(), "30"]) == 0
+    dataset = vecenv.Dataset(tmp_path)
+    rows = dataset.get(dataset.ids())
+    assert 30 <= len(dataset) < 32 and (rows.next_obs - rows.obs == 1).all()
+    assert (rows.next_info["is_success"] == rows.terminated).all() and "depth" not in rows.next_info
+
+
+@pytest.mark.filterwarnings("ignore:.*native batch")
+@pytest.mark.parametrize("flag", ["", "--actors"])
+def test_a_native_batch_is_collected_and_goes_on_with_new_episodes(flag, tmp_path):
+    line = f"collect batched:CartPole-v1 {flag} --backend dummy --seed 0 --resume --out {tmp_path}/b --steps".split()
+    assert main([*line, "200"]) == main([*line, "400"]) == 0
+    buffer = vecenv.ReplayBuffer.load(tmp_path / "b")
+    assert len(np.unique(buffer.get(buffer.ids()).obs, axis=0)) == len(buffer) >= 400

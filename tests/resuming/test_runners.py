@@ -208,6 +208,15 @@ def test_running_statistics_and_envs_that_save_themselves(local, factory, mode):
     assert_same(play(third, 30), play(first, 30))
 
 
+@pytest.mark.parametrize("env", [Walk, Simulated])
+def test_threaded_envs_go_on(local, env):
+    first = local(env, threaded=True)
+    first.reset(seed=0)
+    play(first, 31)
+    assert_goes_on(first, second := local(env))
+    assert_goes_on(second, local(env, threaded=True))
+
+
 def test_an_env_that_saves_itself_is_not_played_again(local):
     first = local(partial(Saving, 0), 1)
     first.reset(seed=0)

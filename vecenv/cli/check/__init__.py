@@ -48,6 +48,7 @@ def _render(result: dict[str, Any]) -> str:
         lines.append(f"{finding['severity'].upper()} [{finding['check']}] {first}")
         lines += [textwrap.indent(rest.strip("\n"), "    ")] * bool(rest)
         lines += [f"  What to do: {finding['advice']}.", ""]
+    lines += [f"NOTE {note}\n" for note in result["notes"]]
     severities = [finding["severity"] for finding in result["findings"]]
     found = " and ".join(_counted(severities.count(kind), kind) for kind in ("fault", "warning"))
     verdict = "ok" if result["ok"] else "failed"

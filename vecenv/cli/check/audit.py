@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 import functools
 import hashlib
+import inspect
 import pickle
 import re
 import statistics
@@ -17,14 +19,19 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import check_env
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
+from vecenv.cli import advice as advising
+from vecenv.cli.targets import Target
 from vecenv.data import infos
 from vecenv.data.layout import Layout, Leaf, Misfit
 from vecenv.data.packing import pack_for_parent, unpack
 from vecenv.envs import foreign, rewards
+from vecenv.envs.batch import Batched
 from vecenv.envs.factories import Factories, Slice
 from vecenv.errors import EnvError
 from vecenv.resume.outside import global_streams
+from vecenv.runner.backends import make
 
 # Below this many seconds a step, infos cost too little to be worth a change, however cheap the env.
 _NEGLIGIBLE = 100e-6
@@ -46,6 +53,28 @@ class Finding:
 Notes = list[tuple[str, Finding]]  # each with its subject, such as a leaf or an info key
 
 
+class _BatchOfOne(gym.Env[Any, Any]):
+    """A native batch of one env, as a runner presents it."""
+
+    def __init__(self, batched: Any) -> None:
+        self._envs = envs = make(batched, 1, backend="dummy")
+        self.observation_space, self.action_space = envs.single_observation_space, envs.single_action_space
+        self.reward_space = envs.single_reward_space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        obs, info = self._envs.reset(seed=seed)
+        return next(iter(iterate(self._envs.observation_space, obs))), infos.row(info, 0)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        actions = concatenate(self.action_space, [action], create_empty_array(self.action_space))
+        obs, reward, terminated, truncated, info = self._envs.step(actions)
+        obs = next(iter(iterate(self._envs.observation_space, obs)))
+        return obs, reward[0], terminated[0], truncated[0], infos.row(info, 0)
+
+    def close(self) -> None:
+        self._envs.close()
+
+
 class Audit(gym.Env[Any, Any]):
     """Stands in for the env, so that nothing it returns can stop the runner.
 
@@ -62,11 +91,13 @@ class Audit(gym.Env[Any, Any]):
         self._costs: list[tuple[float, float]] = []  # of a step and of sending its info
         self._largest_info: tuple[int, Any] = (0, None)  # bytes, key
         self._steps = 0
+        self._loop: Any = None  # of an async env
 
     def build(self, find_factory: Callable[[], Callable[[], Any]]) -> int:
         """Returns the identity of the env."""
         warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # `conform` reports these
-        env = find_factory()()
+        factory = find_factory()
+        env = _BatchOfOne(factory) if isinstance(factory, Batched) else factory()
         if not isinstance(env, gym.Env):
             raise foreign.refusal(env)
         self._env = env
@@ -77,10 +108,12 @@ class Audit(gym.Env[Any, Any]):
         self._require_pickle("metadata", "the env's metadata", env.metadata, "Keep only plain data in it")
         return id(env.unwrapped)
 
-    def shipment(self, find_factory: Callable[[], Callable[[], Any]]) -> bytes | Finding:
-        """The factory as a runner would send it."""
+    def shipment(self, find_factory: Callable[[], Callable[[], Any]]) -> bytes | Finding | None:
+        """The factory as a runner would send it. None for a native batch."""
+        if isinstance(factory := find_factory(), Batched):
+            return None
         try:
-            return pickle.dumps(Slice(Factories([find_factory()]), range(1)))
+            return pickle.dumps(Slice(Factories([factory]), range(1)))
         except EnvError as error:
             return _unreachable(error.__cause__)
 
@@ -148,13 +181,26 @@ class Audit(gym.Env[Any, Any]):
                 self._note("info-cost", "", "warning", problem, advice)
         return self._notes
 
+    def advise(self, target: Target, num_envs: int) -> list[str]:
+        warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")
+        return advising.for_env(target, num_envs)
+
+    def is_async(self) -> bool:
+        return self._loop is not None
+
     def nondeterministic(self) -> bool:
         return bool(self._env.spec and self._env.spec.nondeterministic)
 
     def close(self) -> None:
         env, self._env = self._env, None
         if env is not None:
-            env.close()
+            self._awaited(env.close())
+
+    def _awaited(self, result: Any) -> Any:
+        if not inspect.isawaitable(result):
+            return result
+        self._loop = self._loop or asyncio.new_event_loop()
+        return self._loop.run_until_complete(result)
 
     def _note(self, check: str, subject: str, severity: str, problem: str, advice: str) -> None:
         """Keep the first finding on each subject."""
@@ -168,7 +214,7 @@ class Audit(gym.Env[Any, Any]):
 
     def _watched(self, phase: str, call: Callable[[], Any]) -> tuple[Any, float]:
         before, started = global_streams(), time.perf_counter()
-        result = call()
+        result = self._awaited(call())
         seconds, after = time.perf_counter() - started, global_streams()
         for name in (name for name in before if before[name] != after[name]):
             problem = (

@@ -24,9 +24,8 @@ from vecenv.runner.backends import ShmemVectorEnv
 _SEED = 0
 SECONDS = 3.0  # of stepping, unless --steps is given
 STEPS = 2000
-_EPISODES = (
-    5  # within SECONDS it goes on past STEPS until as many have ended, since some faults show only in later ones
-)
+_EPISODES = 5  # within SECONDS it goes on until as many have ended, since some faults show only in later ones
+_BUDGET = 45.0  # seconds, in all. Unless --steps is given, a check that would pass them is left out
 _CALLS_BY_GYMNASIUM = 30  # more than the resets and steps that its checker makes in one call
 
 _SEED_ADVICE = (
@@ -42,7 +41,7 @@ class _Stopped(Exception):
 def run(target: Target, num_envs: int | None, steps: int | None, timeout: float, strict: bool) -> dict[str, Any]:
     target.env_kwargs()  # a mistake in these is reported before any worker starts
     target.reference.file()
-    check, complete = _Trial(target, num_envs or 2, steps, timeout), False
+    check, complete = _Trial(target, num_envs, steps, timeout), False
     with contextlib.suppress(_Stopped):
         check.run()
         complete = True
@@ -54,13 +53,17 @@ def run(target: Target, num_envs: int | None, steps: int | None, timeout: float,
         "resumable": check.resumable,
         "steps": check.steps,
         "episodes": check.episodes,
+        "notes": check.notes,
         "findings": [dataclasses.asdict(finding) for finding in findings],
     }
 
 
 class _Trial:
-    def __init__(self, target: Target, num_envs: int, steps: int | None, timeout: float) -> None:
+    def __init__(self, target: Target, num_envs: int | None, steps: int | None, timeout: float) -> None:
         self.findings: list[Finding] = []
+        self.notes: list[str] = []
+        self._started, self._making = time.monotonic(), 0.0  # the seconds that a worker and its env take to start
+        self._async = False
         self.steps = self.episodes = 0
         self.resumable: bool | None = None  # not known where a fault is in the way
         self._target, self._num_envs, self._most_steps, self._timeout = target, num_envs, steps, timeout
@@ -71,26 +74,44 @@ class _Trial:
 
     def run(self) -> None:
         shipment = self._alone()
-        self._by_gymnasium()
+        if shipment is None:
+            self.notes.append("A native batch of one env was checked. It cannot be resumed in mid-episode")
+            return
+        with self._audits(1, env_timeout=self._patience()) as envs, self._failures("checking"):
+            self.notes += envs.call("advise", self._target, self._num_envs or 16)[0]
+        if not self._async and self._has_time("gymnasium", _CALLS_BY_GYMNASIUM):  # its checker does not await
+            self._by_gymnasium()
         if isinstance(shipment, Finding):
             self.findings.append(shipment)
-        else:
+        elif self._has_time("shared-state", 4 * (self._num_envs or 2)):
             self._together(shipment)
         if self._reference is None:
             self.resumable = False  # the seed's finding says why
-        elif all(finding.severity != "fault" for finding in self.findings):
+        elif all(finding.severity != "fault" for finding in self.findings) and self._has_time("resume", 20):
             with self._failures("resuming"):
                 finding = resuming.finding(self._target, self.steps, self._timeout)
             self.resumable = finding is None
             self.findings += [finding] if finding else []
 
-    def _alone(self) -> bytes | Finding:
+    def _has_time(self, check: str, calls: int) -> bool:
+        if self._most_steps or time.monotonic() - self._started + 2 * self._making + calls * self._slowest < _BUDGET:
+            return True
+        self.notes.append(f"The env is slow, so the check [{check}] was left out. With --steps N, every check is made")
+        return False
+
+    def _patience(self) -> float:
+        """For one call that resets and steps the env many times."""
+        return self._timeout + 2 + _CALLS_BY_GYMNASIUM * self._slowest
+
+    def _alone(self) -> bytes | Finding | None:
         """Two envs with one seed, each in a fresh process. Returns the factory as it would be sent to a worker."""
         with self._audits(2, num_workers=2) as envs:
             with self._failures("importing"):  # even the import of the user's module happens in a worker
                 (shipment,) = envs.call_at([0], "shipment", self._target.factory)
             self._build(envs, self._target.factory)
+            self._making = time.monotonic() - self._started
             digests = self._play(envs)
+            self._async = envs.call_at([0], "is_async")[0]
             again = self._play(envs, self.steps)
             self._add(envs.call_at([0], "weigh_infos"))
             severity = "warning" if envs.call_at([0], "nondeterministic")[0] else "fault"
@@ -106,14 +127,14 @@ class _Trial:
         return shipment  # type: ignore[no-any-return]
 
     def _by_gymnasium(self) -> None:
-        with self._audits(1, env_timeout=self._timeout + _CALLS_BY_GYMNASIUM * self._slowest) as envs:
+        with self._audits(1, env_timeout=self._patience()) as envs:
             self._build(envs, self._target.factory)
             with self._failures("checking"):
                 self._add(envs.call("conform"))
 
     def _together(self, shipment: bytes) -> None:
         """Several envs in one worker, from the factory as it arrives there."""
-        count = self._num_envs
+        count = self._num_envs or 2
         with self._audits(count, num_workers=1) as envs:
             with self._failures("importing"):
                 if failure := envs.call_at([0], "receive", shipment)[0]:

@@ -1,13 +1,11 @@
-"""Step envs into a replay buffer. On Ctrl-C or SIGTERM, what was collected is reported and saved."""
+"""Step envs into a replay buffer or a dataset. On Ctrl-C or SIGTERM, what was collected is reported and saved."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import math
-import os
 import signal
 import sys
 from pathlib import Path
@@ -23,13 +21,12 @@ from vecenv.cli.collect.job import Job
 from vecenv.cli.collect.policy import Policy
 from vecenv.cli.collect.recording import Recording
 from vecenv.cli.common import MOST_STEPS, between
-from vecenv.cli.targets import Reference, Target, UsageError
+from vecenv.cli.targets import UsageError
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
-from vecenv.runner.backends import BACKENDS
+from vecenv.runner.backends import BACKENDS, make
 from vecenv.system.machine import process_tree_memory
 
-_DEFAULT_ENVS = 8
 _POLICY_NAMES = ("policy", "act")  # what is looked for where --policy names only a file
 
 
@@ -41,12 +38,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--policy", metavar="MODULE:NAME", help="or FILE.py:NAME, a function that acts; else random")
     parser.add_argument("--seed", type=between(0, math.inf), metavar="S", help="seeds the envs and the random policy")
     parser.add_argument("--backend", choices=list(BACKENDS), default="shmem")
+    parser.add_argument("--num-workers", type=between(1, common.MOST_ENVS), metavar="N", help="default: by the cores")
     parser.add_argument("--actors", action="store_true", help="run the policy in every worker, beside its envs")
     parser.add_argument("--capacity", type=between(1, MOST_STEPS), metavar="N", help="keep only the newest N steps")
     parser.add_argument("--out", metavar="FILE", type=Path, help="save the buffer, for ReplayBuffer.load")
-    parser.add_argument(
-        "--info-keys", nargs="*", metavar="KEY", help="save only these keys of the infos (default: all)"
-    )
+    parser.add_argument("--dataset", metavar="DIR", type=Path, help="record a Dataset, and go on where it stopped")
+    parser.add_argument("--images", choices=["exact", "video"], help="how --dataset stores frames; video is lossy")
+    parser.add_argument("--info-keys", nargs="*", metavar="KEY", help="save only these keys of the infos, not all")
     parser.add_argument("--resume", action="store_true", help="go on from --out if it exists, and keep saving to it")
     parser.add_argument("--save-every", type=between(0, common.MOST_SECONDS, float), metavar="S", help="seconds (300)")
     parser.add_argument("--allow-pickle", action="store_true", help="let --resume unpickle, which can run any code")
@@ -54,14 +52,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    flags = {field.name: getattr(args, field.name, None) for field in dataclasses.fields(Job)}
-    flags["target"], flags["policy"] = Target(args.env, args.kwargs), args.policy and Reference("--policy", args.policy)
-    flags["out"], flags["num_envs"] = args.out and args.out.absolute(), args.num_envs or _DEFAULT_ENVS
-    if args.minari and os.environ.get("MINARI_DATASETS_PATH"):  # the user's code may change the working directory
-        os.environ["MINARI_DATASETS_PATH"] = os.path.abspath(os.environ["MINARI_DATASETS_PATH"])
     with common.only_results_on_stdout(args.json):
-        result = _collect(Job(**flags))  # type: ignore[arg-type]
+        result = _collect(Job(args))
     result["out"] = str(args.out) if args.out and result["stored_steps"] else None
+    result["dataset"] = args.dataset and str(args.dataset)
     print(json.dumps(result) if args.json else _render(result))
     return 128 + getattr(signal, result["interrupted"]) if result["interrupted"] else 0
 
@@ -71,12 +65,14 @@ def _collect(job: Job) -> dict[str, Any]:
     make_policy = (lambda actor: named.function(*_POLICY_NAMES)) if named else None  # so the policy need not pickle
     policy = Policy(job, make_policy) if make_policy else None  # under --actors too, so that a mistake is found here
     job.check()
-    envs: Any
+    options = {"backend": job.backend, "resumable": job.resume and not job.target.is_batched}
+    options |= {"num_workers": job.num_workers} if job.num_workers else {}
     with job.target.construction_errors():
-        if job.actors:
-            envs = Actors(factory, job.num_envs, make_policy, seed=job.seed, backend=job.backend, resumable=job.resume)
-        else:
-            envs = BACKENDS[job.backend]([factory] * job.num_envs, resumable=job.resume)
+        envs: Any = (
+            Actors(factory, job.num_envs, make_policy, seed=job.seed, **options)
+            if job.actors
+            else make(factory, job.num_envs, **options)
+        )
     with contextlib.closing(envs):
         job.check_spaces(envs)
         parts: dict[str, Any] = {"collector": envs if job.actors else Collector(envs, policy, seed=job.seed)}
@@ -86,9 +82,8 @@ def _collect(job: Job) -> dict[str, Any]:
         with contextlib.closing(parts["collector"].buffer) as buffer, recording.catching_signals():
             before = recording.steps
             recording.collect()
-            seconds = recording.seconds
-            memory = process_tree_memory(psutil.Process())
-            if buffer.stats().evicted and (job.out or job.minari):
+            seconds, memory = recording.seconds, process_tree_memory(psutil.Process())
+            if job.capacity and buffer.stats().evicted and (job.out or job.minari):
                 print(f"only the newest {len(buffer)} of {recording.steps} steps were kept", file=sys.stderr)
             return {
                 "env": job.target.env,
@@ -103,7 +98,7 @@ def _collect(job: Job) -> dict[str, Any]:
                 "episode_returns": _finite(recording.returns),
                 "episode_lengths": recording.lengths,
                 "stored_steps": len(buffer),
-                "buffer_bytes": buffer.nbytes,
+                "buffer_bytes": 0 if job.dataset else buffer.nbytes,
                 "memory_bytes": memory,
                 "minari": _write_dataset(job, buffer, recording) if job.minari else None,
                 "interrupted": recording.signal,
@@ -113,7 +108,7 @@ def _collect(job: Job) -> dict[str, Any]:
 def _write_dataset(job: Job, buffer: ReplayBuffer, recording: Recording) -> str | None:
     from vecenv.integrations.minari import to_dataset
 
-    if recording.signal and (job.resume or not recording.lengths):  # it would take the id from the run that goes on
+    if recording.signal and (job.resume or job.dataset or not recording.lengths):  # a later run needs the id
         print(f"the run was stopped too early, so {job.minari!r} was not written", file=sys.stderr)
         return None
     if not recording.lengths:
@@ -123,7 +118,7 @@ def _write_dataset(job: Job, buffer: ReplayBuffer, recording: Recording) -> str 
         to_dataset(buffer, str(job.minari), **({"env": job.target.env} if plain_id else {}))
     except ValueError as error:
         raise UsageError(f"--minari {job.minari!r} was not written: {error}") from error
-    return job.minari
+    return str(job.minari)
 
 
 def _finite(value: Any) -> Any:
@@ -146,9 +141,10 @@ def _render(result: dict[str, Any]) -> str:
         if len(returns)
         else "no episode finished",
         "memory": f"{result['buffer_bytes'] / 1e6:,.1f} MB reserved for a buffer that holds "
-        f"{result['stored_steps']:,} steps; {result['memory_bytes'] / 1e6:,.0f} MB in use by all processes",
+        f"{result['stored_steps']:,} steps; " * (not result["dataset"])
+        + f"{result['memory_bytes'] / 1e6:,.0f} MB in use by all processes",
         "stopped": result["interrupted"] and f"by {result['interrupted']}",
-        "saved": result["out"],
+        "saved": result["out"] or result["dataset"],
         "minari": result["minari"],
     }
     return "\n".join(f"{name:<8} {text}" for name, text in rows.items() if text)

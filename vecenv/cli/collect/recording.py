@@ -37,6 +37,10 @@ class Recording:
         self._superseded: Path | None = None  # a file that the next save makes needless
         if job.resume and job.out and job.out.exists():
             self._go_on_from(job.out)
+        elif job.dataset:
+            self._collector.buffer = dataset = storage.dataset(job, envs)
+            self.steps, records = len(dataset), list(dataset.records())
+            self.returns, self.lengths = [one.total_reward for one in records], [one.length for one in records]
         else:
             self._collector.buffer = storage.new_buffer(job, envs)
 
@@ -66,36 +70,36 @@ class Recording:
         try:
             if job.resume:
                 self._collect_in_slices()
-            else:
+            elif left := self._left():
                 self._interruptible = True
-                self._count(self._collector.collect(steps=job.steps, episodes=job.episodes, progress=True))
+                self._count(self._collector.collect(**{"steps" if job.steps else "episodes": left}, progress=True))
         except KeyboardInterrupt:
             self.signal = self.signal or "SIGINT"
         finally:  # also when an env or the policy has failed: the steps so far are good
             self._interruptible = False
             self.seconds = time.perf_counter() - started
             self._count(self._collector.poll())
-            if self._save():
+            if job.dataset:
+                self._collector.buffer.close()  # which writes the unfinished episodes
+            elif self._save():
                 print(f"saved {len(self._collector.buffer):,} steps to {job.out}", file=sys.stderr)
 
     def _collect_in_slices(self) -> None:
         job = self._job
         seconds = _SAVE_EVERY if job.save_every is None else job.save_every
         wanted, due = job.steps or job.episodes or 0, time.monotonic() + seconds
-
-        def done() -> int:
-            return min(self.steps if job.steps else len(self.lengths), wanted)
-
-        with tqdm(total=wanted, initial=done(), unit="step" if job.steps else "episode") as bar:
-            while (left := wanted - done()) and not self.signal:
-                if job.steps:
-                    self._count(self._collector.collect(steps=min(left, _ROUNDS * job.num_envs)))
-                else:
-                    self._count(self._collector.collect(episodes=min(left, job.num_envs)))
-                bar.update(done() - bar.n)
+        unit, most = ("step", _ROUNDS * job.num_envs) if job.steps else ("episode", job.num_envs)
+        with tqdm(total=wanted, initial=wanted - self._left(), unit=unit) as bar:
+            while (left := self._left()) and not self.signal:
+                self._count(self._collector.collect(**{f"{unit}s": min(left, most)}))
+                bar.update(left - self._left())
                 if time.monotonic() > due:
                     self._save()
                     due = time.monotonic() + seconds
+
+    def _left(self) -> int:
+        job = self._job
+        return max(0, int(job.steps - self.steps if job.steps else job.episodes - len(self.lengths)))
 
     def _count(self, stats: Any) -> None:
         self.steps += stats.steps
@@ -127,7 +131,7 @@ class Recording:
             else:
                 if "settings" not in saved:
                     raise ValueError("it was not collected with --resume")
-                self._require_same(saved["settings"])
+                job.require_same(saved["settings"])
                 self._collector.buffer = storage.saved_buffer(job, out)
                 load_run(out, allow_pickle=job.allow_pickle, buffer=None, **self._parts)
                 if "policy" in self._parts and not self._parts["policy"].whole:
@@ -152,13 +156,8 @@ class Recording:
             flags, totals, state = (entries[0][name] for name in ("flags", "totals", "collector"))
         except (LookupError, TypeError, ValueError) as error:
             raise ValueError(f"{path.name!r} is damaged, or was saved beside another buffer") from error
-        self._require_same(flags | {"--kwargs": Target("", flags["--kwargs"]).env_kwargs()})
+        self._job.require_same(flags | {"--kwargs": Target("", flags["--kwargs"]).env_kwargs()})
         self._collector.load_state_dict(state, allow_pickle=self._job.allow_pickle)
         self._superseded = path
         returns, lengths = ([episode[place] for episode in totals["episodes"]] for place in (0, 1))
         return {"steps": totals["steps"], "returns": returns, "lengths": lengths}
-
-    def _require_same(self, saved: dict[str, Any]) -> None:
-        for name, value in self._job.settings().items():
-            if saved.get(name, value) != value:
-                raise ValueError(f"it was collected with {name}={saved[name]!r}, and this run has {name}={value!r}")

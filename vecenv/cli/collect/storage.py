@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,12 @@ from vecenv.buffers.base import Buffer
 from vecenv.buffers.checkpoint import state as checkpoint
 from vecenv.buffers.config import Config, require_room
 from vecenv.buffers.core import ReplayCore
+from vecenv.buffers.dataset import Dataset
 from vecenv.cli.collect.job import Job
 from vecenv.cli.targets import UsageError
 from vecenv.data.layout import Layout
 from vecenv.system.machine import available_memory
+from vecenv.system.replacing import replacing
 
 _MEMORY_SHARE = 0.15  # of what is available, for observations; more than that wait in scratch files
 _SMALLEST_ON_DISK = 1000  # bytes of an observation; a smaller one saves little beside the rest of its row
@@ -30,10 +33,35 @@ class _Growing(ReplayBuffer):
         Buffer.__init__(self, ReplayCore(config, grows=True))
 
 
+def _spaces(envs: Any) -> dict[str, Any]:
+    return {f"{name}_space": getattr(envs, f"single_{name}_space") for name in ("observation", "action", "reward")}
+
+
+def _options(job: Job, envs: Any) -> dict[str, Any]:
+    return _spaces(envs) | {"seed": job.seed, "info_keys": "all" if job.info_keys is None else job.info_keys}
+
+
+def dataset(job: Job, envs: Any) -> Dataset:
+    """Its folder also keeps the flags that say whose episodes these are."""
+    path, flags = job.dataset / "collect.json", {name: job.settings()[name] for name in ("ENV", "--policy")}
+    flags["--kwargs"] = repr(sorted(job.target.env_kwargs().items()))
+    try:
+        if path.exists() and (saved := json.loads(path.read_text())) != flags:
+            raise ValueError(f"it was collected with {saved}, and this run has {flags}; name another folder")
+        options = _options(job, envs) | {"images": job.images or "exact", "allow_pickle": job.allow_pickle}
+        found = Dataset.create(job.dataset, exist_ok=True, **options)
+        with replacing(str(path)) as file:
+            file.write(json.dumps(flags).encode())
+    except (OSError, ValueError, ImportError) as error:
+        why = str(error).replace("allow_pickle=True", "--allow-pickle")
+        raise UsageError(f"--dataset {str(job.dataset)!r} cannot be recorded into: {why}") from error
+    return found
+
+
 def new_buffer(job: Job, envs: Any) -> ReplayBuffer:
-    spaces = {f"{name}_space": getattr(envs, f"single_{name}_space") for name in ("observation", "action", "reward")}
     if job.out or job.minari:
-        return _buffer(job, spaces | {"seed": job.seed, "info_keys": "all" if job.info_keys is None else job.info_keys})
+        return _buffer(job, _options(job, envs))
+    spaces = _spaces(envs)
     step_bytes = sum(Layout(space).nbytes for space in spaces.values()) + _ROW_BYTES
     modest = max(1, min(_MOST_UNSAVED, int(_MEMORY_SHARE * available_memory()) // step_bytes))
     wanted = job.steps + job.num_envs if job.steps else modest
