@@ -1,4 +1,4 @@
-"""EnvPool and ALE with `batch_size < num_envs`, against the same envs in lockstep."""
+"""EnvPool and ALE, first ready or in actors, against the same envs in lockstep."""
 
 import numpy as np
 import pytest
@@ -9,9 +9,9 @@ from tests.collection.support import buffer_for
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*precision lowered")]
 
 
-def pool(count, **options):
+def pool(count, seed=3, **options):
     envpool = pytest.importorskip("envpool")
-    return envpool.make_gymnasium("CartPole-v1", num_envs=count, seed=3, max_episode_steps=11, **options)
+    return envpool.make_gymnasium("CartPole-v1", num_envs=count, seed=seed, max_episode_steps=11, **options)
 
 
 def breakout(count, **options):
@@ -62,3 +62,18 @@ def test_what_cannot_be_first_ready_is_refused():
         collector.reset()
     with pytest.raises(ValueError, match="batch_size=2"):
         vecenv.make(vecenv.Batched(lambda ids: pool(len(ids), batch_size=2)), 4, backend="dummy")
+
+
+@pytest.mark.parametrize("library", ["envpool", "ale"])
+def test_actors_over_batches_give_the_rows_of_one_in_lockstep(library):
+    if library == "ale":
+        batch, whole, seed = vecenv.Batched(lambda ids: breakout(len(ids))), breakout(4), 0
+    else:
+        batch, whole, seed = vecenv.Batched(lambda ids: pool(len(ids), 3 + ids.start)), pool(4), None
+    ours, theirs = (vecenv.ReplayBuffer(500, whole.single_observation_space, whole.single_action_space) for _ in "ab")
+    with vecenv.Actors(batch, 4, lambda actor: policy, ours, seed=seed, num_workers=2) as actors:
+        actors.collect(steps=360)
+    vecenv.Collector(whole, policy, theirs, seed=seed).collect(steps=440)
+    for i in range(4):
+        own = rows_of(ours, i)
+        assert len(own) > 80 and own == rows_of(theirs, i)[: len(own)]
