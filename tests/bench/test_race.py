@@ -192,7 +192,7 @@ def test_a_turn_follows_a_warm_up_and_its_lead_in_and_may_be_sat_out():
 
 def test_a_tuned_peer_is_never_the_best_peer_but_the_summary_names_it_if_it_is_faster():
     speeds = {("ours", "ours"): 12.0, ("default", "peer"): 4.0, ("tweaked", "tuned"): 6.0, ("limit", "reference"): 24.0}
-    result = result_of([fake(*who, lambda task, n=n: speed(n)) for who, n in speeds.items()], Plan(0.001, 1))
+    result = result_of([fake(*who, lambda task, n=n: speed(n)) for who, n in speeds.items()], Plan(0.001, 2))
     assert result["best_peer"] == "default" and rows_of(result)["ours"]["of_limit"] == 0.5
     line = "race: ours is 3.00 (3.00-3.00) times default and 2.00 (2.00-2.00) times tweaked"
     assert report.summary({"": {"race": result}}) == line

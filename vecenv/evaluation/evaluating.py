@@ -50,7 +50,7 @@ def evaluate(
     named_envs: list[Any] = []
     with _player(envs, policy, options) as player:
         filming = None if video is None else Filming(envs, video, video_episodes, video_keys, video_fps)
-        played = player.run(_noting_envs(jobs, named_envs), keep=keep, observer=filming)
+        played: Any = player.run(_noting_envs(jobs, named_envs), keep=keep, observer=filming)
         bar = tqdm(total=operator.length_hint(jobs) or None, unit="episode", disable=not progress)
         try:
             with contextlib.closing(played), bar:

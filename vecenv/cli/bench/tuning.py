@@ -84,9 +84,11 @@ def _of_target(contender: Contender, target: Target, task: Task) -> Iterator[Tur
 
 def _settings(num_envs: int, cores: int, env: advice.Profile) -> list[dict[str, Any]]:
     """The simplest first."""
-    counts, waiting = [max(1, cores // 2), cores, 2 * cores, 4 * cores], []
+    counts = [max(1, cores // 2), cores, 2 * cores, 4 * cores]
+    waiting: list[dict[str, Any]] = []
     if env.blocks:
-        counts, waiting = [*counts, _MOST_WORKERS], [{"backend": "shmem"}, {"backend": "shmem", "threaded": True}]
+        counts.append(_MOST_WORKERS)
+        waiting = [{"backend": "shmem"}, {"backend": "shmem", "threaded": True}]
     return [
         {"backend": "dummy"},
         *({"backend": "shmem", "num_workers": count} for count in sorted({min(count, num_envs) for count in counts})),
