@@ -27,6 +27,8 @@ from vecenv.system.interrupts import deferred
 SMALLEST_COMPRESSED = 128  # bytes; a smaller frame would gain less than a bytes object costs
 BLOB_OVERHEAD = sys.getsizeof(b"") + 15  # with the allocator's rounding
 
+_MANY = 256  # frames in one write
+
 
 class Storage(ABC):
     compressed = False
@@ -74,7 +76,20 @@ class Plain(Storage):
 
     def put(self, indices: np.ndarray, frames: np.ndarray) -> None:
         low, high = indices.item(0), indices.item(-1) + 1
-        self._block.array[slice(low, high) if high - low == len(indices) else indices] = frames
+        array = self._block.array
+        if high - low == len(indices):
+            array[low:high] = frames
+        elif (
+            len(indices) > _MANY
+            and frames.ndim == 2
+            and frames.dtype == array.dtype
+            and frames.flags.c_contiguous
+            and frames.size
+        ):
+            whole = f"V{frames[0].nbytes}"  # NumPy scatters single items several times as fast as short rows
+            array.view(whole)[:, 0][indices] = frames.view(whole)[:, 0]
+        else:
+            array[indices] = frames
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         return self._block.array.take(indices, 0)
