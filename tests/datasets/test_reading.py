@@ -180,3 +180,9 @@ def test_fields_decode_only_what_they_name(pair, monkeypatch):
     monkeypatch.setattr(frames.Exact, "decode", None)
     fields = ["reward", "obs/achieved_goal", "next_info/time", "extras"]
     require_same(data.get(data.ids(), fields=fields), buffer.get(data.ids(), fields=fields))
+
+
+def test_a_mix_draws_from_a_dataset_beside_a_buffer(pair):
+    batch = vecenv.Mix(list(pair), [0.25, 0.75]).sample(32)
+    require_true(batch)
+    assert np.bincount(batch.source).tolist() == [8, 24]

@@ -16,6 +16,7 @@ from vecenv.cli.targets import UsageError
 _COMMANDS = {
     "collect": "step envs into a replay buffer",
     "evaluate": "play an episode for each seed or job, and report the success rate and the returns",
+    "show": "describe a dataset or a checkpoint, plot its returns, or film an episode",
     "bench": "measure the runners beside their peers, or find the fastest settings for an env",
     "check": "find what will go wrong with an env before a long run does",
 }

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,6 @@ from vecenv.buffers.dataset.files import DamagedFile
 from vecenv.buffers.dataset.index import Index
 from vecenv.buffers.dataset.recording import Recording
 from vecenv.buffers.dataset.store import DiskStore, episodes_of
-from vecenv.buffers.sampling import forks
 from vecenv.buffers.sampling.samplers import Sampler
 from vecenv.errors import NotEnoughData
 
@@ -118,17 +115,6 @@ class DatasetCore(ReplayCore):
         numbers = self.rng.choice(self.store.whole, count)
         require_readable(self.config, int(self.index.episodes["length"][numbers].sum()), {})
         return [self.store.ids_of(number) for number in numbers]
-
-
-def _sent(core: DatasetCore) -> tuple[Any, ...]:
-    """How `multiprocessing` pickles one for another process, such as a DataLoader's worker, to make other draws."""
-    with core.lock:
-        core.copies += 1
-        forks.draw_apart(rng := copy.deepcopy(core.rng), core.copies)
-        return *core.__reduce__()[:2], {"copies": 0, "rng": rng.bit_generator.state}
-
-
-ForkingPickler.register(DatasetCore, _sent)
 
 
 def without_damaged(index: Index, chosen: np.ndarray, suspects: np.ndarray, notes: list[str]) -> np.ndarray:

@@ -22,6 +22,7 @@ from vecenv.buffers.dataset.windows import Windows
 from vecenv.buffers.dataset.writer import DatasetWriter
 from vecenv.buffers.limits.feeders import Feeders
 from vecenv.buffers.reader import Replay
+from vecenv.buffers.sampling import forks
 from vecenv.buffers.store.provenance import Seeds
 from vecenv.data.episodes import Episode
 from vecenv.system.replacing import replacing
@@ -43,6 +44,7 @@ class Dataset(Replay):
         index = Index(header, files.find_parts(self.path, header, notes))
         chosen = without_damaged(index, np.ones(len(index.episodes), bool), index.suspects(), notes)
         self._core = DatasetCore(index, chosen, None if seed is None else integer("seed", seed, 0))
+        forks.send_apart(type(self))
         if append:
             if not os.access(self.path, os.W_OK):
                 raise PermissionError(f"cannot append to {self.path}, which is read-only; open it with append=False")
@@ -219,3 +221,6 @@ class Dataset(Replay):
 
     def __getstate__(self) -> dict[str, Any]:
         return {"path": self.path, "_core": self.core}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
