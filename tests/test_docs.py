@@ -53,4 +53,5 @@ def test_every_command_line_is_one_that_the_command_takes():
         for line in block.replace("\\\n", "").splitlines()
     ]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("vecenv ")]
-    assert {build_parser().parse_args(words).command for words in commands} == {"bench", "check", "collect", "evaluate"}
+    used = {build_parser().parse_args(words).command for words in commands}
+    assert used == {"bench", "check", "collect", "evaluate", "show"}
