@@ -25,7 +25,9 @@ _SMALLEST_SIDE = 8  # of an array that counts as an image without being named
 class VideoWriter:
     """The file gets its name at `close`. A `with` block that raises leaves none."""
 
-    def __init__(self, path: str | os.PathLike[str], fps: float = 30) -> None:
+    def __init__(self, path: str | os.PathLike[str], fps: float = 30, gop: int = 250) -> None:
+        """At most `gop` frames lie between two key frames."""
+        self._options = _ENCODER | {"g": str(gop)}
         self._av: Any = arguments.require("av", "video", "writing a video")
         self._rate = Fraction(arguments.number("fps", fps, 0.01, 10_000)).limit_denominator(1001)
         self._path = Path(path).absolute()
@@ -39,7 +41,7 @@ class VideoWriter:
         rgb = np.pad(rgb, [(0, rgb.shape[0] % 2), (0, rgb.shape[1] % 2), (0, 0)], "edge")  # 4:2:0 needs even sides
         if self._file is None:
             self._file = self._av.open(str(self._partial), "w", "mp4", container_options={"movflags": "faststart"})
-            self._stream = stream = self._file.add_stream("libx264", self._rate, _ENCODER)
+            self._stream = stream = self._file.add_stream("libx264", self._rate, self._options)
             stream.height, stream.width, stream.pix_fmt = rgb.shape[0], rgb.shape[1], "yuv420p"
             stream.codec_context.colorspace = _BT601
         self._file.mux(self._stream.encode(self._av.VideoFrame.from_ndarray(rgb, format="rgb24")))
