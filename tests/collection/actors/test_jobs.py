@@ -50,6 +50,12 @@ def test_each_job_is_played_once_and_whole(walkers, options):
     assert actors.collect(steps=20).steps == 20
 
 
+@pytest.mark.parametrize("backend", ["ray"])
+def test_jobs_go_to_a_cluster(walkers, cluster, backend):
+    buffer = fill(actors := walkers(backend=backend))
+    assert_by_hand(played(actors, range(9)), range(9), buffer)
+
+
 def test_random_actions_and_missing_seeds_are_the_collectors(walkers):
     jobs = [*range(5), Job(), Job(options={"length": 9}), Job(1, env=partial(Walk, pay=2.0)), 1]
     with vecenv.make(Walk, 1, backend="dummy") as envs:
