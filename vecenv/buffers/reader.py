@@ -282,7 +282,7 @@ def draw_from(core: Any, read: Read) -> tuple[Any, Outcomes | None]:
     """A batch that still has all its small fields, and what hindsight needs to relabel it."""
     batch: Any
     with core.lock:
-        ids, slots, records, weight = core.draw(read.count, read.count * (read.length or 1), read.within, read.window)
+        ids, slots, records, weight = core.draw(read.count, read.steps, read.within, read.window)
         store, fields = core.store, read.fields
         if not read.length:
             batch = reading.windows(store, ids, slots, records, read.n_step, read.gamma, fields)

@@ -835,3 +835,19 @@ def test_stacks_on_the_last_axis_move_to_shards_and_back(sharded):
     for each in (buffer, large):
         episodes = sorted(each.get(ids).next_obs.tolist() for ids in each.episodes())
         assert episodes == [obs[5:9].tolist(), obs[9:].tolist()]
+
+
+def test_fields_strides_first_priorities_and_batches_over_shards(sharded):
+    buffer = sharded(sampler=vecenv.Prioritized(), stride=4, limiter=vecenv.RateLimiter())
+    factories = [partial(Counter, env, length_of(env)) for env in range(3)]
+    collector = vecenv.Collector(
+        vecenv.DummyVectorEnv(factories), lambda obs: vecenv.Decision(obs[:, 0], priority=obs[:, 2] + 2), buffer
+    )
+    collector.collect(steps=300)
+    rows = buffer.get(buffer.ids(), fields=["obs", "priority"])
+    assert rows.as_dict().keys() == {"obs", "priority"} and (rows.priority == rows.obs[:, 2] + 2).all()
+    batches = vecenv.Mix([buffer]).batches(16, 3, n_step=2, fields=["obs", "steps", "id"])
+    for batch in [next(batches) for _ in range(3)]:
+        assert not (batch.obs[:, 0, 2] % 4).any() and batch.steps.max() == 2 and batch.next_obs is None
+    batches.close()
+    assert buffer._gate.ask("counts")["samples"] == 3 * 16 * 3

@@ -56,7 +56,7 @@ def merged(fields: Fields, more: Fields) -> Fields:
 
 
 def covers(paths: Paths, path: tuple[Any, ...]) -> bool:
-    return paths is None or any(path[: len(each)] == each for each in paths)
+    return paths is None or (bool(paths) and any(path[: len(each)] == each for each in paths))
 
 
 def pruned(tree: Any, paths: Paths) -> Any:

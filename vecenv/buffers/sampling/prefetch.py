@@ -51,7 +51,7 @@ class Batches:
         return _ahead(draw, lambda batch: self.refund(batch, length or 1), prefetch)
 
     def refund(self, batch: Any, length: int) -> None:
-        """For vecenv's own modules: take back from the counts a batch that no learner got."""
+        pass  # for vecenv's own modules: one that counts its draws takes back a batch that no learner got
 
 
 def _ahead(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,7 @@ def windows(
         last, ends, reward, steps = slots, records, records["reward"].copy(), np.empty(ids.shape, np.int64)
         steps.fill(1)
         terminated = records["terminated"].copy()
-        discount = np.array((gamma, 0), np.float32).take(terminated.view(np.uint8))
+        discount = _discounts(gamma).take(terminated.view(np.uint8))
     else:
         last, reward, steps, powers = _looking_ahead(store, ids, n_step, gamma)
         ends = store.rows.record.take(last)
@@ -74,6 +75,11 @@ def windows(
     if extras.columns and "extras" in fields:
         batch.extras = nest(_sparse(extras, slots, valid, fields["extras"]))
     return batch
+
+
+@functools.lru_cache(8)
+def _discounts(gamma: float) -> np.ndarray:
+    return np.array((gamma, 0), np.float32)
 
 
 def _looking_ahead(store: Store, ids: np.ndarray, n_step: int, gamma: float) -> tuple[np.ndarray, ...]:
@@ -140,10 +146,10 @@ def timesteps(store: Store, runs: Runs, ids: np.ndarray, length: int, fields: Fi
     first = records["first"] & ~last
     reward = rows.field["reward"][np.where(last, row_ids, records["previous"]) % rows.capacity]
     blank(reward, first)
-    (infos, next_infos, extras), keys = rows.sparse, fields.get("info", _NONE)
+    (infos, next_infos, extras), keys, stepped = rows.sparse, fields.get("info", _NONE), ~last
     return Timesteps(
         obs=some_observations(store, records, "obs", fields["obs"]) if "obs" in fields else None,
-        action=_actions(store, slots, fields["action"], ~last) if "action" in fields else None,
+        action=_actions(store, slots, fields["action"], stepped) if "action" in fields else None,
         reward=reward,
         first=first,
         last=last,
@@ -152,8 +158,8 @@ def timesteps(store: Store, runs: Runs, ids: np.ndarray, length: int, fields: Fi
         env_id=records["env_id"].copy(),
         id=ids,
         weight=np.ones(len(ids), np.float32),
-        info=nest(either(_sparse(infos, slots, ~last, keys), _sparse(next_infos, slots, last, keys), slots.shape)),
-        extras=nest(_sparse(extras, slots, ~last, fields.get("extras", _NONE))),
+        info=nest(either(_sparse(infos, slots, stepped, keys), _sparse(next_infos, slots, last, keys), slots.shape)),
+        extras=nest(_sparse(extras, slots, stepped, fields.get("extras", _NONE))),
         version=records["version"].copy() if "version" in fields else None,
     )
 

@@ -135,8 +135,7 @@ class SparseColumns:
         packed, slots = column_for(values, mask, True), mask.nonzero()[0]
         for part in pieces(len(slots), values):
             packed[slots[part]] = values[slots[part]]
-        self.columns[key] = packed, mask
-        self._dense.discard(key)
+        self.adopt(key, packed, mask)
         return packed
 
     def update(self, slots: np.ndarray, flat: Flat) -> None:

@@ -88,9 +88,9 @@ class ShardedReplay(Replay):
     def _configure(self, num_shards: int, options: dict[str, Any], chunk_size: int | None) -> None:
         """Check everything before an actor is started."""
         self._num_shards = count = integer("num_shards", num_shards)
-        capacity, config = integer("capacity", options["capacity"], count), Config(**options)
+        integer("capacity", options["capacity"], count)
+        config = Config(**options)
         self._options = dataclasses.replace(config, on_evict=None)  # it travels with every copy of the handle
-        self._largest_shard = dataclasses.replace(self._config, capacity=-(-capacity // count), limiter=None)
         default = max(1, min(_CHUNK_STEPS, _CHUNK_BYTES // max(config.step_bytes, 1)))
         self._chunk_size = default if chunk_size is None else integer("chunk_size", chunk_size)
         self._annealing = None if config.sampler is None else Annealing(config.sampler)
@@ -100,7 +100,7 @@ class ShardedReplay(Replay):
         count = self._num_shards
         for index, seed in enumerate(np.random.default_rng(self._config.seed).integers(2**63, size=count).tolist()):
             capacity = len(range(index, self.capacity, count))
-            yield dataclasses.replace(self._largest_shard, capacity=capacity, seed=seed, on_evict=on_evict)
+            yield dataclasses.replace(self._config, capacity=capacity, seed=seed, on_evict=on_evict, limiter=None)
 
     def _begin(self) -> None:
         """What each copy of the handle has of its own."""
@@ -310,7 +310,7 @@ class ShardedReplay(Replay):
         return batch[shards.argsort(kind="stable").argsort()]
 
     def _longest_run(self) -> int:
-        return self._largest_shard.capacity
+        return -(-self._config.capacity // self._num_shards)
 
     def _require_possible(self, read: Read) -> None:
         if read.within is not None:

@@ -91,9 +91,9 @@ class Sender:
             self.admit(steps.count)
             ids, end = np.full(steps.count, -1), core.store.rows.end
             try:
-                core.add(steps, repeats=True)
+                core.add(steps, priority, repeats=True)
                 while left := len(self.sink):
-                    self.send(min(left, self.full), None if priority is None else priority[-left:])
+                    self.send(min(left, self.full))
                     for own, given in self.wait(IN_FLIGHT - 1 if len(self.sink) else 0):
                         ids[own - end] = given
             except BaseException:
@@ -106,8 +106,8 @@ class Sender:
                 core.store.clear()
         return ids
 
-    def send(self, count: int, priorities: np.ndarray | None = None, version: int | None = None) -> None:
-        """Send the oldest `count` rows, whose priorities `priorities` starts with, to be stamped with `version`."""
+    def send(self, count: int, version: int | None = None) -> None:
+        """Send the oldest `count` rows, to be stamped with `version`."""
         rows, sender = self.sink.core.store.rows, self._enrolled()
         ids = np.arange(rows.oldest, rows.oldest + count)
         shards, fresh, routes = self._route(rows.record.take(ids % rows.capacity))
@@ -115,15 +115,16 @@ class Sender:
         for shard in np.unique(shards).tolist():
             here = shards == shard
             chunk = self.sink.pack(self._sent[shard] + 1, ids[here], fresh[here])
-            chunks.append((shard, (chunk, None if priorities is None else priorities[:count][here]), ids[here]))
+            chunk.priorities = self.sink.core.take_priorities(ids[here])
+            chunks.append((shard, chunk, ids[here]))
         # In this order, a failure cannot send a row twice, or leave a route to a chunk that was not sent.
         with deferred():
             self._routes = {}
             rows.evict(rows.oldest + count)
             self._flying.append([])
-            for shard, load, own in chunks:
+            for shard, chunk, own in chunks:
                 self._sent[shard] += 1
-                self._flying[-1].append((shard, self.fleet.call(shard, "store", sender, *load, version), own))
+                self._flying[-1].append((shard, self.fleet.call(shard, "store", sender, chunk, version), own))
             self._routes = routes
 
     def wait(self, rounds: int) -> list[tuple[np.ndarray, np.ndarray]]:
@@ -198,6 +199,10 @@ class ShardedDestination(Destination):
         self._sender = sender
 
     def store(self, receiver: ActorReceiver, chunk: Chunk, version: int | None) -> None:
+        if chunk.priorities is not None:
+            self._sender.priorities(known := chunk.priorities[~np.isnan(chunk.priorities)], len(known))
+        if "version" in chunk.values:
+            version = int(chunk.values["version"].min())
         self._sender.admit(len(chunk))
         receiver.add(chunk)
         self._sender.send(len(self._sender.sink), version=version)

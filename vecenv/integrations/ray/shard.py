@@ -101,13 +101,13 @@ class Shard:
         self._senders += 1
         return (self._senders - 1) * self._count + self._index
 
-    def store(self, sender: int, chunk: Chunk, priorities: np.ndarray | None, version: int | None) -> np.ndarray:
+    def store(self, sender: int, chunk: Chunk, version: int | None) -> np.ndarray:
         self._senders = max(self._senders, sender // self._count + 1)
         self._received += len(chunk)
         self._sweep()
         if sender not in self._receivers:
             self._receivers[sender] = ChunkReceiver(self._core, sender << ENV_BITS)
-        return self._outer(self._receivers[sender].add(chunk, priorities, version))
+        return self._outer(self._receivers[sender].add(chunk, version=version))
 
     def watch(self, sender: int, owner: Owner) -> None:
         self._owners[sender] = owner
@@ -163,10 +163,8 @@ class Shard:
         return self._outer(np.concatenate([np.empty(0, np.int64), *episodes])), list(map(len, episodes))
 
     def update_extras(self, ids: np.ndarray, flat: Flat) -> None:
-        stored = self._stored()
-        require_held(ids[ids >= stored.start], stored, "the shard")
         with self._core.lock:
-            self._core.update_extras(ids // self._count, flat)
+            self._core.update_extras(self._inner(ids), flat)
 
     def ids(self) -> np.ndarray:
         return self._outer(self.buffer.ids())
@@ -176,9 +174,7 @@ class Shard:
         return _renumbered(get_from(self._core, ids // self._count, read), self._index, self._count)
 
     def update(self, ids: np.ndarray, priorities: np.ndarray) -> float:
-        stored = self._stored()
-        require_held(ids[ids >= stored.start], stored, "the shard")  # the buffer counts those that have left
-        self.buffer.update_priorities(ids // self._count, priorities)
+        self.buffer.update_priorities(self._inner(ids), priorities)
         return self._core.tree.largest
 
     def lift(self, largest: float) -> None:
@@ -193,6 +189,11 @@ class Shard:
 
     def _outer(self, ids: np.ndarray) -> np.ndarray:
         return ids * self._count + self._index
+
+    def _inner(self, ids: np.ndarray) -> np.ndarray:
+        """Of rows that are stored or have left."""
+        require_held(ids[ids >= (stored := self._stored()).start], stored, "the shard")
+        return ids // self._count
 
     def _stored(self) -> range:
         rows = self._core.store.rows
