@@ -76,6 +76,12 @@ def test_fields_that_a_read_lacks_are_refused(fields):
         filled().sample(1, fields=fields)
 
 
+def test_extend_refuses_a_batch_of_only_some_fields():
+    buffer = filled()
+    with pytest.raises(ValueError, match="fields="):
+        buffer.extend(buffer.get([0], fields=["obs", "reward"]))
+
+
 def test_priorities_and_versions_are_those_that_rows_came_with():
     source = Source(buffer := ReplayBuffer(99, OBS, ACTION, sampler=Prioritized())).run(1, priority=[2, 3, 4])
     buffer.version = 7

@@ -146,7 +146,7 @@ class RolloutBuffer(Buffer[RolloutCore]):
                 raise NotEnoughData(f"count={count} minibatches need as many {units}, but the buffer has {len(ids)}")
             require_readable(self.core.config, -(-len(ids) // count) * (length or 1), wanted)
             parts = np.array_split(self.core.rng.permutation(len(ids)), count)
-        return (self._minibatch(ids[part], wanted) for part in parts)
+        return (self._minibatch(ids[part], length, wanted) for part in parts)
 
     def clear(self) -> None:
         """Drop every row. Ids go on counting, and open episodes go on."""
@@ -175,7 +175,7 @@ class RolloutBuffer(Buffer[RolloutCore]):
             fed = self.feeders.alive()  # asked first: one that stops or fails may just have added its last rows
             if len(core) >= count * length or not fed:
                 step_id = unrolls.unrolls(core.store, length, True)
-                if len(full := step_id[step_id[:, -1] >= 0]) >= count:
+                if len(full := step_id[(step_id >= 0).sum(axis=1) == length]) >= count:
                     return full[:count], len(step_id) - len(full)
                 if not fed:
                     self.feeders.require_fed()
@@ -203,13 +203,13 @@ class RolloutBuffer(Buffer[RolloutCore]):
     def _fields(self, names: Names, usual: Fields, *others: str) -> Fields:
         return super()._fields(names, usual, *others, *_ESTIMATES)
 
-    def _minibatch(self, ids: np.ndarray, fields: Fields) -> Batch:
+    def _minibatch(self, ids: np.ndarray, length: int | None, fields: Fields) -> Batch:
         with self.core.lock:
             gamma = reading.GAMMA if self.core.estimates is None else self.core.estimates.gamma
-            if ids.ndim == 1:
+            if length is None:
                 return self._get(ids, Read(len(ids), fields, 1, gamma))
             self.core.require_stored(ids[ids >= 0])
-            return self._sequences(ids, gamma, fields)
+            return self._sequences(np.pad(ids, ((0, 0), (0, length - ids.shape[1])), constant_values=-1), gamma, fields)
 
     def _get(self, ids: np.ndarray, read: Read) -> Batch:
         with self.core.lock:

@@ -25,6 +25,7 @@ _FLAG = Leaf((), spaces.Space(), (), _BOOL, True)
 _TOP_BYTES = slice(7 if sys.byteorder == "little" else 0, None, 8)  # of float64s: the sign, and most of the exponent
 _MODEST = bytes(top for top in range(256) if top & 0x7F < 0x47)  # those of numbers below 2 ** 113
 _NOTHING: Flat = {}
+_WHOLE_STEP = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
 Envs = tuple[np.ndarray, Sequence[int]]  # env ids as an array, and as a list or a range from 0
 
@@ -91,6 +92,8 @@ class StepValidator:
         """A batch's rows, among which envs may recur, or None if it has none."""
         if not isinstance(batch, Batch):
             raise TypeError(f"batch must be a vecenv.Batch, got {type(batch).__name__}")
+        if lacking := [name for name in _WHOLE_STEP if getattr(batch, name) is None]:
+            raise ValueError(f"batch has no {lacking}; extend takes whole steps, so read them without fields=")
         if batch.mask is not None or (batch.steps is not None and np.any(np.asarray(to_numpy(batch.steps)) != 1)):
             raise ValueError(
                 "batch holds sequences or n-step transitions; extend takes single steps, as get(ids) gives"

@@ -16,7 +16,10 @@ def unread(rows: Rows) -> np.ndarray:
 
 
 def unrolls(store: Store, length: int, cross: bool) -> np.ndarray:
-    """The ids of all unread rows, shaped `[sequences, length]` and oldest first. Each run's last ends in -1s."""
+    """The ids of all unread rows, shaped `[sequences, length]` and oldest first. Each run's last ends in -1s.
+
+    If no run has `length` rows, it is only as wide as the longest.
+    """
     ids = unread(store.rows)
     records, places = store.rows.record.take(ids % store.rows.capacity), np.arange(len(ids))
     parents = ids.searchsorted(records["previous"])
@@ -26,7 +29,7 @@ def unrolls(store: Store, length: int, cross: bool) -> np.ndarray:
     tops, depths = climb(parents)
     order = np.lexsort((depths, tops))
     ids, times = ids[order], depths[order] % length
-    step_id = np.full((np.count_nonzero(times == 0), length), -1)
+    step_id = np.full((np.count_nonzero(times == 0), times.max(initial=0) + 1), -1)
     step_id[(times == 0).cumsum() - 1, times] = ids
     return step_id[step_id[:, 0].argsort()]
 
