@@ -55,7 +55,8 @@ class Columns:
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
-    __slots__ = ("_lineage", "origins")  # `origins`, where set, has a number for each buffer that its ids are of
+    __slots__ = ("_lineage", "origins")
+    origins: Any  # where set, a number for each buffer that its ids are of
 
     def __new__(cls, *fields: Any, **named: Any) -> Any:
         pytrees.register(Batch, Timesteps)
