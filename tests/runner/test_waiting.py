@@ -259,6 +259,23 @@ def test_actors_store_their_rows(server, monkeypatch, kind):
     assert len(rows.reward) >= 200 and (rows.next_obs["at"][:, 0] == rows.obs["at"][:, 0] + 1).all()
 
 
+@pytest.mark.slow
+@kinds
+def test_jobs_and_first_ready_collecting(make, kind):
+    envs = make(kind)
+    buffer = vecenv.ReplayBuffer(1000, Client.observation_space, Client.action_space)
+
+    def policy(obs):
+        return np.full(len(obs["at"]), 2)
+
+    vecenv.Collector(envs, policy, buffer, wait_num=2).collect(steps=60)
+    episodes = list(vecenv.Collector(envs, policy, buffer).run(vecenv.Job(seed=seed) for seed in range(10)))
+    assert sorted(one.seed for one in episodes) == list(range(10))
+    assert all(one.length == 3 + one.env_id % 2 and one.total_reward == 2 * one.length for one in episodes)
+    rows = buffer.get(buffer.ids())
+    assert (rows.next_obs["at"][:, 0] == rows.obs["at"][:, 0] + 1).all()
+
+
 class Napper(gym.Env):
     observation_space = action_space = spaces.Discrete(100)
 

@@ -217,3 +217,24 @@ def test_bad_variables_are_refused(build, given):
         build("shmem", [Counter], worker_env_vars=given)
     with pytest.raises(ValueError, match="worker_env_vars cannot be set by the dummy backend"):
         build("dummy", [Counter], worker_env_vars={})
+
+
+def test_more_workers_than_fit_in_memory_are_refused(monkeypatch):
+    monkeypatch.setenv("VECENV_AVAILABLE_MEMORY", "4e9")
+    with pytest.raises(MemoryError, match="100000 workers need"):
+        vecenv.make(Counter, 10**5, num_workers=10**5)
+
+
+@pytest.mark.slow
+@pytest.mark.posix
+def test_a_start_that_runs_out_of_descriptors_leaves_nothing(tmp_path):
+    source = """
+        import resource, psutil, vecenv
+        before = psutil.Process().num_fds()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (40, 40))
+        try:
+            vecenv.make("CartPole-v1", 20, num_workers=20)
+        except OSError as error:
+            print(error.strerror, psutil.Process().children(), psutil.Process().num_fds() - before)
+    """
+    assert run_script(tmp_path, source) == "Too many open files [] 0\n"

@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+import psutil
 
 from vecenv import system
 from vecenv.envs import bindings
@@ -33,7 +35,7 @@ class Builder:
         self._lock = threading.Lock()
         self.ahead: dict[int, Any] = {}  # by id: an env, or the exception that its factory raised
         self.on_loop = False
-        self._made: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # by id, without wrappers
+        self._made: dict[int, tuple[int, Any]] = {}  # by the `id` of an innermost env: its index, and a weak reference
 
     def list_of(self, ids: range, status: Any) -> EnvList:
         """Of some of the envs."""
@@ -52,23 +54,27 @@ class Builder:
             raise self.ahead.pop(i)
         else:
             env = self._made_plain(self.ahead.pop(i))
-        if isinstance(env, gym.Env) and (self.on_loop or self._rules.threaded):  # a list sees only its own
+        if isinstance(env, gym.Env):
+            inner = env.unwrapped
             with self._lock:
-                self._made[i] = inner = env.unwrapped
-                if same := [other for other, made in self._made.items() if made is inner and other != i]:
-                    raise ValueError(f"the factories of envs {same[0]} and {i} returned the same env object")
+                (other, made), self._made[id(inner)] = self._made.get(id(inner), (i, None)), (i, weakref.ref(inner))
+            if other != i and made() is inner:
+                raise ValueError(
+                    f"the factories of envs {other} and {i} returned the same env object. Each call must make a new "
+                    "one: `lambda: gym.make(...)`, not `lambda: env`"
+                )
         return env
 
     def _made_plain(self, env: Any) -> Any:
         if not self.on_loop:
-            if _async_methods(env) & {"reset", "step"}:
+            if _is_async(env):
                 raise TypeError("an env with `async def` methods cannot be threaded, nor take the place of a plain env")
             return env
         from vecenv.workers import tasks
 
         env = tasks.awaited(env) if inspect.iscoroutine(env) else env
         for layer in bindings.layers_of(env):
-            for name in _own_async_methods(type(layer)):
+            for name in _async_methods(layer.__class__):
                 setattr(layer, name, tasks.awaiting(getattr(layer, name)))
         return env
 
@@ -83,19 +89,19 @@ class Builder:
                     return True  # as an HTTP client's session says. It is built again on one
                 self.ahead[i] = error
                 break
-            if inspect.iscoroutine(env) or _async_methods(env) & {"reset", "step"}:
+            if inspect.iscoroutine(env) or _is_async(env):
                 return True
             if not isinstance(env, gym.Env):
                 break
         return False
 
 
-def _async_methods(env: Any) -> set[str]:
-    return {name for layer in bindings.layers_of(env) for name in _own_async_methods(type(layer))}
+def _is_async(env: Any) -> bool:
+    return any({"reset", "step"}.intersection(_async_methods(layer.__class__)) for layer in bindings.layers_of(env))
 
 
 @functools.lru_cache(64)
-def _own_async_methods(kind: type) -> list[str]:
+def _async_methods(kind: Any) -> list[str]:
     names = (name for name in dir(kind) if not name.startswith("_"))
     return [name for name in names if inspect.iscoroutinefunction(getattr(kind, name, None))]
 
@@ -155,15 +161,18 @@ class AdaptiveGroup:
 
     def _watched_step(self, ids: Ids, *args: Any, **kwargs: Any) -> Result | None:
         """One of the first steps. It counts the thread's sleeps too, since a busy machine also makes a step slow."""
-        wall, cpu, sleeps = time.perf_counter(), time.process_time(), system.count_sleeps()
+        before = _usage()
         result = self._bindings.watch(self._group.step, ids, *args, **kwargs)
-        count, cpu = len(self.ids if ids is None else ids), time.process_time() - cpu
-        idle = time.perf_counter() - wall - cpu
-        waited = 2 * (system.count_sleeps() - sleeps) >= count and idle > max(_LEAST_WAIT * count, cpu)
+        wall, own, cpu, sleeps = (_usage() - before) / max(len(self.ids if ids is None else ids), 1)
+        waited = sleeps >= 0.5 and wall - cpu > max(_LEAST_WAIT, cpu) and cpu - own < _LEAST_WAIT
         self._watched, self._waits = self._watched + 1, self._waits + 1 if waited else 0
+        if self._waits == 1:
+            self._since = time.perf_counter(), _childrens_seconds()
         if self._waits >= _WAITS_IN_A_ROW and self._settled(result):
             self._use(self._group)
-            self._spread(idle / count)
+            # A simulator that computes in a child of this process has its core already.
+            if _childrens_seconds() - self._since[1] < (time.perf_counter() - self._since[0]) / 2:
+                self._spread(wall - cpu)
         elif self._watched >= _STEPS_WATCHED and not waited:
             self._use(self._group)
         return result  # type: ignore[no-any-return]
@@ -190,3 +199,11 @@ class AdaptiveGroup:
             f"moved to processes of their own, since {reason}. To have them wait side by side, pass threaded=True, "
             "or num_workers= as many as there are envs"
         )
+
+
+def _usage() -> np.ndarray:
+    return np.array([time.perf_counter(), time.thread_time(), time.process_time(), system.count_sleeps()])
+
+
+def _childrens_seconds() -> float:
+    return system.work_of(psutil.Process().children(recursive=True)).seconds

@@ -10,6 +10,7 @@ import random
 import socket
 import types
 from collections.abc import Callable, Iterator, Sequence
+from multiprocessing.connection import Connection
 from typing import Any
 
 import gymnasium as gym
@@ -93,8 +94,8 @@ def _held_by(env: Any) -> list[Any] | None:
 
 def _descriptors(held: list[Any]) -> Iterator[int]:
     for one in held:
-        if issubclass(type(one), socket.socket | io.FileIO):
-            with contextlib.suppress(ValueError):  # it is closed
+        if issubclass(type(one), socket.socket | io.FileIO | Connection):
+            with contextlib.suppress(OSError, ValueError):  # it is closed
                 yield one.fileno()
 
 

@@ -134,13 +134,6 @@ class EnvOwner(Group):
             raise foreign.refusal(env)
         if k in self._swapped:
             require_fit(env, self._block.plan, self.ids[k], None if k in self._specs else k in self._taps)
-        inner = env.unwrapped
-        for i, other in zip(self.ids, self.envs, strict=True):
-            if other is not None and other.unwrapped is inner:
-                raise ValueError(
-                    f"the factories of envs {i} and {self.ids[k]} returned the same env object. Each call must make "
-                    "a new one: `lambda: gym.make(...)`, not `lambda: env`"
-                )
         self.recorder.constructed(k, env)
         attributes = self._specs[k].attributes if k in self._specs else self._attributes.get(k, {})
         for name, (assign, value) in attributes.items():

@@ -214,7 +214,8 @@ class WaitingGroup(Group):
         asked = _Asked(method, [*shares], args[1] if method in _MOVES else SPARE, then)
         for i, own in shares.items():
             worker = self._pool.workers[i - self.ids.start]
-            if method == "rebuild" and self._lost.pop(i, None):
+            if method == "rebuild" and i in self._lost:
+                del self._lost[i]
                 self._pool.replace(worker)
                 self._pool.submit(worker, Request("attach", (self._block.plan,)), None)
             if i in self._lost:

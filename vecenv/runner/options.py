@@ -32,8 +32,8 @@ class Options:
     @property
     def rules(self) -> Rules:
         most_steps = journal.MOST_STEPS if self.resumable else 0
-        own = {"threaded": self.threaded, "timeout": self.pool.timeout, "may_fork": self.pool.num_workers is None}
-        return Rules(self.autoreset_mode, self.info_keys, self.max_restarts > 0, most_steps, **own)
+        rules = Rules(self.autoreset_mode, self.info_keys, self.max_restarts > 0, most_steps, threaded=self.threaded)
+        return rules._replace(timeout=self.pool.timeout, may_fork=self.pool.num_workers is None)
 
 
 def check_options(

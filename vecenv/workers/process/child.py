@@ -140,7 +140,8 @@ class _Server:
         """Until a request comes. The replies that come of one wait go together."""
         timeout = 0.0  # first, since a stream of requests must not keep it from running
         while not timeout or not self._waiter.wait(0):
-            self._gathered = frames = []
+            frames: list[bytes] = []
+            self._gathered = frames
             background.wait(timeout, self._channel.fd)
             self._gathered, timeout = None, math.inf
             self._channel.send_all(frames, self._blocked)

@@ -9,7 +9,7 @@ from typing import Any
 
 from vecenv import system
 from vecenv.data.packing import pack_for_worker
-from vecenv.system.machine import usable_cores
+from vecenv.system.machine import available_memory, describe_bytes, usable_cores
 from vecenv.system.thread_pools import Crowd
 from vecenv.workers.local import LocalWorker
 from vecenv.workers.messages import Request
@@ -18,6 +18,8 @@ from vecenv.workers.process.chooser import Chooser
 from vecenv.workers.process.placement import LOOK_EVERY
 from vecenv.workers.process.processes import ProcessSet
 from vecenv.workers.process.tactics import SLEEP, Repertoire, Tactic
+
+_MANY, _LEAST_BYTES = 128, 8_000_000  # workers, and the memory of each
 
 
 class ProcessPool(Pool):
@@ -37,6 +39,11 @@ class ProcessPool(Pool):
         return usable_cores()
 
     def _start(self, hosts: dict[range, Host]) -> None:
+        if len(hosts) > _MANY and (needed := len(hosts) * _LEAST_BYTES) > available_memory():
+            raise MemoryError(
+                f"{len(hosts)} workers need at least {describe_bytes(needed)} of memory, which is not available. Lower "
+                "num_workers; for envs that wait, pass threaded=True"
+            )
         if self._caller_steps:
             first = next(iter(hosts))
             self._local = LocalWorker(first, hosts.pop(first), self.options, "with caller_steps=True")

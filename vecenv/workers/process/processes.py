@@ -258,6 +258,9 @@ class ProcessSet:
             return close_envs([child for child in children if child.exit_code() is None], self._guard, grace)
         finally:
             with interrupts.deferred():  # Ctrl-C cuts the envs' time short, but not this, which is bounded
+                for child in children:
+                    if not child.pid:  # first, since the start may have failed for want of descriptors
+                        child.release()
                 if self._guard:
                     self._guard.end([child.pid for child in children])
                     for child in children:
