@@ -31,7 +31,7 @@ class SwingUp(gymnasium.Wrapper):
     """A pendulum seen by a camera. It ends in a success once it is upright and slow."""
 
     def __init__(self):
-        super().__init__(gymnasium.make("Pendulum-v1", render_mode="rgb_array", max_episode_steps=100))
+        super().__init__(gymnasium.make("Pendulum-v1", render_mode="rgb_array", max_episode_steps=50))
         self.unwrapped.screen_dim = 48
         camera = spaces.Box(0, 255, (48, 48, 3), np.uint8)
         self.observation_space = spaces.Dict(camera=camera, state=self.env.observation_space)

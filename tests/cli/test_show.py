@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from gymnasium import spaces
 
 import vecenv
 from tests.datasets.support import ACTION, OBS, Tagged, picture
+from tests.support import ROOT
 from vecenv.buffers.dataset.frames import Exact
 from vecenv.cli import main
 
@@ -77,6 +79,7 @@ def test_it_films_a_stacks_newest_frames_and_plots_rewards_of_any_shape(tmp_path
         ("missing", "No such file"),
         (".", "no dataset"),
         ("data/dataset.json", "not a vecenv checkpoint"),
+        ("sharded", "holds shards"),
         ("data --episode 0", "Add --video"),
         ("data --video a.mp4 --episode 1", "no episode 1"),
         ("data --video a.mp4", "has no image"),
@@ -89,5 +92,6 @@ def test_a_mistake_is_one_line(tmp_path, monkeypatch, capsys, words, message):
     with vecenv.Dataset.create("data", spaces.Discrete(2), spaces.Discrete(2)) as data:
         data.add_episode([0, 1], [0])
     vecenv.ReplayBuffer(9, OBS, ACTION).save("empty")
+    shutil.copy(ROOT / "tests/data/sharded-v1/replay.ckpt", "sharded")
     assert main(["show", *words.split()]) == 2
     assert message in capsys.readouterr().err
