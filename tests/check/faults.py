@@ -63,7 +63,7 @@ class Flawed(gym.Env):
 
     def step(self, action):
         self.t, self.steps = self.t + 1, self.steps + 1
-        Flawed.steps_in_process += 1
+        Flawed.steps_in_process += self.flaw == "shared"
         obs, reward, terminated, info = self.observe(), float(action), self.t == 7, {"t": self.t}
         if self.flaw == "old_api":
             return obs, reward, terminated, info

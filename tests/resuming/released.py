@@ -5,6 +5,7 @@ from collections import Counter
 import gymnasium as gym
 import numpy as np
 
+import vecenv
 from tests.resuming.envs import Lives, Saving, Simulated, Walk
 
 
@@ -36,3 +37,21 @@ def prepare(envs, name):
                 envs.call("level_up")
                 envs.call("push", 2)
         envs.step(np.full((2, 2), step % 3 - 1, np.float32))
+
+
+def parts_of_a_run(envs):
+    """What `tests/data/run-v1.run` was saved from, after 30 steps. It holds states of version 2."""
+    buffer = vecenv.ReplayBuffer(200, envs.single_observation_space, envs.single_action_space, seed=0)
+    return {
+        "collector": vecenv.Collector(envs, None, buffer, seed=0),
+        "buffer": buffer,
+        "rng": np.random.default_rng(0),
+    }
+
+
+def visited_walk():
+    return Visits(gym.wrappers.TimeLimit(Walk(), 5))
+
+
+def visited_simulator():
+    return Visits(Simulated())

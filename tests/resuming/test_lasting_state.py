@@ -11,8 +11,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
+import vecenv
 from tests.resuming.envs import Simulated, Walk, carried
-from tests.resuming.released import STATES, prepare
+from tests.resuming.released import STATES, parts_of_a_run, prepare, visited_simulator, visited_walk
 from tests.resuming.test_runners import assert_goes_on, play
 from tests.resuming.test_wrappers import assert_stops_change_nothing
 from tests.support import ROOT, assert_same, eventually
@@ -281,3 +282,15 @@ def test_an_env_whose_episode_has_ended_is_not_stepped_as_it_is_loaded(local):
         warnings.simplefilter("always")
         assert_goes_on(first, second)
     assert not caught
+
+
+def test_a_run_of_version_1_with_states_of_version_2_loads_whole(build):
+    runners = [build("dummy", [visited_walk, visited_simulator], resumable=True) for _ in range(2)]
+    resumed, unbroken = map(parts_of_a_run, runners)
+    unbroken["collector"].collect(steps=30)
+    assert vecenv.load_run(ROOT / "tests/data/run-v1.run", **resumed)["steps"] == 30
+    for parts in (resumed, unbroken):
+        parts["collector"].collect(steps=100)
+    ours, theirs = (parts["buffer"].sample(50) for parts in (resumed, unbroken))
+    assert_same([ours.obs, ours.reward], [theirs.obs, theirs.reward])
+    assert runners[0].get_attr("visits") == runners[1].get_attr("visits")

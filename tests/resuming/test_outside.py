@@ -72,6 +72,20 @@ class ClassList(Walk):
         return len(self.seen)
 
 
+class Ticket:
+    issued = 0
+
+    def take(self):
+        Ticket.issued += 1
+        return Ticket.issued
+
+
+class Queueing(Walk):
+    def __init__(self):
+        super().__init__()
+        self.noise = Ticket().take
+
+
 @pytest.mark.parametrize(
     ("odd", "name"),
     [
@@ -82,6 +96,8 @@ class ClassList(Walk):
         (ModuleGenerator, "RNG"),
         (ModuleCounter, "VISITS"),
         (ClassCounter, "ClassCounter.total"),
+        (Queueing, "Ticket.issued"),
+        (lambda: gym.wrappers.TransformReward(Walk(), lambda reward: reward + RNG.random()), "RNG"),
         (ClassList, "ClassList.seen"),
     ],
 )

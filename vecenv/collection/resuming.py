@@ -56,7 +56,7 @@ class CollectorStates:
         self._asked = self._runner is None and saves_itself(base)
         self._layers = layers.of(envs) if self._asked else layers.wrappers(envs)
         self._tracker = layers.tracker(self._layers, outside=[driver] if self._asked else [driver, base])
-        self._outside = Outside(type(one) for one in self._layers.values() if not saves_itself(one))
+        self._outside = Outside(self._layers.values(), self._tracker.made_with("object", "function"))
         tying = {name: one for name, one in self._layers.items() if name != "RecordEpisodeStatistics"}
         self._tying = layers.tracker(tying, outside=[driver, base, *self._layers.values()])
         self._as_made = states.checksum(self._tying.take()["nodes"])

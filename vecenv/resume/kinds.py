@@ -44,17 +44,18 @@ BUILT_IN = {
 }
 NEEDS_CLASS = frozenset({*_CONTAINERS.values(), "enum"})
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_cached: Any = functools.lru_cache(maxsize=4096)
 
 
 def name_of(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 
 
-def package_of(cls: type) -> str:
+def package_of(cls: Any) -> str:
     return str(cls.__module__).partition(".")[0]
 
 
-@functools.lru_cache(maxsize=4096)
+@_cached
 def native_base(cls: type) -> type:
     """The first of its bases that is not written in Python, and so may keep state outside its attributes."""
     for base in cls.__mro__:
@@ -69,10 +70,10 @@ def kind_of(value: Any) -> str:
         return FIXTURE if value.closed or not value.readable() else OPAQUE
     if isinstance(value, np.ndarray) and type(value) in (np.ndarray, np.memmap):
         return "objects" if value.dtype == object else OPAQUE if value.dtype.hasobject else "array"
-    return kind_of_class(type(value))  # type: ignore[arg-type]
+    return str(kind_of_class(type(value)))
 
 
-@functools.lru_cache(maxsize=4096)
+@_cached
 def kind_of_class(cls: type) -> str:
     package = package_of(cls)
     short = f"{package}.{cls.__name__}"
@@ -117,9 +118,9 @@ def detail_of(kind: str, value: Any) -> Any:
 def items_of(kind: str, value: Any) -> list[Any]:
     """A mapping's are its keys and values in turn."""
     if kind == "dict":
-        return [part for pair in native_base(type(value)).items(value) for part in pair]  # type: ignore[attr-defined]
+        return [part for pair in native_base(type(value)).items(value) for part in pair]
     if kind in ("list", "set", "tuple"):
-        return list(native_base(type(value)).__iter__(value))  # type: ignore[attr-defined]
+        return list(native_base(type(value)).__iter__(value))
     return list(value.flat) if kind == "objects" else []
 
 
@@ -145,7 +146,7 @@ def attributes_of(kind: str, value: Any) -> dict[str, Any]:
     return cells | vars(value) | {"__defaults__": value.__defaults__}
 
 
-@functools.lru_cache(maxsize=4096)
+@_cached
 def _slots(cls: type) -> dict[str, Any]:
     owners = [base for base in cls.__mro__ if "__slots__" in vars(base)]
     return {name: one for base in owners for name, one in vars(base).items() if type(one) is types.MemberDescriptorType}

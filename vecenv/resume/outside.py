@@ -10,18 +10,20 @@ import dis
 import functools
 import inspect
 import io
+import os
 import pickle
 import random
 import sys
 import traceback
 import types
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from vecenv.resume import kinds
+from vecenv.resume.snapshots import saves_itself
 
 _MOST_BYTES = 1 << 20  # of a variable, that are compared
 _UNSEEDED = (random.SystemRandom.getrandbits.__code__, random.SystemRandom.random.__code__)  # NumPy's source too
@@ -40,10 +42,15 @@ def global_streams() -> dict[str, Any]:
 
 
 class Outside:
-    """Of the objects of these classes, from now on."""
+    """Of these layers from now on, with the functions and the objects of their own packages that they `hold`."""
 
-    def __init__(self, classes: Iterable[type]) -> None:
-        variables = {name: read for cls in classes for name, read in _variables(cls).items()}
+    def __init__(self, layers: Collection[Any], hold: Iterable[Any]) -> None:
+        packages = {kinds.package_of(type(one)) for one in layers} - {"gymnasium"}
+        code = [one if inspect.isfunction(one) else type(one) for one in (*layers, *hold) if not saves_itself(one)]
+        code = [one for one in dict.fromkeys(code) if _is_own(one, packages)]
+        variables = {
+            name: read for one in code for name, read in _variables(one).items() if "cache" not in name.lower()
+        }
         self._reseeds = any(name.endswith(_SEEDERS) for name in variables)
         self._variables = {name: (read, _checksum(read())) for name, read in variables.items()}
         self._drawn: set[str] = set()
@@ -72,12 +79,17 @@ class Outside:
     def _see(self, frame: types.FrameType, event: str, function: Any) -> None:
         if event == "c_call":
             module = function.__module__ or type(function.__self__).__module__
-            if module.partition(".")[0] not in _NO_SIMULATORS and not self.simulator:
+            if not self.simulator and (module.partition(".")[0] not in _NO_SIMULATORS or function is os.urandom):
                 self.simulator = not _first_use(frame)
         elif event == "call":
             seeding = frame.f_code is random.Random.seed.__code__ and frame.f_locals["a"] is None
             if (seeding or frame.f_code in _UNSEEDED) and not _first_use(frame):
                 self._drawn.add("a generator that has no seed")
+
+
+def _is_own(code: Any, packages: set[str]) -> bool:
+    package = kinds.package_of(code)
+    return package in packages or (inspect.isfunction(code) and package not in {*_NO_SIMULATORS, "gymnasium", "vecenv"})
 
 
 def _is_simulator(value: Any) -> bool:
@@ -90,11 +102,11 @@ def _first_use(frame: types.FrameType) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _variables(cls: type) -> dict[str, Callable[[], Any]]:
-    """How to read each one that its methods name, or the functions of their package that they call."""
+def _variables(code: Any) -> dict[str, Callable[[], Any]]:
+    """How to read each one that a function or class names, or the functions of its package that it calls."""
     found: dict[str, Callable[[], Any]] = {}
-    bases = [base for base in cls.__mro__ if kinds.package_of(base) not in ("gymnasium", "builtins", "typing")]
-    members = [one for base in bases for name, one in vars(base).items() if name != "__init__"]
+    bases = [one for one in getattr(code, "__mro__", ()) if kinds.package_of(one) not in {*_NO_SIMULATORS, "gymnasium"}]
+    members = [code, *(one for base in bases for name, one in vars(base).items() if name != "__init__")]
     members = [one.fget if isinstance(one, property) else inspect.unwrap(one) for one in members if _is_code(one)]
     functions = [one for one in members if inspect.isfunction(one)]
     for function in functions:  # which grows
@@ -105,7 +117,7 @@ def _variables(cls: type) -> dict[str, Callable[[], Any]]:
                 if (dotted := prefix + ".".join(names[:depth])).endswith(_SEEDERS):
                     found[dotted] = lambda: None
                 elif inspect.isfunction(value):
-                    related = str(value.__module__).partition(".")[0] == str(function.__module__).partition(".")[0]
+                    related = kinds.package_of(value) == kinds.package_of(function)
                     functions += [value] if related and value not in functions and value.__name__ != "__init__" else []
                 elif not callable(value) and not inspect.ismodule(value) and not hasattr(type(value), "__get__"):
                     found[dotted] = functools.partial(_read, space, names)

@@ -283,7 +283,7 @@ class Recorder:
         if missed:
             raise _NotResumed(f"is not made as it was, in {_listed(missed)}")
         layers.restart_clocks(layers.of(tracked.env))
-        return Position(obs, saved["reward"], *saved["flags"], saved["info"])
+        return Position(obs, saved["reward"], saved["flags"][0], saved["flags"][1], saved["info"])
 
     def _resume_version1(self, k: int, record: Record, saved: dict[str, Any]) -> Position:
         tracked = self._envs[k]

@@ -90,9 +90,9 @@ class Tracker:
             self._made[path], self._origins[id(value)] = Found(path, value, node._replace(detail=detail)), path
             self._packages.add(kinds.package_of(type(value)))
 
-    def opaque(self) -> list[Found]:
-        """What they were made with that cannot be looked into."""
-        return [one for one in self._made.values() if one.node.kind == kinds.OPAQUE]
+    def made_with(self, *which: str) -> list[Any]:
+        """The things of these kinds that have origins."""
+        return [one.value for one in self._made.values() if one.node.kind in which]
 
     def _walk(self, roots: Mapping[str, Any], known: bool = True) -> list[Found]:
         """Each root is gone through before the next, so what several hold has its path in the first."""
@@ -226,7 +226,7 @@ class Tracker:
         """For each node, the object that it is written to."""
         targets = [self._made[node.origin].value if node.origin in self._made else _MISSING for node in nodes]
         targets = [one if _fits(node, one) else _MISSING for node, one in zip(nodes, targets, strict=True)]
-        taken, in_place = {id(one) for one in targets}, {}
+        taken, in_place = {id(one) for one in targets}, dict[int, Any]()
         classes = {name: self._class(name) for name in {node.cls for node in nodes if node.kind in kinds.NEEDS_CLASS}}
         for place, node in enumerate(nodes):  # a holder comes before what it holds
             present = in_place.get(place, _MISSING)
@@ -309,7 +309,7 @@ def _complete(nodes: list[Node], targets: list[Any], classes: Mapping[str, Any])
                 targets[place] = np.ndarray(shape, codec.plain_dtype(dtype), items[0], offset, strides)
             elif (cls := classes[node.cls]) is not None and kinds.kind_of_class(cls) == "tuple":
                 with contextlib.suppress(AttributeError):  # a frozenset of objects that are yet to be written to
-                    targets[place] = kinds.native_base(cls).__new__(cls, items)  # type: ignore[call-overload]
+                    targets[place] = kinds.native_base(cls).__new__(cls, items)
             changed |= targets[place] is not _MISSING
     changed = True
     while changed:
@@ -334,7 +334,7 @@ def _fits(node: Node, value: Any) -> bool:
 
 def _all_classes() -> Iterator[type]:
     """The newest first, of those with the same bases."""
-    waiting, seen = [object], set()
+    waiting, seen = [object], set[int]()
     while waiting:
         yield (cls := waiting.pop())
         waiting += [one for one in type.__subclasses__(cls) if id(one) not in seen]

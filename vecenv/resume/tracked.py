@@ -31,12 +31,12 @@ class TrackedEnv:
         self.takes_seeds = False  # a reset has been seen to give it a new generator
         self.steps_to_watch = 16
         self._call_bytes = 0
-        self._unsaved = {kinds.package_of(type(one.value)) for one in self.tracker.opaque()}
+        self._unsaved = {kinds.package_of(type(one)) for one in self.tracker.made_with(kinds.OPAQUE)}
 
     @functools.cached_property
     def outside(self) -> Outside:
         """From its first reset on, since making other envs may change a class attribute."""
-        return Outside(type(one) for one in self._layers.values() if not saves_itself(one))
+        return Outside(self._layers.values(), self.tracker.made_with("object", "function"))
 
     @property
     def hidden_simulator(self) -> bool:
@@ -71,7 +71,7 @@ class TrackedEnv:
             args, kwargs = opened(call.value)
             self.env.get_wrapper_attr(call.name)(*args, **kwargs)
         for layer, name, value in call.effects:
-            vars(self._layers[layer])[name] = value
+            self._layers[layer].__dict__[name] = value
 
     def scalars(self) -> dict[tuple[str, str], Any]:
         """The layers' own, which are quick to take around every call."""

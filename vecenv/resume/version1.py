@@ -51,7 +51,7 @@ def finish(tracked: TrackedEnv, saved: dict[str, Any]) -> None:
     every = layers.of(tracked.env)
     load_layers(every, saved["layers"])
     for (name, key), (kind, value) in saved.get("drift", {}).items():
-        own = vars(every[name]) if name in every else {}
+        own: Any = vars(every[name]) if name in every else {}
         if kind == "object" and key in own:
             vars(own[key]).update({name: _thawed(*held) for name, held in value.items()})
         elif kind == "mapping" and key in own:
@@ -85,7 +85,7 @@ def load_layers(named: layers.Layers, saved: Mapping[str, Any]) -> None:
         if "own" in state and saves_itself(layer):
             layer.load_state_dict(state["own"])
         for key, (kind, value) in state.get("attributes", {}).items():
-            vars(layer)[key] = _thawed(kind, value)
+            layer.__dict__[key] = _thawed(kind, value)
 
 
 def _call(kind: str, name: str, value: Any) -> RecordedCall:

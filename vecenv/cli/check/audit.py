@@ -66,7 +66,8 @@ class _BatchOfOne(gym.Env[Any, Any]):
         return next(iter(iterate(self._envs.observation_space, obs))), infos.row(info, 0)
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        actions = concatenate(self.action_space, [action], create_empty_array(self.action_space))
+        actions: Any = create_empty_array(self.action_space)
+        actions = concatenate(self.action_space, [action], actions)
         obs, reward, terminated, truncated, info = self._envs.step(actions)
         obs = next(iter(iterate(self._envs.observation_space, obs)))
         return obs, reward[0], terminated[0], truncated[0], infos.row(info, 0)

@@ -48,7 +48,7 @@ def dataset(job: Job, envs: Any) -> Dataset:
     try:
         if path.exists() and (saved := json.loads(path.read_text())) != flags:
             raise ValueError(f"it was collected with {saved}, and this run has {flags}; name another folder")
-        options = _options(job, envs) | {"images": job.images or "exact", "allow_pickle": job.allow_pickle}
+        options: Any = _options(job, envs) | {"images": job.images or "exact", "allow_pickle": job.allow_pickle}
         found = Dataset.create(job.dataset, exist_ok=True, **options)
         with replacing(str(path)) as file:
             file.write(json.dumps(flags).encode())
