@@ -46,7 +46,7 @@ class Outside:
 
     def __init__(self, layers: Collection[Any], hold: Iterable[Any]) -> None:
         packages = {kinds.package_of(type(one)) for one in layers} - {"gymnasium"}
-        code = [one if inspect.isfunction(one) else type(one) for one in (*layers, *hold) if not saves_itself(one)]
+        code: Any = [one if inspect.isfunction(one) else type(one) for one in (*layers, *hold) if not saves_itself(one)]
         code = [one for one in dict.fromkeys(code) if _is_own(one, packages)]
         variables = {
             name: read for one in code for name, read in _variables(one).items() if "cache" not in name.lower()
