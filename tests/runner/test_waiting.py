@@ -391,6 +391,15 @@ def test_an_env_that_has_moved_writes_its_files_once(monkeypatch, tmp_path):
     assert [path.read_text() for path in sorted(tmp_path.iterdir())] == ["1 2 3 4 5 6 ", "6"] * 2
 
 
+@pytest.mark.slow
+def test_a_seed_reaches_the_global_streams_of_threaded_workers():
+    with vecenv.make(
+        partial(Napper, lambda env: setattr(env, "noise", random.random)), 2, num_workers=2, threaded=True
+    ) as envs:
+        first, second = ((envs.reset(seed=0), envs.step([0, 0])[1].tolist())[1] for _ in range(2))
+    assert first == second and first[0] != first[1]
+
+
 def test_one_env_object_is_refused_for_two_threads():
     env = Napper()
     with pytest.raises(ValueError, match="the same env object"):

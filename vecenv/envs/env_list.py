@@ -86,7 +86,7 @@ class EnvList(EnvOwner):
                     continue
                 if args.envs or self._swapped:
                     self._swap(k, args.envs.get(self.ids[k]))
-                if self._remote and (seed := seeds[self.ids[k]]) is not None:
+                if self.seeds_streams and (seed := seeds[self.ids[k]]) is not None:
                     seed_global_streams(seed)
                 own = self.reset_options[k] if args.standing else None
                 self._kinds[k] = Kind.FILLER

@@ -26,6 +26,7 @@ class EnvOwner(Group):
         """`factories(k)` gives the factory of the group's k-th env."""
         super().__init__(ids, rules, status, remote)
         self._factories = factories
+        self.seeds_streams = remote  # whether a seeded reset seeds the process's global streams too
         self.make: Callable[[int, Any], Any] = lambda env_id, factory: factory()
         self._held = self._rows  # those whose envs are this process's
         self.envs: list[Any] = [None] * len(ids)

@@ -47,7 +47,13 @@ def in_process(ids: range, list_of: ListOf, rules: Rules, status: Any, remote: b
     if not rules.threaded:
         from vecenv.workers.tasks import TaskLife as life
     pool = LanePool(PoolOptions(timeout=rules.timeout), life, status, remote)
-    return WaitingGroup(ids, pool, lambda one, status, _: Seat(list_of(one, status)), rules, status, remote)
+
+    def seat(one: range, status: Any, remote: bool) -> Seat:
+        envs = list_of(one, status)
+        envs.seeds_streams = False  # that would come in the midst of the others' calls, so the group does it
+        return Seat(envs)
+
+    return WaitingGroup(ids, pool, seat, rules, status, remote)
 
 
 def forked(envs: EnvList, files: list[set[int]], list_of: ListOf, rules: Rules, status: Any) -> WaitingGroup:
@@ -211,6 +217,9 @@ class WaitingGroup(Group):
     def start(self, method: str, *args: Any, then: Callable[[Any], Any] | None = None) -> Future[Any]:
         """A future of the method's value, or of `then(value)`. It finishes within a `wait`."""
         shares = self._shares(method, args)
+        whole_reset = method == "reset" and len(shares) == len(self.ids) and self._remote and self._pool.in_process
+        if whole_reset and (seed := args[2].seeds.get(self.ids.start)) is not None:
+            seed_global_streams(seed)
         asked = _Asked(method, [*shares], args[1] if method in _MOVES else SPARE, then)
         for i, own in shares.items():
             worker = self._pool.workers[i - self.ids.start]

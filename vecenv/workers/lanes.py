@@ -117,6 +117,8 @@ class Lane(Worker):
 class LanePool(Pool):
     """`status` is that of the process, whose parent may be watching. `new_life` is a subclass of `Life`."""
 
+    in_process = True
+
     def __init__(self, options: PoolOptions, new_life: Callable[[Lane], Life], status: Any, remote: bool) -> None:
         super().__init__(options)
         self.new_life, self.status, self.remote = new_life, status, remote
