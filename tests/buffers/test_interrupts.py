@@ -76,7 +76,7 @@ def test_a_buffer_with_every_option(name, every):
         assert name == "append" or (arrays["rows/priority"][buffer.ids() >= 10] == 7).all()
         assert stats.eligible == np.count_nonzero(arrays["rows/uses"] < 3) and arrays["rows/uses"].max(initial=0) <= 3
         assert stats.evicted_unused == stats.evicted - (stats.evicted > 3)  # only id 3 was drawn before it left
-        if name == "cut" and 1 not in writer._streams.open:
+        if name == "cut" and 1 not in writer.started():
             writer.start(points(50, [1]), env_ids=[1])
             writer.append(*step(50, [1])[1:], env_ids=[1])
             assert buffer.state_dict()["arrays"]["rows/previous"][-1] == -1

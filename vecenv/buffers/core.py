@@ -20,6 +20,7 @@ from vecenv.buffers.columns.flat import Flat, sliced
 from vecenv.buffers.columns.memory import assign_together
 from vecenv.buffers.columns.values import extremes
 from vecenv.buffers.config import Config, require_readable
+from vecenv.buffers.limits import waits
 from vecenv.buffers.limits.evictions import Evictions
 from vecenv.buffers.limits.feeders import Feeders, current_feeder
 from vecenv.buffers.limits.rate import Gate
@@ -108,7 +109,7 @@ class Core:
         try:
             with self.lock:
                 if gate is not None:
-                    gate.wait_to_add(count, self)
+                    waits.timed(gate.wait_to_add, count, self)
                 self.require_open()
                 leaving = None if evictions is None else functools.partial(evictions.hold, self.store)
                 if gate is None and priorities is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ import numpy as np
 from vecenv.buffers.columns.flat import nest
 from vecenv.buffers.core import Core
 from vecenv.buffers.store import reading
+from vecenv.buffers.store.steps import Envs
 from vecenv.buffers.store.store import Leaving
 from vecenv.errors import name_envs
 
@@ -79,10 +79,10 @@ class Writer:
         steps = check.steps(envs, action, reward, next_obs, terminated, truncated, next_info, extras)
         priorities = None if priority is None else core.priorities("priority", priority, steps.count)
         if not core.direct:
-            self._require_started(envs[1])  # at once, and not only after the wait
+            self._require_started(envs)  # at once, and not only after the wait
 
         def write(leaving: Leaving) -> np.ndarray:
-            self._require_started(envs[1])
+            self._require_started(envs)
             return core.store.append(streams, steps, leaving)
 
         return core.write(steps.count, write, priorities)
@@ -90,7 +90,7 @@ class Writer:
     def started(self) -> frozenset[int]:
         """The envs that `append` can go on from."""
         with self._core.lock:
-            return frozenset(self._streams.open)
+            return frozenset(self._streams.open_ids())
 
     def cut(self, env_ids: Any = None) -> None:
         """End these envs' segments (default: all) without ending an episode. No window or sequence crosses a cut."""
@@ -102,10 +102,10 @@ class Writer:
         """Offer `on_evict` the rows that it has failed on or refused. Steps need no flush: `append` has stored them."""
         self._core.report()
 
-    def _require_started(self, listed: Sequence[int]) -> None:
-        if not self._streams.open.issuperset(listed):
+    def _require_started(self, envs: Envs) -> None:
+        if not self._streams.all_open(*envs):
             self._core.require_open()
-            idle = [env_id for env_id in listed if env_id not in self._streams.open]
+            idle = sorted(set(envs[1]) - self.started())
             raise NotStarted(
                 f"append has no observation to go on from for {name_envs(idle)}: call writer.start(obs, env_ids=...) "
                 "at first, after an episode ends, and after a cut or load_state_dict"
@@ -116,7 +116,7 @@ def saved_streams(writer: Writer, num_envs: int, with_obs: bool) -> dict[str, An
     """Where the envs 0 to `num_envs - 1` have got to. `with_obs` adds what the open ones go on from."""
     core, streams = writer._core, writer._streams
     with core.lock:
-        ids = np.array(sorted(streams.open), np.int64)
+        ids = np.array(streams.open_ids(), np.int64)
         previous, places = streams.links(range(num_envs)), streams.reach(ids.tolist())
         saved = {"previous": previous, "open": ids, "first": streams.field["first"][places]}
         if with_obs and len(ids):

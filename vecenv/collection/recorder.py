@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv.buffers.limits.waits import seconds_waited
 from vecenv.buffers.store.rows import MID_EPISODE
 from vecenv.buffers.writer import NotStarted, Writer, link_streams, saved_streams
 from vecenv.collection.finished import Finished, row_finder
@@ -44,7 +45,6 @@ class Recorder:
         self._writer: Any = None if buffer is None else buffer.writer()
         self.stores, self.stores_info = buffer is not None, buffer is not None and bool(buffer.info_keys)
         self._describes, self._find_rows = hasattr(self._writer, "describe"), row_finder(buffer)
-        self._waited = 0.0  # for the limiter, as far as that has been counted
         self.unstarted = np.ones(len(tally.everyone), bool)  # the envs whose observation the writer does not have
         self._unstored: deque[Steps] = deque()
         self.queue = self._unstored.append  # for the next `flush`
@@ -79,6 +79,7 @@ class Recorder:
         """Store what is queued. After `RateLimited` the rest stays queued; after any other error, `drop` it."""
         while self._unstored:
             steps, began = self._unstored.popleft(), perf_counter()  # first: an interrupt must not double them
+            before = seconds_waited()
             try:
                 self.storing = True
                 self._append(steps)
@@ -91,10 +92,9 @@ class Recorder:
                 self.cut(steps.ids)  # the step goes the way of the contents that it went on from
             finally:
                 self.storing = False
-                seconds_in, waited = self._tally.totals.seconds_in, getattr(self._writer, "seconds_waited", 0.0)
-                seconds_in["buffer"] += perf_counter() - began - (waited - self._waited)
-                seconds_in["limiter"] += waited - self._waited
-                self._waited = waited
+                seconds_in, waited = self._tally.totals.seconds_in, seconds_waited() - before
+                seconds_in["buffer"] += perf_counter() - began - waited
+                seconds_in["limiter"] += waited
             self.count(len(steps.ids), steps.finished)
 
     def _append(self, steps: Steps) -> None:

@@ -142,7 +142,7 @@ def whole_episodes(buffer):
 
 
 def open_streams(shard):
-    return sum(len(streams.open) for streams in shard.core.store.sources)
+    return sum(len(streams.open_ids()) for streams in shard.core.store.sources)
 
 
 def counting(policy):

@@ -165,7 +165,7 @@ class ChunkReceiver:
     def saved(self, chunks: Sequence[Chunk]) -> dict[str, Any]:
         """The next chunks as plain data, with the frames in the store that they name or go on from."""
         with self._core.lock:
-            pools, open_ids = self._core.store.pools, sorted(self._streams.open)
+            pools, open_ids = self._core.store.pools, self._streams.open_ids()
             places, storages = self._streams.reach(open_ids), dict(one for pool in pools for one in pool.members)
             last = {
                 leaf: storage.take(self._streams.field[pool.obs_field][places].ravel())
@@ -185,7 +185,7 @@ class ChunkReceiver:
                     shape = streams.field[pool.obs_field][places].shape
                     indices = sharing.receive(pool, math.prod(shape), saved["frames"])
                     streams.field[pool.obs_field][places] = indices.reshape(shape)
-                streams.open.update(open_ids)
+                streams.open[places] = True
         return [Chunk(**chunk) for chunk in saved["chunks"]]
 
     def _write(self, chunk: Chunk, version: int | None, leaving: Leaving) -> np.ndarray:
@@ -195,8 +195,8 @@ class ChunkReceiver:
         if chunk.number != self._added + 1:
             streams.cut()
         earlier = (previous == _EARLIER).nonzero()[0]
-        carried = env_id[earlier[~first[earlier]]].tolist()
-        if not streams.open.issuperset(carried):
+        carried = env_id[earlier[~first[earlier]]]
+        if not streams.all_open(carried, carried.data):
             raise RuntimeError(
                 "a chunk was refused, since it goes on from one that never arrived, or from before a load"
             )
@@ -219,7 +219,7 @@ class ChunkReceiver:
         streams.cut(listed)
         for pool in store.pools:
             streams.field[pool.obs_field][places] = values[pool.next_field][last]
-        streams.open.update(envs[~(values["terminated"][last] | values["truncated"][last])].tolist())
+        streams.open[places] = ~(values["terminated"][last] | values["truncated"][last])
         self._added = chunk.number
         records, ids = np.zeros(len(chunk), rows.record.dtype), np.arange(rows.end, rows.end + len(chunk))
         versions = values.pop("version", rows.version if version is None else version)

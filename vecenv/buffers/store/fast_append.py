@@ -52,7 +52,7 @@ class FastAppend:
         if end % rows.capacity + count > rows.capacity or streams.version != rows.version or any(self._sparse):
             return None
         if steady is None or steady.listed is not envs[1] or ending:
-            if streams.info.columns or not streams.open.issuperset(envs[1]):
+            if streams.info.columns or not streams.all_open(*envs):
                 return None
             steady, places = None, streams.places(*envs)
         if not 0 <= (at := end - self._ids_from) <= len(self._ids) - count:
@@ -61,7 +61,10 @@ class FastAppend:
         self._storage.put(frames, next_obs)
         try:
             where = rows.vacate(count)
-            rows.raw[where] = streams.raw[places] if steady is None else steady.raw
+            if steady is not None:
+                rows.raw[where] = steady.raw
+            else:
+                rows.raw[where] = streams.raw[places] if type(places) is slice else streams.raw.take(places)
             self._frames[where], self._reward[where], self._action[where] = frames, reward, action
             if ending:
                 rows.field["terminated"][where], rows.field["truncated"][where] = terminated, truncated
@@ -71,7 +74,7 @@ class FastAppend:
                 return ids
             obs = streams.field["obs0"]
             obs[places] = frames
-            streams.advance(places, ids, envs[0][terminated | truncated] if ending else None)
+            streams.advance(places, ids, terminated | truncated if ending else None)
             if type(places) is slice and not ending:
                 streams.steady = Steady(envs[1], streams.raw[places], obs[places], streams.field["previous"][places])
         except BaseException:

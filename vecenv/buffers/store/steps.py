@@ -24,10 +24,11 @@ _INT64, _BOOL, _FLOAT32, _FLOAT64 = map(np.dtype, (np.int64, bool, np.float32, n
 _FLAG = Leaf((), spaces.Space(), (), _BOOL, True)
 _TOP_BYTES = slice(7 if sys.byteorder == "little" else 0, None, 8)  # of float64s: the sign, and most of the exponent
 _MODEST = bytes(top for top in range(256) if top & 0x7F < 0x47)  # those of numbers below 2 ** 113
+_FEW = 24  # up to this many ids, a list is quicker to check than an array
 _NOTHING: Flat = {}
 _WHOLE_STEP = ("obs", "action", "reward", "next_obs", "terminated", "truncated")
 
-Envs = tuple[np.ndarray, Sequence[int]]  # env ids as an array, and as a list or a range from 0
+Envs = tuple[np.ndarray, Sequence[int]]  # env ids as an array, and as a sequence of ints; a range is from 0
 
 
 @dataclass(slots=True)
@@ -80,6 +81,9 @@ class StepValidator:
                 everyone = self.everyone = np.arange(count), range(count)
             return everyone
         if type(env_ids) is np.ndarray and env_ids.dtype == _INT64 and env_ids.ndim == 1:
+            count = len(env_ids)
+            if count > _FEW and env_ids.item(0) >= 0 and np.count_nonzero(env_ids[1:] > env_ids[:-1]) == count - 1:
+                return self.envs(None, count) if env_ids.item(-1) == count - 1 else (env_ids, env_ids.data)
             listed = env_ids.tolist()
             if listed and listed[-1] == len(listed) - 1 and listed == list(range(len(listed))):
                 return self.envs(None, len(listed))  # the form that the short cuts know

@@ -80,19 +80,17 @@ class Store:
         env_ids, listed = envs
         streams.steady = None
         streams.enrol(listed)
-        places = streams.places(env_ids, listed)
-        frames = {pool.obs_field: pool.put(obs, len(listed)) for pool in self.pools}
-        if not streams.open.isdisjoint(listed):
-            streams.cut(list(streams.open.intersection(listed)))
-        streams.starting = True
-        for name, value in (*frames.items(), ("first", True), ("env_id", env_ids)):
-            streams.field[name][places] = value
+        places, drafted = streams.places(env_ids, listed), streams.field
+        if np.count_nonzero(midway := streams.open[places]):
+            streams.cut(env_ids[midway].tolist())
+        for pool in self.pools:
+            drafted[pool.obs_field][places] = pool.put(obs, len(listed))
+        drafted["first"][places], drafted["env_id"][places] = True, env_ids
         if info or streams.info.columns:
             streams.info.write(places, streams.info.admit(info))
-        started = set(listed)
         if mid_episode is not None:
             streams.field["previous"][places] = np.where(mid_episode, MID_EPISODE, streams.field["previous"][places])
-        streams.open |= started
+        streams.open[places] = True
 
     def resume(self, streams: Streams) -> None:
         """After a load, let `add` recognise the rest of an unfinished episode, so as not to take it for a whole one."""
@@ -109,7 +107,7 @@ class Store:
             for pool in self.pools:
                 streams.field[pool.obs_field][held] = records[pool.next_field]
             streams.field["previous"][held] = MID_EPISODE
-            streams.open.update(listed)
+            streams.open[held] = True
 
     def append(self, streams: Streams, steps: Steps, leaving: Leaving) -> np.ndarray:
         """Store one step of each of some open streams."""
@@ -131,7 +129,7 @@ class Store:
                 drafted[pool.obs_field][places] = values[pool.next_field]
             if has_info:
                 streams.info.write(places, streams.info.admit(steps.next_info))
-            streams.advance(places, ids, None if steps.done is None else steps.env_ids[steps.done])
+            streams.advance(places, ids, steps.done)
         except BaseException:
             streams.cut(steps.listed)  # they may no longer match the rows, and must not be continued
             raise
@@ -159,7 +157,7 @@ class Store:
         done = np.zeros(steps.count, bool) if steps.done is None else steps.done
         earlier, newest = order_by_env(steps.env_ids) if repeats else (None, slice(None))
         drafts = streams.raw[places].view(rows.record.dtype)  # a copy
-        expected = np.fromiter(map(streams.open.__contains__, steps.listed), bool, steps.count)
+        expected = streams.open[places]
         if steps.links is not None:
             earlier = self._follow(steps.links.back, drafts, expected)
         source, previous = self._sources(drafts, expected, steps, done, earlier)
@@ -171,12 +169,11 @@ class Store:
             values[pool.obs_field], values[pool.next_field] = pool.pairs(steps.obs, steps.next_obs, held, source)
         try:
             self.commit(opaque(records), values, (steps.info or {}, steps.next_info, steps.extras), leaving)
-            places, env_ids = places[newest], steps.env_ids[newest]
+            places = places[newest]
             for pool in self.pools:
                 streams.field[pool.obs_field][places] = values[pool.next_field][newest]
             streams.field["previous"][places] = ids[newest]
-            streams.open.update(env_ids.tolist())
-            streams.open.difference_update(env_ids[done[newest]].tolist())
+            streams.open[places] = ~done[newest]
         except BaseException:
             streams.cut(list(set(steps.listed)))
             raise

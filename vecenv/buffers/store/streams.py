@@ -33,8 +33,7 @@ class Streams:
     """
 
     def __init__(self, record: np.dtype[Any]) -> None:
-        self.open: set[int] = set()  # env ids with an observation that the next step may start from
-        self.starting = False  # whether any open draft may have `first` set
+        self.open = np.zeros(0, bool)  # the places with an observation that the next step may start from
         self.steady: Steady | None = None  # set by `FastAppend`; dropped by anything else that changes a stream
         self.version = 0  # that of every draft
         self.info = SparseColumns(0)  # goes with each draft's obs
@@ -47,6 +46,18 @@ class Streams:
         if self._moved is not None:
             return np.array([self._moved[env_id] for env_id in listed], np.int64)
         return slice(len(listed)) if type(listed) is range else env_ids
+
+    def all_open(self, env_ids: np.ndarray, listed: Sequence[int]) -> bool:
+        try:
+            return np.count_nonzero(self.open[self.places(env_ids, listed)]) == len(listed)
+        except LookupError:  # an env that has no place
+            return False
+
+    def open_ids(self) -> list[int]:
+        """In ascending order."""
+        if self._moved is None:
+            return np.flatnonzero(self.open).tolist()
+        return sorted(env_id for env_id, place in self._moved.items() if place < len(self.open) and self.open[place])
 
     def enrol(self, listed: Sequence[int]) -> None:
         """Give these envs places, if they have none."""
@@ -62,17 +73,15 @@ class Streams:
             raw, field = _views(drafts)
             field["previous"][size:], field["version"][size:] = -1, self.version
             info = self.info.moved(len(drafts), kept, kept)
-            assign_together(self, drafts=drafts, raw=raw, field=field, info=info)
+            assign_together(self, open=extended(self.open, len(drafts)), drafts=drafts, raw=raw, field=field, info=info)
 
     def advance(self, places: Places, ids: np.ndarray, ended: np.ndarray | None) -> None:
-        """Note that some open streams have written the rows `ids`, and that the envs `ended` finished an episode."""
+        """Note that some open streams have written the rows `ids`, and that those of the mask `ended` are closed."""
         self.steady = None
         self.field["previous"][places] = ids
-        if self.starting:
-            self.field["first"][places] = False
-            self.starting = len(ids) < len(self.open)
+        self.field["first"][places] = False
         if ended is not None:
-            self.open.difference_update(ended.tolist())
+            self.open[places] = ~ended
 
     def stamp(self, version: int) -> None:
         self.field["version"][:] = version
@@ -83,12 +92,12 @@ class Streams:
         self.steady = None
         # No call parts closing a stream from unlinking it, and so no interrupt does.
         if listed is None:
-            self.open &= set()
+            self.open[:] = False
             self.field["previous"][:] = -1
         elif listed:
             self.enrol(listed)
             places = self.places(np.array(listed, np.int64), listed)
-            self.open -= set(listed)
+            self.open[places] = False
             self.field["previous"][places] = -1
 
     def links(self, listed: Sequence[int]) -> np.ndarray:
@@ -105,8 +114,7 @@ class Streams:
 
     def pinned(self, field: str) -> np.ndarray:
         """The frames of one pool that open streams will start from."""
-        listed = list(self.open)
-        return self.field[field][self.places(np.array(listed, np.int64), listed)]
+        return self.field[field][self.open]  # type: ignore[no-any-return]
 
 
 def _views(drafts: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:

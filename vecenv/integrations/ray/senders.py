@@ -24,6 +24,7 @@ from vecenv.buffers.batch import Batch
 from vecenv.buffers.config import Config
 from vecenv.buffers.intake.chunks import Chunk, ChunkSink
 from vecenv.buffers.intake.destinations import ActorReceiver, Destination
+from vecenv.buffers.limits import waits
 from vecenv.buffers.sampling.priorities import checked_priorities
 from vecenv.buffers.store.lineage import in_turn
 from vecenv.integrations.ray.fleet import LOST, Fleet
@@ -72,7 +73,7 @@ class Sender:
         """Wait until the shards have caught up, and the limiter lets this many steps go."""
         self.wait(IN_FLIGHT - 1)
         if self._gate is not None:
-            self._gate.admit(count)
+            waits.timed(self._gate.admit, count)
 
     def priorities(self, given: Any, count: int) -> np.ndarray:
         return checked_priorities("priority", given, count, self._config.sampler, self._config.capacity)
