@@ -8,7 +8,7 @@ import numpy as np
 
 from vecenv.buffers.columns.flat import nest
 from vecenv.buffers.core import Core
-from vecenv.buffers.store import reading
+from vecenv.buffers.store import reading, rounds
 from vecenv.buffers.store.steps import Envs
 from vecenv.buffers.store.store import Leaving
 from vecenv.errors import name_envs
@@ -110,6 +110,32 @@ class Writer:
                 f"append has no observation to go on from for {name_envs(idle)}: call writer.start(obs, env_ids=...) "
                 "at first, after an episode ends, and after a cut or load_state_dict"
             )
+
+
+def takes_rounds(writer: Writer) -> bool:
+    """Whether `append_rounds` can be used: nothing holds up a write, and a row has only plain arrays and no info."""
+    core = writer._core
+    plain = core.store.fast_append is not None and not core.store.split and not core.config.reward_shape
+    return core.direct and plain and not core.validator.keeps_info
+
+
+def append_rounds(writer: Writer, steps: rounds.Rounds, version: int) -> np.ndarray:
+    """Store several steps of envs 0, 1, 2 and so on. Returns each env's newest row at each round."""
+    core, check, count = writer._core, writer._core.validator, steps.real.shape[1]
+    for name, layout in (("next_obs", check.observations), ("action", check.actions)):
+        leaf, column = layout.leaves[0], getattr(steps, name)
+        if (column.dtype, column.shape[2:]) != (leaf.dtype, leaf.shape):
+            conformed = [check.columns(name, layout, one, range(count))[0] for one in column]
+            steps = steps._replace(**{name: np.stack(conformed)})
+    if np.abs(steps.reward).max() < 1e38:
+        steps = steps._replace(reward=steps.reward.astype(np.float32))
+    else:
+        steps = steps._replace(reward=np.stack([check.rewards(one, range(count)) for one in steps.reward]))
+    with core.lock:
+        core.require_open()
+        writer._streams.enrol([count - 1])
+        writer._require_started(check.envs(np.flatnonzero(steps.real[0])))
+        return rounds.append(core.store, writer._streams, steps, version)
 
 
 def saved_streams(writer: Writer, num_envs: int, with_obs: bool) -> dict[str, Any]:

@@ -47,12 +47,10 @@ class Decider:
         return empty if ready.ended is None else empty & ~ready.ended  # type: ignore[no-any-return]
 
     def decide(self, ready: Ready) -> tuple[list[Decided], Any]:
-        """For a step that is taken at once: what was decided, and every row's action."""
+        """For a step that is taken at once: what was decided, and every row's action. Segments have been started."""
         live = None if ready.ended is None else (~ready.ended).nonzero()[0]
         if live is not None and not len(live):
             return [], self._fillers(ready)
-        if self._transitions.recorder.stores:
-            self._transitions.start_segments(ready)
         decision = self._ask(ready, live)
         return [(live, decision)], self._spread(ready, live, decision.action)
 
@@ -61,8 +59,7 @@ class Decider:
         live = None if ready.ended is None else (~ready.ended).nonzero()[0]
         if live is not None and not len(live):
             return self._fillers(ready)
-        if self._transitions.recorder.stores:
-            self._transitions.start_segments(ready)
+        self._transitions.start_segments(ready)
         if len(rows := self.undecided(ready).nonzero()[0]):
             decision = self._ask(ready, None if len(rows) == len(ready.ids) else rows)
             self._plans.put(ready.ids[rows], decision, None if self.policy is None else self.chunk)

@@ -1,7 +1,7 @@
 """Policy -> envs -> buffer, storing only real transitions.
 
 Driver      when to start afresh, and what a state holds
-schedules   which envs step when, and what is in flight; `jobs` has one more
+schedules   which envs step when, and what is in flight; `jobs` and `bulk` have one more each
 deciding    asking the policy, with its `memory`, and the `plans` that are still to be played
 transitions results into rows, with the episodes under way (`tally`) and the buffer's segments (`recorder`)
 envs        other libraries' vector envs as ours
@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from gymnasium.error import ClosedEnvironmentError
 
-from vecenv.collection import schedules
+from vecenv.collection import bulk, schedules
 from vecenv.collection.autoreset import patched
 from vecenv.collection.deciding import Decider
 from vecenv.collection.envs import adapted
@@ -65,6 +65,8 @@ class Driver:
             self._schedule = schedules.Groups(*self._parts, groups)
         elif wait_num or self._envs.batch_size or (chunk and self._envs.stepper is not None):
             self._schedule = schedules.FirstReady(*self._parts, wait_num)
+        elif chunk is None and self._memory is None and bulk.suits(self._envs):
+            self._schedule = bulk.Bulk(*self._parts)
         else:
             self._schedule = schedules.Lockstep(*self._parts)
         self._jobs: JobSchedule | None = None  # it takes the schedule's place while jobs are under way

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv.buffers.limits.waits import seconds_waited
+from vecenv.buffers.store.rounds import Rounds
 from vecenv.buffers.store.rows import MID_EPISODE
-from vecenv.buffers.writer import NotStarted, Writer, link_streams, saved_streams
+from vecenv.buffers.writer import NotStarted, Writer, append_rounds, link_streams, saved_streams, takes_rounds
 from vecenv.collection.finished import Finished, row_finder
 from vecenv.collection.tally import Tally
 from vecenv.data import infos
@@ -115,6 +116,28 @@ class Recorder:
         for i, origin, final_info, total in zip(*columns, strict=True):
             known = {name: origin and origin.get(name) for name in ("seed", "options", "index")}
             self._writer.describe(i, final_info=final_info, total_reward=total, **known)
+
+    def takes_rounds(self) -> bool:
+        if self._tally.reward_shape:
+            return False
+        return not self.stores or (isinstance(self._writer, Writer) and takes_rounds(self._writer))
+
+    def version(self) -> int:
+        """Where it `takes_rounds`."""
+        return self.buffer.core.store.rows.version if self.stores else 0
+
+    def store_rounds(self, rounds: Rounds, version: int, finished: Finished, ends: np.ndarray) -> None:
+        """`ends` are the flat places of the `finished` episodes' last steps."""
+        began, steps = perf_counter(), int(np.count_nonzero(rounds.real))
+        if self.stores:
+            try:
+                finished.link(append_rounds(self._writer, rounds, version).ravel()[ends], self._find_rows)
+                self.unstarted = rounds.terminated[-1] | rounds.truncated[-1]
+            except NotStarted:  # a load has replaced the contents that they went on from
+                self.cut()
+                steps = 0
+            self._tally.totals.seconds_in["buffer"] += perf_counter() - began
+        self.count(steps, finished)
 
     def keep(self) -> None:
         """Copy what is queued: the policy and the envs may reuse their arrays before it is stored."""

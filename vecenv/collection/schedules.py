@@ -85,6 +85,7 @@ class Lockstep(Schedule):
             ready = transitions.reset_ended(ready, decider.reads(ready.info))
             seconds_in["envs"] += perf_counter() - began
         if decider.chunk is None:
+            transitions.start_segments(ready)
             (decided, actions), idle = decider.decide(ready), ready.ended
         else:
             actions = decider.plan(ready)

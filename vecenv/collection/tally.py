@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.buffers.store.rounds import Rounds
 from vecenv.collection.finished import Ending, Finished
 from vecenv.collection.stats import Goal, Totals
 
@@ -19,6 +20,10 @@ class Tally:
         self._lengths = np.zeros(num_envs, np.int64)
         self.origins = np.empty(num_envs, object)  # see `Finished.origin`
         self.aim(Goal(), Totals())
+
+    @property
+    def reward_shape(self) -> tuple[int, ...]:
+        return self._returns.shape[1:]
 
     def aim(self, goal: Goal, totals: Totals) -> None:
         self.goal, self.totals = goal, totals
@@ -65,6 +70,24 @@ class Tally:
         env_ids = ids + self._first_env if self._first_env else ids
         columns = env_ids, self._lengths[ids], self._returns[ids], terminated, self.origins[ids]
         return Finished(*columns, ids, [Ending(len(ids), last_info)])
+
+    def add_rounds(self, rounds: Rounds, ends: np.ndarray, endings: list[Ending]) -> Finished:
+        """Count several steps of every env. `ends` are the flat places of those that end an episode."""
+        count, steps = len(self.everyone), rounds.real.ravel()
+        # An episode's number is its env's id, plus `count` for each earlier one in these rounds.
+        numbers = np.empty((len(rounds.real) + 2, count), np.intp)
+        numbers[:2], numbers[2:] = self.everyone, (rounds.terminated | rounds.truncated) * count
+        for before, after in zip(numbers[1:], numbers[2:], strict=False):
+            after += before
+        labels, open_ones, ended = numbers[:-1].ravel(), numbers[-1], numbers[1:].ravel()[ends]
+        rewards, size = np.where(steps, rounds.reward.ravel(), 0), open_ones.max() + 1
+        returns = np.bincount(labels, np.concatenate([self._returns, rewards]), size)  # it adds in order
+        lengths = np.bincount(labels, np.concatenate([self._lengths, steps]), size).astype(np.int64)
+        self._returns, self._lengths, ids = returns[open_ones], lengths[open_ones], ended % count
+        origins = np.where(ended < count, self.origins[ids], None)
+        self.origins[ids] = None
+        terminated = rounds.terminated.ravel()[ends]
+        return Finished(ids + self._first_env, lengths[ended], returns[ended], terminated, origins, ids, endings)
 
     def clear(self, ids: np.ndarray) -> None:
         self._returns[ids] = self._lengths[ids] = 0

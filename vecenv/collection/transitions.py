@@ -73,6 +73,8 @@ class Transitions:
 
     def start_segments(self, ready: Ready) -> None:
         """Give the writer the observations that it does not have, before the policy can modify them."""
+        if not self.recorder.stores:
+            return
         ids, tally = ready.ids, self.tally
         unstarted = self.recorder.unstarted if ids is tally.everyone else self.recorder.unstarted[ids]
         rows = (unstarted if ready.ended is None else unstarted & ~ready.ended).nonzero()[0]

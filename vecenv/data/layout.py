@@ -196,7 +196,11 @@ class Layout:
         """Some rows of a batch: views for a slice, copies for an array of indices."""
         if not self.nested and type(batch) is np.ndarray:
             # For rows of a few numbers, `take` is several times as quick.
-            return batch.take(rows, 0) if type(rows) is np.ndarray and rows.dtype.kind == "i" and batch.flags.c_contiguous else batch[rows]
+            return (
+                batch.take(rows, 0)
+                if type(rows) is np.ndarray and rows.dtype.kind == "i" and batch.flags.c_contiguous
+                else batch[rows]
+            )
         parts = zip(self.leaves, self.flatten(batch), strict=True)
         return self.batch([(np.asarray(part) if leaf.fixed else object_array(part))[rows] for leaf, part in parts])
 
