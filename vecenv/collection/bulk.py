@@ -23,8 +23,8 @@ from vecenv.data import infos
 from vecenv.envs.results import Kind
 
 _FEWEST_ENVS, _MOST_BYTES = 16, 1024  # of one observation, which is copied once more
-_FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_ROWS = 4, 128, 65536
-_ALL_BYTES = 2 << 20
+_FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_ROWS = 4, 256, 131072
+_ALL_BYTES = 4 << 20
 
 
 def suits(envs: OwnEnvs) -> bool:
@@ -62,10 +62,11 @@ class Bulk(Lockstep):
         ready, everyone, seconds_in = self._ready.pop(), tally.everyone, tally.totals.seconds_in
         self._transitions.start_segments(ready)
         taken, steps, ending, endings, version = 0, 0, 0, [], recorder.version()
+        needed = tally.target - tally.totals.steps
         if ready.ended is not None:
             ending = np.count_nonzero(ready.ended)
         try:
-            while taken < self._shape[0] and not tally.reached(steps) and recorder.version() == version:
+            while taken < self._shape[0] and steps < needed and recorder.version() == version:
                 decided, actions = decider.decide(ready)
                 began = perf_counter()
                 obs, rewards, ends, cuts, info = result = envs.step(actions)

@@ -84,14 +84,14 @@ class Decider:
         envs, policy, memory, (ids, obs, info, _) = self._envs, self.policy, self._memory, ready
         began = perf_counter()
         if rows is not None:
-            ids = ids[rows]
+            ids = rows if ids is self._tally.everyone and memory is None else ids[rows]
         if self.on_decide is not None:
             self.on_decide(ids)
         if policy is None:
             decision = Decision(self.random(ids, obs, info, rows))
             self.unasked = memory is not None and memory.stateful
         else:
-            obs = envs.shown_obs(obs if rows is None else envs.observations.take(obs, rows))
+            obs = envs.shown_obs(obs if rows is None else envs.observations.take(obs, rows), rows is not None)
             if memory is None:
                 answer = policy(obs)
             else:

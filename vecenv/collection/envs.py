@@ -67,8 +67,8 @@ class OwnEnvs:
         beneath = None if self.traits.unscaled is None else self.traits.unscaled(ids)
         return rewards if beneath is None else beneath
 
-    def shown_obs(self, obs: Any) -> Any:
-        """As the policy gets it, which may modify it."""
+    def shown_obs(self, obs: Any, copied: bool) -> Any:
+        """As the policy gets it, which may modify it. `copied`: its arrays are new."""
         return obs
 
     def shown(self, value: Any) -> Any:
@@ -115,9 +115,9 @@ class OtherEnvs(OwnEnvs):
     def unscaled(self, ids: np.ndarray, rewards: np.ndarray) -> np.ndarray:
         return super().unscaled(ids, rewards) if self.traits.unscaled else self._library.unscaled(rewards)
 
-    def shown_obs(self, obs: Any) -> Any:
+    def shown_obs(self, obs: Any, copied: bool) -> Any:
         if (convert := self._library.convert) is None:
-            return obs if self.traits.ours else snapshot(obs)
+            return obs if self.traits.ours or (copied and self.observations.fixed) else snapshot(obs)
         parts = zip(self.observations.flatten(obs), self._library.dtypes, strict=True)
         return self.observations.unflatten(
             [snapshot(x) if kind is None else convert(x, dtype=kind) for x, kind in parts]

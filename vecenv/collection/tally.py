@@ -27,7 +27,7 @@ class Tally:
 
     def aim(self, goal: Goal, totals: Totals) -> None:
         self.goal, self.totals = goal, totals
-        self._target = math.inf if goal.steps is None else totals.steps + goal.steps
+        self.target = math.inf if goal.steps is None else totals.steps + goal.steps
         self.episodic = goal.episodes is not None
         self.owed = goal.shares(len(self._lengths))  # episodes
         self.steps_left = None if goal.each is None else np.full(len(self._lengths), goal.each)
@@ -36,7 +36,7 @@ class Tally:
     def reached(self, in_flight: int = 0) -> bool:
         if (self.episodic and not self.owed.any()) or (self.steps_left is not None and not self.steps_left.any()):
             return True
-        return self.totals.steps + in_flight >= self._target or self.goal.halted()
+        return self.totals.steps + in_flight >= self.target or self.goal.halted()
 
     def wanted(self, ids: np.ndarray) -> np.ndarray | None:
         """The rows of `ids` whose steps still count, or None where all do."""

@@ -51,16 +51,17 @@ def append(store: Store, streams: Streams, rounds: Rounds, version: int) -> np.n
         "env_id": np.tile(everyone, len(real)),
         "action/0": flat(rounds.action),
         "reward": flat(rounds.reward),
-        "terminated": flat(rounds.terminated),
-        "truncated": flat(rounds.truncated),
     }
+    for name, flags in (("terminated", rounds.terminated), ("truncated", rounds.truncated)):
+        if flags.any():
+            columns[name] = flat(flags)
     blank = np.zeros(1, rows.record.dtype)
     blank["version"], streams.steady = min(version, rows.version), None
     rows.ordered &= version == rows.version
     try:
         for low in range(0, len(cells), _PIECE):
             some = cells[low : low + _PIECE]
-            values = {name: column.take(some, 0) for name, column in columns.items()}
+            values = {name: column.take(some, 0, mode="clip") for name, column in columns.items()}
             store.commit(np.broadcast_to(opaque(blank), len(some)), values, ({}, {}, {}), None)
         drafted["obs0"][places], drafted["first"][places] = frames[real.size :], first[real.size :]
         drafted["previous"][places], drafted["env_id"][places] = newest[-1], everyone
