@@ -1,6 +1,8 @@
 """The figures and infos that a collector reports and stores are the envs' own."""
 
 import os
+import pickle
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -151,3 +153,59 @@ def test_a_background_keeps_the_torch_mode_in_which_it_was_started(mode):
     assert eventually(lambda: len(collector.buffer))
     collector.stop()
     assert seen == {(mode == "enable_grad", mode == "inference_mode")}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("options", [{}, {"wait_num": 2}, {"groups": 2}])
+def test_episodes_are_joined_to_their_rows(mode, options):
+    with vecenv.make(counters([2, 3, 5, 7]), backend="dummy", autoreset_mode=mode) as envs:
+        buffer = vecenv.ReplayBuffer(500, envs.single_observation_space, envs.single_action_space)
+        collector = vecenv.Collector(envs, lambda obs: obs[:, 2], buffer, **options)
+        collector.reset(seed=10, options=[{"task": i} for i in range(4)])
+        collector.collect(steps=3)
+        stats = collector.collect(steps=300)
+    assert "final_infos" not in vars(stats) and "episodes" not in vars(stats)
+    assert [episode.length for episode in stats.episodes] == stats.episode_lengths.tolist() != []
+    for place, episode in enumerate(pickle.loads(pickle.dumps(stats)).episodes):
+        rows, i = buffer.get(episode.ids), episode.env_id
+        assert rows.obs.tolist() == [[i, rows.obs[0, 1], t] for t in range([2, 3, 5, 7][i])]
+        assert (episode.index, episode.terminated, episode.final_info["who"]) == (place, i % 2 == 0, i)
+        assert episode.total_reward == stats.episode_returns[place] == pytest.approx(rows.reward.sum())
+        assert (episode.seed, episode.options) == ((None, None) if rows.obs[0, 1] else (10 + i, {"task": i}))
+
+
+def test_an_episode_has_only_the_ids_that_the_buffer_still_holds():
+    with vecenv.make(counters([4]), backend="dummy") as envs:
+        buffer = vecenv.ReplayBuffer(6, envs.single_observation_space, envs.single_action_space)
+        episodes = vecenv.Collector(envs, buffer=buffer).collect(episodes=3).episodes
+        assert [episode.ids.tolist() for episode in episodes] == [[], [6, 7], [8, 9, 10, 11]]
+        assert vecenv.Collector(envs).collect(episodes=1).episodes[0].ids is None
+
+
+def test_the_time_is_put_down_to_what_took_it():
+    def slow(obs):
+        time.sleep(0.02)
+        return obs[:, 2]
+
+    with vecenv.make(counters([4], delay=0.01), backend="dummy") as envs:
+        limiter = vecenv.RateLimiter(max_adds_per_second=4)
+        buffer = vecenv.ReplayBuffer(9, envs.single_observation_space, envs.single_action_space, limiter=limiter)
+        stats = vecenv.Collector(envs, slow, buffer).collect(steps=3)
+    times = stats.seconds_in
+    assert times["envs"] >= 0.03 and times["policy"] >= 0.06 and times["limiter"] > times["buffer"] > 0
+    assert sum(times.values()) <= stats.seconds
+
+
+@pytest.mark.parametrize("options", [{}, {"wait_num": 2}, {"groups": 3}])
+def test_a_decision_gives_its_rows_their_priorities(options):
+    with vecenv.make(counters([2, 3, 5]), backend="dummy") as envs:
+        spaces = envs.single_observation_space, envs.single_action_space
+        buffer = vecenv.ReplayBuffer(99, *spaces, sampler=vecenv.Prioritized())
+        vecenv.Collector(
+            envs, lambda obs: vecenv.Decision(obs[:, 2], priority=obs.sum(1) + 1.0), buffer, **options
+        ).collect(steps=40)
+        with pytest.raises(ValueError, match="priority must be"):
+            vecenv.Collector(envs, lambda obs: vecenv.Decision(obs[:, 2], priority=[1, 2]), buffer).collect(steps=1)
+    assert np.allclose(
+        buffer.get(buffer.ids(), fields=["priority"]).priority, buffer.get(buffer.ids()).obs.sum(1) + 1, rtol=1e-4
+    )
