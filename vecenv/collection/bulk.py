@@ -24,7 +24,7 @@ from vecenv.envs.results import Kind
 
 _FEWEST_ENVS, _MOST_BYTES = 16, 1024  # of one observation, which is copied once more
 _FEWEST_ROUNDS, _MOST_ROUNDS, _MOST_ROWS = 4, 256, 131072
-_ALL_BYTES = 4 << 20
+_ALL_BYTES, _MOST_SECONDS = 4 << 20, 0.05
 
 
 def suits(envs: OwnEnvs) -> bool:
@@ -61,7 +61,8 @@ class Bulk(Lockstep):
         _, action, reward, next_obs, terminated, truncated = self._rounds
         ready, everyone, seconds_in = self._ready.pop(), tally.everyone, tally.totals.seconds_in
         self._transitions.start_segments(ready)
-        taken, steps, ending, endings, version = 0, 0, 0, [], recorder.version()
+        taken, steps, ending, version, deadline = 0, 0, 0, recorder.version(), perf_counter() + _MOST_SECONDS
+        endings: dict[int, Ending] = {}  # by round
         needed = tally.target - tally.totals.steps
         if ready.ended is not None:
             ending = np.count_nonzero(ready.ended)
@@ -78,13 +79,15 @@ class Bulk(Lockstep):
                 next_obs[taken], terminated[taken], truncated[taken] = obs, ends, cuts
                 steps, ending = steps + len(everyone) - ending, np.count_nonzero(done := ends | cuts)
                 if ending:
-                    endings.append(Ending(ending, infos.take(info, done.nonzero()[0]) if info else {}))
+                    endings[taken] = Ending(ending, infos.take(info, done.nonzero()[0]) if info else {})
                 # The policy gets a copy of the rows that go on, and those of our own array are the quickest to take.
                 ready = Ready(everyone, next_obs[taken], info, done) if ending else Ready(everyone, obs, info)
                 taken += 1
+                if began > deadline:
+                    break
         finally:
             if taken:
-                self._store_rounds(taken, endings, version)
+                self._store_rounds(taken, [one for number, one in endings.items() if number < taken], version)
         if self._usual:
             self._ready.append(ready._replace(obs=ready.obs.copy()) if ending else ready)
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -77,7 +78,7 @@ class Tally:
         # An episode's number is its env's id, plus `count` for each earlier one in these rounds.
         numbers = np.empty((len(rounds.real) + 2, count), np.intp)
         numbers[:2], numbers[2:] = self.everyone, (rounds.terminated | rounds.truncated) * count
-        for before, after in zip(numbers[1:], numbers[2:], strict=False):
+        for before, after in itertools.pairwise(numbers[1:]):
             after += before
         labels, open_ones, ended = numbers[:-1].ravel(), numbers[-1], numbers[1:].ravel()[ends]
         rewards, size = np.where(steps, rounds.reward.ravel(), 0), open_ones.max() + 1

@@ -5,6 +5,7 @@ A filler step's observation starts the next episode, so every result is one fram
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ def append(store: Store, streams: Streams, rounds: Rounds, version: int) -> np.n
     first = np.concatenate([drafted["first"][places], ~real.ravel()])
     newest = np.full((len(real) + 1, len(everyone)), MID_EPISODE)
     newest[0], flat(newest[1:])[cells] = drafted["previous"][places], np.arange(rows.end, rows.end + len(cells))
-    for before, after in zip(newest, newest[1:], strict=False):
+    for before, after in itertools.pairwise(newest):
         np.maximum(before, after, out=after)
     columns = {
         "obs0": frames,
