@@ -12,7 +12,7 @@ import types
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,8 +38,8 @@ class CollectStats:
     restarts: int  # envs rebuilt
     episode_returns: np.ndarray  # one row for each episode, of the reward's shape
     episode_lengths: np.ndarray
+    final_infos: list[dict[str, Any]]  # the info of each episode's last step
     seconds_in: dict[str, float]  # "envs", "policy", "buffer" and "limiter"
-    final_infos: list[dict[str, Any]] = field(init=False)  # the info of each episode's last step
 
     @functools.cached_property
     def episodes(self) -> list[Episode]:
@@ -47,24 +47,23 @@ class CollectStats:
         return self.finished.records(self.final_infos)  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
-        if name != "final_infos":
-            raise AttributeError(f"CollectStats has no attribute {name!r}")
-        self.final_infos = self.finished.final_infos()
-        return self.final_infos
+        """`Totals.take` leaves `final_infos` to be built from `finished`. A pickle of 0.2 has only the former."""
+        if name == "final_infos" and "finished" in vars(self):
+            self.final_infos = self.finished.final_infos()
+        elif name == "final_infos":
+            self.final_infos = [{} for _ in self.episode_lengths]
+        elif name == "finished":
+            self.finished = Finished.loaded(
+                [*zip(self.episode_returns, self.episode_lengths, self.final_infos, strict=True)]
+            )
+        elif name == "seconds_in":
+            self.seconds_in = dict.fromkeys(_ACTIVITIES, 0.0)
+        return object.__getattribute__(self, name)
 
     def __getstate__(self) -> dict[str, Any]:
         if any(ending.find_rows for ending in self.finished.endings):  # the buffer stays behind
             return {"episodes": self.episodes} | vars(self)
         return vars(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "finished" not in state:  # of 0.2 or before
-            self.seconds_in = dict.fromkeys(_ACTIVITIES, 0.0)
-            final_infos = state.get("final_infos") or [{} for _ in self.episode_lengths]
-            self.finished = Finished.loaded(
-                [*zip(self.episode_returns, self.episode_lengths, final_infos, strict=True)]
-            )
 
 
 class Goal(NamedTuple):
@@ -197,9 +196,10 @@ class Totals:
             )
         rate, seconds_in = steps / seconds if seconds else 0.0, dict(zip(_ACTIVITIES, times, strict=True))
         stats = CollectStats(
-            steps, seconds, rate, restarts, finished.total_reward.copy(), finished.length.copy(), seconds_in
+            steps, seconds, rate, restarts, finished.total_reward.copy(), finished.length.copy(), [], seconds_in
         )
         stats.finished = finished
+        del stats.final_infos
         return stats
 
     def saved(self) -> dict[str, Any]:

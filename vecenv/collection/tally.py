@@ -32,7 +32,7 @@ class Tally:
         self.episodic = goal.episodes is not None
         self.owed = goal.shares(len(self._lengths))  # episodes
         self.steps_left = None if goal.each is None else np.full(len(self._lengths), goal.each)
-        totals.reward_shape = self._returns.shape[1:] or totals.reward_shape
+        totals.reward_shape = self.reward_shape or totals.reward_shape
 
     def reached(self, in_flight: int = 0) -> bool:
         if (self.episodic and not self.owed.any()) or (self.steps_left is not None and not self.steps_left.any()):
