@@ -65,7 +65,7 @@ class Bulk(Lockstep):
         endings: dict[int, Ending] = {}  # by round
         needed = tally.target - tally.totals.steps
         if ready.ended is not None:
-            ending = np.count_nonzero(ready.ended)
+            ending = int(ready.ended.sum())
         try:
             while taken < self._shape[0] and steps < needed and recorder.version() == version:
                 decided, actions = decider.decide(ready)
@@ -77,9 +77,10 @@ class Bulk(Lockstep):
                     break
                 self._ended[taken], action[taken], reward[taken] = ready.ended, actions, rewards
                 next_obs[taken], terminated[taken], truncated[taken] = obs, ends, cuts
-                steps, ending = steps + len(everyone) - ending, np.count_nonzero(done := ends | cuts)
+                over = (done := ends | cuts).nonzero()[0]
+                steps, ending = steps + len(everyone) - ending, len(over)
                 if ending:
-                    endings[taken] = Ending(ending, infos.take(info, done.nonzero()[0]) if info else {})
+                    endings[taken] = Ending(ending, infos.take(info, over) if info else {})
                 # The policy gets a copy of the rows that go on, and those of our own array are the quickest to take.
                 ready = Ready(everyone, next_obs[taken], info, done) if ending else Ready(everyone, obs, info)
                 taken += 1

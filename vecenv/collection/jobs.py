@@ -198,7 +198,7 @@ class _Kept:
 
     def __init__(self, envs: OwnEnvs, buffer: Any) -> None:
         self._envs, shape = envs, envs.traits.reward_shape
-        options = {
+        options: dict[str, Any] = {
             "reward_space": gym.spaces.Box(-np.inf, np.inf, shape),
             "info_keys": getattr(buffer, "info_keys", ()),
         }

@@ -142,7 +142,7 @@ class Recorder:
     def keep(self) -> None:
         """Copy what is queued: the policy and the envs may reuse their arrays before it is stored."""
         for place, steps in enumerate(list(self._unstored)):
-            self._unstored[place] = Steps(*snapshot(steps[:-2]), steps.finished, steps.last)
+            self._unstored[place] = Steps(*snapshot(steps[:-2]))._replace(finished=steps.finished, last=steps.last)
 
     def drop(self) -> None:
         """Their episodes were played all the same."""

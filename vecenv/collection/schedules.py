@@ -239,7 +239,7 @@ class Groups(Schedule):
     def _may_be_reached(self) -> bool:
         """Whether the steps in flight could be the last that are needed."""
         wanted = self._tally.wanted(self._ready[0].ids)
-        return self._tally.reached(np.count_nonzero(self._plans.left)) or (wanted is not None and not len(wanted))
+        return self._tally.reached(int(self._plans.left.sum())) or (wanted is not None and not len(wanted))
 
     def _land(self) -> None:
         ids, job = self._flying.popleft()

@@ -44,16 +44,16 @@ class CollectStats:
     @functools.cached_property
     def episodes(self) -> list[Episode]:
         """A record of each episode, in the order of `episode_returns`."""
-        return self.finished.records(self.final_infos)  # type: ignore[no-any-return]
+        return self.finished.records(self.final_infos)
 
     def __getattr__(self, name: str) -> Any:
         """`Totals.take` leaves `final_infos` to be built from `finished`. A pickle of 0.2 has only the former."""
         if name == "final_infos" and "finished" in vars(self):
-            self.final_infos = self.finished.final_infos()
+            self.final_infos = vars(self)["finished"].final_infos()
         elif name == "final_infos":
             self.final_infos = [{} for _ in self.episode_lengths]
         elif name == "finished":
-            self.finished = Finished.loaded(
+            self.finished: Finished = Finished.loaded(
                 [*zip(self.episode_returns, self.episode_lengths, self.final_infos, strict=True)]
             )
         elif name == "seconds_in":
@@ -188,7 +188,8 @@ class Totals:
         finished = Finished.joined(parts, self.reward_shape)
         if dropped:
             warnings.warn(f"poll() keeps only the newest {_MOST_UNPOLLED:,} episodes; call it more often", stacklevel=3)
-        if lost := self._bounded and sum(ending.count for ending in finished.endings if ending.info is None):
+        lost = sum(ending.count for ending in finished.endings if ending.info is None)
+        if lost:
             warnings.warn(
                 f"poll() keeps only the newest {_MOST_INFO_BYTES >> 20} MB of final_infos, so {lost:,} are empty; "
                 "call it more often",

@@ -85,7 +85,8 @@ class Tally:
         returns = np.bincount(labels, np.concatenate([self._returns, rewards]), size)  # it adds in order
         lengths = np.bincount(labels, np.concatenate([self._lengths, steps]), size).astype(np.int64)
         self._returns, self._lengths, ids = returns[open_ones], lengths[open_ones], ended % count
-        origins = np.where(ended < count, self.origins[ids], None)
+        origins = self.origins[ids]
+        origins[ended >= count] = None
         self.origins[ids] = None
         terminated = rounds.terminated.ravel()[ends]
         return Finished(ids + self._first_env, lengths[ended], returns[ended], terminated, origins, ids, endings)

@@ -124,7 +124,8 @@ class Transitions:
             (rows, decision), ids = self._some(rows, decision, wanted), ids[wanted]
         if tally.steps_left is not None:
             tally.steps_left[ids] -= 1
-        finished = last = None
+        finished = None
+        last: Any = None
         if ends is not None and len(last := (ends[0] if rows is None else ends[0][rows]).nonzero()[0]):
             places = last if rows is None else rows[last]
             finished = tally.finish(ids[last], terminated[places], _some_infos(ends[1], places))
