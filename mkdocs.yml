@@ -4,7 +4,7 @@ theme:
   navigation_depth: 3
 strict: true
 hooks: [scripts/mkdocs_hook.py]
-watch: [README.md, CONTRIBUTING.md, vecenv]
+watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, vecenv]
 
 validation:
   omitted_files: warn
@@ -57,6 +57,7 @@ nav:
       - docs/formats.md
       - docs/platforms.md
       - docs/benchmarks.md
+      - CHANGELOG.md
   - Working on vecenv:
       - CONTRIBUTING.md
       - docs/architecture.md

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 def on_files(files, config):
     for file in [file for file in files if file.src_dir == config.docs_dir]:
         files.remove(file)
-    for pattern in ("README.md", "CONTRIBUTING.md", "docs/**/*.*", "examples/*.py"):
+    for pattern in ("README.md", "CHANGELOG.md", "CONTRIBUTING.md", "docs/**/*.*", "examples/*.py"):
         for path in ROOT.glob(pattern):
             name = path.relative_to(ROOT).as_posix()
             files.append(File.generated(config, name, abs_src_path=str(path), inclusion=InclusionLevel.INCLUDED))
