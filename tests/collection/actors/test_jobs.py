@@ -165,3 +165,5 @@ def test_seconds_in_says_what_takes_the_time(walkers):
     actors = walkers(lambda obs: time.sleep(0.01) or policy(obs))
     fill(actors)
     assert actors.collect(steps=40).seconds_in["policy"] >= 0.1
+    fill(actors := walkers(), limiter=vecenv.RateLimiter(max_adds_per_second=50))
+    assert actors.collect(steps=40).seconds_in["limiter"] >= 0.1

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vecenv.buffers.intake.destinations import Superseded, destination_of
+from vecenv.buffers.limits.waits import seconds_waited
 from vecenv.collection.actors.messages import CollectResult
 from vecenv.collection.actors.versions import Versions
 from vecenv.collection.stats import Totals
@@ -94,7 +95,7 @@ class Deliveries:
 
     def store(self, source: Source, delivery: Delivery, totals: Totals) -> None:
         (result, version), receiver = delivery, source.receiver
-        stored, last_ids, began = result.chunk is None, None, time.monotonic()
+        stored, last_ids, began, before = result.chunk is None, None, time.monotonic(), seconds_waited()
         try:
             if not stored:
                 self._storing_since = began
@@ -102,8 +103,9 @@ class Deliveries:
         except Superseded:
             pass  # the next repair drops it
         finally:
-            self._storing_since = math.inf
-            totals.seconds_in["buffer"] += time.monotonic() - began
+            self._storing_since, waited = math.inf, seconds_waited() - before
+            totals.seconds_in["limiter"] += waited
+            totals.seconds_in["buffer"] += time.monotonic() - began - waited
             if stored or receiver.has(result.chunk):  # a failing `on_evict` raises after the rows have gone in
                 source.in_hand.popleft()
                 source.stored = max(source.stored, result.done)
