@@ -159,6 +159,7 @@ def test_dropping_it_ends_the_thread(collecting):
     assert eventually(lambda: not any(thread.name == "vecenv-collector" for thread in threading.enumerate()))
 
 
+@pytest.mark.slow
 def test_exit_while_it_waits_for_the_limiter(tmp_path):
     source = """
         import time, vecenv

@@ -49,6 +49,7 @@ def collected(make_envs, capacity, one_at_a_time, acts):
     return results, calls, buffer.episodes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("acts", [None, "well", "fails"])
 @pytest.mark.parametrize(
     ("make_envs", "capacity"), [(cartpoles, 9000), (cartpoles, 301), (counting, 999), (in_step, 50)]

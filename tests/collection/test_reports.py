@@ -92,6 +92,7 @@ def test_steps_that_the_buffer_refuses_are_not_counted(way):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_poll_counts_no_step_that_a_limiter_holds_and_hears_of_a_dead_worker(build, way):
     envs = build("shmem", counters([9, 9]), num_workers=1)
     buffer = buffer_for(envs, limiter=vecenv.RateLimiter(1, min_size=2, tolerance=4))
@@ -139,6 +140,7 @@ def test_a_background_that_is_not_polled_keeps_only_the_newest_infos():
 
 
 @pytest.mark.parametrize("mode", ["enable_grad", "no_grad", "inference_mode"])
+@pytest.mark.slow
 def test_a_background_keeps_the_torch_mode_in_which_it_was_started(mode):
     torch, seen = pytest.importorskip("torch"), set()
 
@@ -182,6 +184,7 @@ def test_an_episode_has_only_the_ids_that_the_buffer_still_holds():
         assert vecenv.Collector(envs).collect(episodes=1).episodes[0].ids is None
 
 
+@pytest.mark.slow
 def test_the_time_is_put_down_to_what_took_it():
     def slow(obs):
         time.sleep(0.02)
@@ -197,6 +200,7 @@ def test_the_time_is_put_down_to_what_took_it():
 
 
 @pytest.mark.parametrize("options", [{}, {"wait_num": 2}, {"groups": 3}])
+@pytest.mark.slow
 def test_a_decision_gives_its_rows_their_priorities(options):
     with vecenv.make(counters([2, 3, 5]), backend="dummy") as envs:
         spaces = envs.single_observation_space, envs.single_action_space

@@ -36,6 +36,7 @@ def test_groups_store_true_rows(build, mode):
     assert collector.collect(steps=50).steps + 24 == len(assert_true_rows(collector.buffer, lengths).obs)
 
 
+@pytest.mark.slow
 def test_groups_are_fixed_and_spread_over_the_workers(build, backend):
     envs, policy, asked = build(backend, counters([2, 3, 4, 5]), autoreset_mode=SAME), Vandal(), []
 
@@ -55,6 +56,7 @@ class Marking(Counter):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_one_group_steps_while_the_policy_decides_for_the_other(build, tmp_path):
     envs = build("shmem", [partial(type("Marking", (Marking,), {"folder": tmp_path}), i, 9) for i in range(4)])
 
@@ -67,6 +69,7 @@ def test_one_group_steps_while_the_policy_decides_for_the_other(build, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.slow
 def test_groups_outlive_a_worker(build):
     envs = build("shmem", counters([5] * 4), max_restarts=1)
     collector = vecenv.Collector(envs, buffer=buffer_for(envs), groups=2)
@@ -109,6 +112,7 @@ class SlowToReset(Counter):
 
 
 @pytest.mark.timeout(60)
+@pytest.mark.slow
 def test_a_slow_reset_holds_up_no_other_env(build, tmp_path):
     envs = build("shmem", [partial(SlowToReset, tmp_path / "gate"), partial(Counter, 1, 5)], autoreset_mode=DISABLED)
     seen = []

@@ -111,11 +111,6 @@ class Driver:
         """Under a goal of episodes, those that each env has still to finish."""
         return self._tally.owed
 
-    @property
-    def steps_left(self) -> np.ndarray | None:
-        """Under a goal of `each`."""
-        return self._tally.steps_left
-
     def require_subsets(self, what: str) -> None:
         if self._envs.stepper is None or self._envs.batch_size:
             raise ValueError(
