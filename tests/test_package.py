@@ -12,7 +12,7 @@ from tests.support import ROOT, run_script
 def test_exports():
     runners = "VectorEnv DummyVectorEnv SubprocVectorEnv ShmemVectorEnv RayVectorEnv make Batched"
     data = "Actors Collector Decision Batch ReplayBuffer RolloutBuffer Prioritized RateLimiter Hindsight Mix Normalizer"
-    data += " Dataset"
+    data += " Dataset Job Episode"
     data += " evaluate save_run load_run"
     errors = "VecEnvError WorkerDied EnvTimeout SpaceMismatch EnvError NotEnoughData RateLimited"
     assert set(vecenv.__all__) == set(f"{runners} {data} {errors}".split())
