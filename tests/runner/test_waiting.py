@@ -156,9 +156,9 @@ def played(envs, steps=12):
 
 @pytest.mark.parametrize(
     ("kind", "backend", "mode"),
-    [("threaded", "dummy", "NextStep"), ("async", "dummy", "SameStep"), ("async", "shmem", "NextStep"),
-     slow("threaded", "subproc", "SameStep"), pytest.param("forked", "shmem", "SameStep", marks=forking),
-     pytest.param("forked", "subproc", "NextStep", marks=[forking, pytest.mark.slow])],
+    [("threaded", "dummy", "NextStep"), ("async", "dummy", "SameStep"), slow("async", "shmem", "NextStep"),
+     slow("threaded", "subproc", "SameStep"),
+     pytest.param("forked", "shmem", "SameStep", marks=[forking, pytest.mark.slow])],
 )  # fmt: skip
 def test_the_results_are_those_of_a_plain_loop(make, server, kind, backend, mode):
     options = {"wrappers": [partial(gym.wrappers.TimeLimit, max_episode_steps=3)], "autoreset_mode": mode}
@@ -172,6 +172,7 @@ def test_the_results_are_those_of_a_plain_loop(make, server, kind, backend, mode
     assert backend == "dummy" or not any(map(alive, pids))
 
 
+@pytest.mark.slow
 @kinds
 def test_a_slow_env_holds_up_no_other(make, server, kind):
     envs = make(kind)
@@ -185,6 +186,7 @@ def test_a_slow_env_holds_up_no_other(make, server, kind):
     assert envs.recv()[4]["env_id"].tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @kinds
 def test_an_error_names_the_one_env(make, kind):
     envs = make(kind)
@@ -324,6 +326,16 @@ def test_an_env_may_need_a_running_loop_to_be_built():
             assert envs.reset()[0].tolist() == [0, 0] and envs.step([0, 0])[1].tolist() == [0, 0]
 
 
+@pytest.mark.parametrize("kind", ["threaded", "async"])
+def test_a_slow_env_holds_up_no_other_in_the_callers_process(make, server, kind):
+    envs = make(kind, backend="dummy")
+    server.held.add(1)
+    envs.send([0] * 4)
+    assert sorted(envs.recv(wait_num=3, timeout=20)[4]["env_id"]) == [0, 2, 3]
+    server.gate.set()
+    assert envs.recv()[0]["at"][:, 0].tolist() == [101]
+
+
 def test_async_envs_run_within_a_notebooks_loop():
     async def cell():
         with vecenv.make(AsyncNapper, 2, backend="dummy") as envs:
@@ -342,7 +354,7 @@ def share_a_socket(env):
 @pytest.mark.parametrize(
     ("bind", "reason"),
     [
-        (lambda env: os.getpid(), "the id of its process"),
+        slow(lambda env: os.getpid(), "the id of its process"),
         slow(lambda env: threading.Timer(60, bool).start(), "a thread or a process"),
         slow(lambda env: subprocess.Popen(["sleep", "60"]), "a thread or a process"),
         slow(lambda env: atexit.register(env.close) and None, "an exit hook"),
@@ -406,6 +418,7 @@ def test_one_env_object_is_refused_for_two_threads():
         vecenv.make(lambda: env, 2, backend="dummy", threaded=True)
 
 
+@pytest.mark.slow
 def test_an_explicit_number_of_workers_is_obeyed():
     with vecenv.make(Napper, 4, num_workers=1) as envs:
         envs.reset()

@@ -3,7 +3,6 @@
 import os
 import time
 from concurrent.futures import Future
-from threading import Thread
 
 import numpy as np
 import pytest
@@ -28,7 +27,7 @@ class Clerk:
         return self.promised.setdefault(name, Future())
 
     def keep(self, name):
-        Thread(target=self.promised[name].set_result, args=(f"kept {name}",)).start()
+        self.promised[name].set_result(f"kept {name}")
 
     def bulk(self, size):
         return Bulk("head", [np.full(size, 1, np.uint8), np.full(2, 7, np.uint8)])

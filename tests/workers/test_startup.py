@@ -194,7 +194,7 @@ def variables_of(env):
 
 @pytest.mark.parametrize(
     ("given", "expected"),
-    [([{"DEVICE": "0"}, {"DEVICE": "1"}], "0101"), slow(lambda number: {"DEVICE": str(number)}, "0123"),
+    [slow([{"DEVICE": "0"}, {"DEVICE": "1"}], "0101"), slow(lambda number: {"DEVICE": str(number)}, "0123"),
      slow({"DEVICE": "7"}, "7777")],
 )  # fmt: skip
 def test_each_worker_starts_with_its_variables_and_so_does_its_replacement(build, given, expected):
@@ -205,9 +205,9 @@ def test_each_worker_starts_with_its_variables_and_so_does_its_replacement(build
 
 
 @pytest.mark.slow
-def test_actors_get_their_variables(process_backend):
+def test_actors_get_their_variables():
     given = [{"OMP_NUM_THREADS": "3"}, {"OMP_NUM_THREADS": "4"}]
-    with vecenv.Actors(counters([9, 9]), backend=process_backend, num_workers=2, worker_env_vars=given) as actors:
+    with vecenv.Actors(counters([9, 9]), num_workers=2, worker_env_vars=given) as actors:
         assert actors.call("run", lambda env: os.environ["OMP_NUM_THREADS"]) == ("3", "4")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future
 from typing import Any
 
 from vecenv.failures import Failure, read_mark
@@ -26,12 +25,6 @@ class Hosted:
     def background(self) -> Any:
         """What must be driven, on this thread, for the object's futures to finish. Mostly None."""
         return getattr(self.object, "background", None)
-
-    def outcome(self, done: Future[Any]) -> Any:
-        try:
-            return done.result()
-        except Exception as error:
-            return self.failure(error)
 
     def failure(self, error: Exception) -> Failure:
         return Failure(error, [*self._ids], read_mark(self._status[0])[1].label)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import dataclasses
 from collections import deque
 from collections.abc import Iterable
@@ -52,29 +51,32 @@ class LocalWorker(Worker):
         self._values = [None]
 
     def has_news(self, timeout: float = 0.0) -> bool:
-        if self._requests or not all(isinstance(value, Future) for value in self._values):
-            return True
-        if background := self._values and self.hosted.background():
-            background.wait(0 if any(value.done() for value in self._values) else timeout)
-            timeout = 0
-        return bool(self._values and concurrent.futures.wait(self._values, timeout, "FIRST_COMPLETED").done)
+        if self._values and not self._requests and (background := self.hosted.background()):
+            background.wait(0 if any(map(_done, self._values)) else timeout)
+        return bool(self._requests) or any(map(_done, self._values))
 
     def take(self) -> Iterable[Reply]:
-        if self._requests:
-            self._values.append(self.hosted.run(self._requests.popleft()))
-        while self._requests and self.hosted.background():  # they run side by side
-            self._values.append(self.hosted.run(self._requests.popleft()))
-        for place, value in enumerate(self._values):
-            if not isinstance(value, Future) or value.done():
-                del self._values[place]
-                return ((place, self.hosted.outcome(value) if isinstance(value, Future) else value),)
-        return ()
+        while self._requests:
+            self._values.append(value := self.hosted.run(self._requests.popleft()))
+            if _done(value):
+                break
+        values, self._values, replies = self._values, [], []
+        for value in values:
+            if _done(value):
+                replies.append((len(self._values), value.result() if isinstance(value, Future) else value))
+            else:
+                self._values.append(value)
+        return replies
 
     def close(self) -> list[Failure]:
         """The object is let go, since it may have views of shared memory."""
         failures = self.hosted.object.close() if self.hosted else []
         self.hosted = None  # last, so that a second call closes what an interrupted one left
         return failures
+
+
+def _done(value: Any) -> bool:
+    return not isinstance(value, Future) or value.done()
 
 
 class LocalPool(Pool):

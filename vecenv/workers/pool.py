@@ -1,7 +1,8 @@
 """A pool of workers that each host one object, and run its methods on request.
 
 A method's value is its reply. One that returns a `concurrent.futures.Future` is answered when that is done, so replies
-need not come in the order of requests. An exception comes back as a `Failure`.
+need not come in the order of requests. It must get its result on the thread that calls the methods. An exception comes
+back as a `Failure`.
 """
 
 from __future__ import annotations

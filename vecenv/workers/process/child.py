@@ -14,7 +14,6 @@ import pickle
 import signal
 import socket
 import sys
-import threading
 import traceback
 from concurrent.futures import Future
 from typing import Any
@@ -107,10 +106,7 @@ class _Server:
         self._seat = Seat(status.orders, self._waiter)
         self._blocked = functools.partial(self._channel.wait, None, write=True)
         self._hosted: Any = None
-        # The futures of the unanswered requests, oldest first. While there is one, other threads may send, so all
-        # do so under the lock.
-        self._futures: list[Future[Any]] = []
-        self._sending = threading.RLock()
+        self._futures: list[Future[Any]] = []  # of the unanswered requests, oldest first
         self._gathered: list[bytes] | None = None
 
     def serve(self) -> None:
@@ -133,8 +129,11 @@ class _Server:
                         self._echo(*request[1])
                     elif (value := self._hosted.run(request)) is None and not self._futures:
                         self._channel.send(EMPTY, self._blocked)
+                    elif isinstance(value, Future):
+                        self._futures.append(value)
+                        value.add_done_callback(self._answer_late)
                     else:
-                        self._answer(value)
+                        self._send(len(self._futures), value)
 
     def _drive(self, background: Any) -> None:
         """Until a request comes. The replies that come of one wait go together."""
@@ -154,23 +153,16 @@ class _Server:
     def _echo(self, token: bytes) -> None:
         if background := self._hosted.background():
             background.settle()
-        with self._sending:
-            self._futures.clear()
-            self._channel.write(token, self._blocked)
-
-    def _answer(self, value: Any) -> None:
-        with self._sending:
-            if isinstance(value, Future):
-                self._futures.append(value)
-                value.add_done_callback(self._answer_late)
-            else:
-                self._send(len(self._futures), value)
+        self._futures.clear()
+        self._channel.write(token, self._blocked)
 
     def _answer_late(self, done: Future[Any]) -> None:
-        with self._sending, contextlib.suppress(ConnectionError):
-            if done in self._futures:  # else an echo has dropped it
-                self._send(self._futures.index(done), self._hosted.outcome(done))
-                self._futures.remove(done)  # last: the main thread takes no lock once there is none
+        if done not in self._futures:  # an echo has dropped it
+            return
+        place = self._futures.index(done)
+        del self._futures[place]
+        with contextlib.suppress(ConnectionError):
+            self._send(place, done.result())
 
     def _send(self, place: int, value: Any) -> None:
         try:
