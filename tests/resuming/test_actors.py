@@ -66,6 +66,7 @@ def test_a_policy_goes_on_with_its_memory_and_its_weights(options):
     assert cuts(stopped.buffer) == 0
 
 
+@pytest.mark.slow
 def test_memory_in_a_global_variable_goes_on_in_each_worker():
     with walkers(in_global, num_workers=2) as first:
         first.collect(steps=20)
@@ -110,6 +111,7 @@ def test_what_a_state_cannot_hold_of_a_policy_is_named_and_costs_the_open_episod
     assert cuts(second.buffer) == 4
 
 
+@pytest.mark.slow
 def test_on_other_workers_only_a_state_that_the_library_holds_goes_on():
     for options in (HELD, {"make_policy": Recurrent}):
         with walkers(env=partial(Walk, 0), num_workers=2, **options) as first:

@@ -2,6 +2,12 @@ import pytest
 
 import vecenv
 from tests.collection.policies import Indexed, Marking
+from tests.support import slow
+
+
+@pytest.fixture(params=["dummy", slow("subproc"), slow("shmem")])
+def backend(request):
+    return request.param
 
 
 @pytest.fixture

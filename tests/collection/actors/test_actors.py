@@ -47,6 +47,7 @@ def test_steps_and_episodes_on_every_backend(actors_of, backend):
 
 
 @pytest.mark.parametrize("make_policy", [None, lambda actor: lambda obs: (obs[:, 2] > 0).astype(int)])
+@pytest.mark.slow
 def test_each_envs_rows_are_the_collectors(actors_of, make_policy):
     actors = actors_of(make_policy, "CartPole-v1", 5, seed=3)
     ours = fill(actors)
@@ -89,6 +90,7 @@ def test_a_seed_gives_one_buffer_however_the_actors_are_delayed(actors_of):
         ("subproc", {}, ["Plain"] * 3 + ["Objects"]),
     ],
 )
+@pytest.mark.slow
 def test_large_frames_through_wrap_around(actors_of, tmp_path, backend, options, memory):
     actors, evicted = actors_of(backend=backend, wrappers=[Pictured]), []
     options = options | ({"directory": tmp_path} if "directory" in options else {})
@@ -104,6 +106,7 @@ def test_large_frames_through_wrap_around(actors_of, tmp_path, backend, options,
     true_rows(vecenv.ReplayBuffer.load(tmp_path / "saved"))
 
 
+@pytest.mark.slow
 def test_a_buffer_keeps_its_rows_when_its_frames_become_shared_and_after_a_load(actors_of):
     first, second = actors_of(wrappers=[Pictured], backend="dummy"), actors_of(wrappers=[Pictured])
     buffer = fill(first, 200)
@@ -123,6 +126,7 @@ def test_a_buffer_keeps_its_rows_when_its_frames_become_shared_and_after_a_load(
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_actors_let_go_of_a_replaced_buffers_memory(actors_of):
     actors, counts = actors_of(wrappers=[Pictured]), []
     for _ in range(4):
@@ -136,6 +140,7 @@ def test_actors_let_go_of_a_replaced_buffers_memory(actors_of):
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_a_forked_copy_reads_shared_frames_until_they_change(tmp_path):
     source = """
         import os, vecenv
@@ -157,6 +162,7 @@ def test_a_forked_copy_reads_shared_frames_until_they_change(tmp_path):
     assert run_script(tmp_path, source).startswith("[0 0 2]\nthe buffer was added to after this process forked")
 
 
+@pytest.mark.slow
 def test_rollouts(actors_of):
     def policy(obs):
         return vecenv.Decision(obs["small"][:, 0] * 10 + obs["small"][:, 2], {"value": np.zeros(len(obs["small"]))})
@@ -171,6 +177,7 @@ def test_rollouts(actors_of):
         assert len(rows) == 48 and rows.advantage[rows.env_id == 0][0] == pytest.approx(6.03)
 
 
+@pytest.mark.slow
 def test_settings_reach_the_envs_in_the_background_too(actors_of):
     actors = actors_of()
     actors.set_reset_options([{"n": i} for i in range(4)])
@@ -183,6 +190,7 @@ def test_settings_reach_the_envs_in_the_background_too(actors_of):
             actors.get_attr("nothing")
 
 
+@pytest.mark.slow
 def test_a_limiter_that_refuses_loses_nothing(actors_of):
     actors = actors_of()
     buffer, steps = fill(actors, limiter=vecenv.RateLimiter(1, min_size=8, tolerance=16, timeout=0)), 0
@@ -243,6 +251,7 @@ def test_steps_that_a_limiter_held_back_stay_with_their_buffer(actors_of, amount
 
 @pytest.mark.parametrize("fault", ["idle", "restarted"])
 @pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.slow
 def test_a_death_is_heard_of_while_the_limiter_holds(actors_of, backend, fault):
     if backend == "dummy":
         pytest.skip("it has no process to lose")
@@ -263,6 +272,7 @@ def test_a_death_is_heard_of_while_the_limiter_holds(actors_of, backend, fault):
 
 
 @pytest.mark.parametrize("backend", ["subproc", "dummy"])
+@pytest.mark.slow
 def test_actors_that_share_no_memory_fill_a_buffer_whose_frames_are_shared(actors_of, backend):
     first, second = actors_of(wrappers=[Pictured]), actors_of(wrappers=[Pictured], backend=backend)
     buffer = fill(first, 200)
@@ -273,6 +283,7 @@ def test_actors_that_share_no_memory_fill_a_buffer_whose_frames_are_shared(actor
     assert len(true_rows(buffer, gaps=True)) == 80
 
 
+@pytest.mark.slow
 def test_a_buffer_is_loaded_while_two_fill_it(actors_of):
     first, second = actors_of(wrappers=[Pictured], num_workers=1), actors_of(wrappers=[Pictured], num_workers=1)
     second.buffer = buffer = fill(first, 100)
@@ -354,6 +365,7 @@ def test_closed_actors_do_not_start(actors_of):
         actors.start()
 
 
+@pytest.mark.slow
 def test_refusals(actors_of):
     lock = threading.Lock()
     with pytest.raises(vecenv.EnvError, match="make_policy=.*cannot be pickled.*lock"):
@@ -401,6 +413,7 @@ def faulty(actors_of, where, fault, at=2, budget=None, **options):
 
 @pytest.mark.parametrize(("where", "ids"), [("step", [3]), ("policy", [2, 3])])
 @pytest.mark.parametrize(("fault", "kind"), FAULTS)
+@pytest.mark.slow
 def test_a_failure_is_named(actors_of, where, ids, fault, kind):
     actors = faulty(actors_of, where, fault)
     buffer = fill(actors)
@@ -413,6 +426,7 @@ def test_a_failure_is_named(actors_of, where, ids, fault, kind):
 
 
 @pytest.mark.parametrize(("fault", "kind"), FAULTS[:2])
+@pytest.mark.slow
 def test_a_failure_in_make_policy_is_named(actors_of, fault, kind):
     with pytest.raises(kind) as caught:
         faulty(actors_of, "policy", fault, at=0, max_restarts=2)
@@ -440,6 +454,7 @@ def test_restarts(actors_of, tmp_path, where, fault):
 
 
 @pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.slow
 def test_restarts_run_out(actors_of):
     with pytest.raises(ZeroDivisionError) as caught:
         faulty(actors_of, "step", "raise", at=0, max_restarts=2).collect(steps=100)
@@ -447,6 +462,7 @@ def test_restarts_run_out(actors_of):
 
 
 @pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.slow
 def test_killed_actors_leave_no_wrong_row_and_no_lost_slot(actors_of):
     actors = actors_of(wrappers=[Pictured], max_restarts=3)
     actors.set_attr("index", [0, 1, 2, 3])
@@ -464,6 +480,7 @@ def test_killed_actors_leave_no_wrong_row_and_no_lost_slot(actors_of):
     assert (pool.in_use() == pool.in_rows()).all() and len(pool.in_use()) < 900
 
 
+@pytest.mark.slow
 def test_a_slow_policy_does_not_trip_the_timeout(actors_of):
     def make_policy(actor):
         time.sleep(0.5)
@@ -488,6 +505,7 @@ def test_ctrl_c_anywhere(actors_of, backend):
 
 
 @pytest.mark.parametrize("number", [pytest.param(signal.SIGINT, marks=pytest.mark.posix), KILL])
+@pytest.mark.slow
 def test_nothing_outlives_the_parent(tmp_path, number):
     source = """
         import time, vecenv
@@ -504,6 +522,7 @@ def test_nothing_outlives_the_parent(tmp_path, number):
     assert len(children) == 2 + GUARDS and eventually(lambda: not any(map(alive, children)))
 
 
+@pytest.mark.slow
 def test_close_ends_a_background_that_hangs_and_frees_every_descriptor(actors_of):
     actors_of().close()
     before = open_files()

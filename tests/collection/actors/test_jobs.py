@@ -74,6 +74,7 @@ def test_jobs_are_read_as_envs_come_free_and_a_loop_can_be_left_or_go_on_after_o
     assert_by_hand(sorted([*episodes, *loop], key=lambda episode: episode.index), range(10), buffer)
 
 
+@pytest.mark.slow
 def test_a_job_that_is_bad_or_fails_is_named(walkers, tmp_path):
     actors, episodes = walkers(backend="subproc"), []
     with pytest.raises(TypeError, match="job 2"):
@@ -161,6 +162,7 @@ def test_episodes_are_joined_to_their_rows(walkers, backend):
         assert rows.reward.sum() == episode.total_reward and rows.terminated[-1] == episode.terminated
 
 
+@pytest.mark.slow
 def test_seconds_in_says_what_takes_the_time(walkers):
     actors = walkers(lambda obs: time.sleep(0.01) or policy(obs))
     fill(actors)

@@ -122,6 +122,7 @@ def test_weights_in_a_dataclass_keep_their_shapes(actors_of):
         actors.set_weights(Params(np.ones(4)))
 
 
+@pytest.mark.slow
 def test_weights_that_would_not_fit_are_refused(actors_of, monkeypatch):
     actors = actors_of()
     buffer = fill(actors, 100)
