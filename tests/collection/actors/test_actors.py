@@ -436,6 +436,7 @@ def test_a_failure_in_make_policy_is_named(actors_of, fault, kind):
 @pytest.mark.filterwarnings("ignore:restarting")
 @pytest.mark.parametrize("where", ["step", "autoreset", "policy"])
 @pytest.mark.parametrize("fault", ["raise", "sigkill", pytest.param("hang", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_restarts(actors_of, tmp_path, where, fault):
     for name in "ab":
         (tmp_path / name).touch()

@@ -19,7 +19,7 @@ def test_priorities_come_through_chunks(actors_of):
 
     actors = actors_of(lambda actor: decide, Walk, backend="dummy")
     buffer = fill(actors, sampler=vecenv.Prioritized())
-    actors.collect(steps=2000)
+    actors.collect(steps=40), actors.collect(steps=40)
     rows = buffer.get(buffer.ids(), fields=["obs", "priority"])
     assert np.allclose(rows.priority, rows.obs[:, 1] + 1, atol=1e-4)
     fill(actors)
