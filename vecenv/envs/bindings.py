@@ -99,11 +99,10 @@ def _descriptors(held: list[Any]) -> Iterator[int]:
                 yield one.fileno()
 
 
-def flush_files() -> None:
+def flush_files(env: Any) -> None:
     """For a fork, which ends without the interpreter's own tidying."""
-    gc.unfreeze()
-    for one in gc.get_objects():
-        if issubclass(type(one), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+    for one in _held_by(env) or ():
+        if issubclass(type(one), (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)):
             with contextlib.suppress(OSError, ValueError):
                 one.flush()
 

@@ -111,8 +111,9 @@ class Seat:
 
 class _ForkedSeat(Seat):
     def close(self) -> list[Failure]:
-        failures = super().close()
-        bindings.flush_files()
+        env, failures = self.group.envs[self._row], super().close()
+        if env is not None:
+            bindings.flush_files(env)
         return failures
 
 
