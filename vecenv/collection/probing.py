@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv.buffers import RolloutBuffer
 from vecenv.collection.random_actions import Draw, sampled, sampled_by_env
 from vecenv.collection.watching import SharedWatch, Watch
-from vecenv.envs.libraries import declared_mode, summary_keys, wrappers
+from vecenv.envs.libraries import declared_mode, fixed_seed, summary_keys, wrappers
 from vecenv.runner import VectorEnv
 
 
@@ -51,6 +51,14 @@ def traits_of(envs: gym.vector.VectorEnv, autoreset_mode: AutoresetMode | str | 
         watch=SharedWatch(envs),
         batched=batched,
     )
+
+
+def require_seedable(envs: gym.vector.VectorEnv, seed: int | None) -> None:
+    if seed is not None and (own := fixed_seed(envs)) not in (None, seed):
+        raise ValueError(
+            f"seed={seed} cannot reach this EnvPool, which keeps the seed that it was made with, {own}. Make it with "
+            f"seed={seed}, or host it with vecenv.Batched, which any seed reaches"
+        )
 
 
 def _require_single_spaces(envs: gym.vector.VectorEnv) -> None:

@@ -116,7 +116,7 @@ class BatchGroup(Group):
         try:
             envs = self._enter(Phase.CONSTRUCT).envs
             spaces = envs.single_observation_space, envs.single_action_space, rewards.space_of_batch(envs)
-            batch = BatchDescription(self.autoreset_mode, self._batch.first_seed)
+            batch = BatchDescription(self.autoreset_mode, libraries.fixed_seed(envs))
             first = Description(*spaces, dict(envs.metadata), envs.render_mode, bool(self._batch.taps), batch)
             return Result(dict.fromkeys(self.ids, self._pack_value(None)) | {self.ids[0]: self._pack_value(first)})
         except Exception as error:

@@ -66,6 +66,14 @@ def final_rows(layout: Layout, final_obs: Any, rows: np.ndarray) -> Any:
     return layout.stack([final_obs[row] for row in rows])
 
 
+def fixed_seed(envs: Any) -> int | None:
+    """That of the first env, where no reset can change it."""
+    if not is_a(envs.unwrapped, "envpool", "GymnasiumEnvPoolMixin"):
+        return None
+    config = envs.unwrapped.config
+    return int((config["env_seed"] or [config["seed"]])[0])
+
+
 def driven(envs: Any, mode: AutoresetMode) -> Driven:
     if is_a(envs.unwrapped, "ale_py", "AtariVectorEnv"):
         return Atari(envs, mode)
@@ -80,7 +88,6 @@ class Driven:
     """A vector env that keeps Gymnasium's rules. It may speak in tensors; here all is NumPy, and an info is a dict."""
 
     batch_size: int | None = None  # of a first-ready env, whose results have only so many rows
-    first_seed: int | None = None  # where that was fixed at construction
     plays_on = False  # whether an episode can end without a reset
     resets_some = True  # by `reset_mask`, as far as is known without trying
 
@@ -284,7 +291,6 @@ class EnvPool(Driven):
         super().__init__(envs, mode)
         self._config = envs.unwrapped.config
         self.resets_some = envs is envs.unwrapped  # it then gives only those rows, which no wrapper expects
-        self.first_seed = (self._config["env_seed"] or [self._config["seed"]])[0]
         self._first_ready(self._config["batch_size"])
 
     def reset_some(self, mask: np.ndarray, before: Any = None) -> tuple[Any, Info]:
@@ -314,7 +320,7 @@ class EnvPool(Driven):
             columns["env_id"] = columns["env_id"] + first
 
     def _reset(self, seed: Any, options: Any) -> tuple[Any, Any]:
-        pool, size = self.envs, self.batch_size
+        pool, size, seed = self.envs, self.batch_size, None if seed == fixed_seed(self.envs) else seed
         if not size:
             return super()._reset(seed, options)
         if options:

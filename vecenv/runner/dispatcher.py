@@ -235,7 +235,7 @@ class Dispatcher:
             tagged: dict[Worker, list[tuple[Job, Request]]] = {worker: [] for worker in self.pool.order()}
             for job in jobs:
                 self._in_flight.update(dict.fromkeys(job.ids or (), job))
-                job.waiting = len(job.posts)
+                job.waiting, job.sent = len(job.posts), time.perf_counter()
                 for worker, request in job.posts:
                     tagged[worker].append((job, request))
             for worker, own in tagged.items():
@@ -254,11 +254,16 @@ class Dispatcher:
             jobs = self._taken([only] if only else self._first(min(count or flying, flying), deadline))
         return jobs
 
-    def receive_after(self, awaited: Sequence[Job]) -> list[Job]:
-        """All the jobs that have finished by the time that these have, and at least one."""
+    def receive_after(self, awaited: Sequence[Job], or_idle: bool) -> list[Job]:
+        """All the jobs that have finished, at least one, by the time that these have, `or_idle` all of a worker's."""
+
+        def enough() -> bool:
+            idle = or_idle and any(not worker.unanswered for job in self._arrived for worker, _ in job.posts)
+            return idle or not any(job.waiting for job in awaited)
+
         self.require_idle("step", ())
         with self._moving():
-            self._wait(lambda: (self._arrived and not any(job.waiting for job in awaited)) or self.pool.idle())
+            self._wait(lambda: (self._arrived and enough()) or self.pool.idle())
             if not self.pool.idle() and not self.pool.in_process:
                 self._receive(0.0)
             jobs = self._taken(sorted(self._arrived, key=lambda job: [*(job.ids or ())]))

@@ -27,6 +27,7 @@ class Job:
         self.waiting = 0  # replies still to come
         self.values: Values = []
         self.error: tuple[int, BaseException] | None = None  # the lowest env's
+        self.sent = 0.0  # when it was left in flight
         self.finished = 0.0  # when its last request did, if the workers were asked to say
 
     def post(self, pool: Pool, posts: Posts) -> None:

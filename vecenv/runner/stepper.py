@@ -6,6 +6,7 @@ import contextvars
 import itertools
 import math
 import operator
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -33,6 +34,8 @@ Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 # An argument would not get through a vector wrapper's `reset`.
 _AS_AUTORESET = contextvars.ContextVar("as_autoreset", default=False)
 _FIRST = operator.itemgetter(0)
+# A caller that sends the next steps in less than this share of a step's time may as well be asked for each worker.
+_QUICK_CALLER = 0.2
 
 
 class EpisodeOver(ResetNeeded, VecEnvError, AssertionError):
@@ -57,6 +60,8 @@ class Stepper:
         self._format_infos, self._manual_resets = options.info_format, options.autoreset_mode is AutoresetMode.DISABLED
         self._batched = agreed.batched
         self._way = "ask" if shared else "move"  # the method of `GroupHost`
+        # Of `receive_steps`: when it returned, the seconds that those steps took, and the caller's usual time away.
+        self._returned = self._round = self._away = 0.0
         self.moves = 0  # calls that have begun to reset, step or load envs: one for each, whoever made it
         # Beside the block: the copy handed to the caller, the one kept for restarts, and those of a transport.
         copies = 1 + (options.max_restarts > 0) + 2 * (not shared)
@@ -151,7 +156,7 @@ class Stepper:
         """Leave steps in flight: as one job if `together`, and else so that each env is reported as it finishes.
 
         An env whose episode is over is reset in place of its step, even under DISABLED. With `hold`, one whose episode
-        ends is not reset, even under SAME_STEP, and the envs of a worker are reported together.
+        ends is not reset, even under SAME_STEP, and `together` makes a job for each worker.
         """
         if self._batched:
             raise _of_a_subset("send")
@@ -160,12 +165,12 @@ class Stepper:
             dispatcher.require_idle("step", ids)
             self.moves += 1
             self._pool.before_work(len(ids))
-            if together or hold:
+            if together:
                 shares = dispatcher.divide(ids)
             else:
                 shares = [(dispatcher.worker_of[i], [i], [row]) for row, i in enumerate(ids)]
             posts = self._posts(actions, ids, shares, SPARE, True, hold)
-            parts = [(posts, ids)] if together else [([post], post[1].args[1]) for post in posts]
+            parts = [(posts, ids)] if together and not hold else [([post], post[1].args[1]) for post in posts]
             jobs: list[Move] = [Stepping(dispatcher, some, own, SPARE) for some, own in parts]
             dispatcher.send(jobs)
             return jobs
@@ -194,12 +199,19 @@ class Stepper:
             return self._received(self._dispatcher.receive(count, deadline, only))
 
     def receive_steps(self) -> tuple[list[int], Step]:
-        """All that has finished once the steps have that are behind no reset, or with none of those, once any has."""
+        """All that has finished once the steps have that are behind no reset, or with none of those, once any has.
+
+        For a quick caller, a worker that has run out of work does not wait for the others.
+        """
         with self._dispatcher.turns.take():
             steps: list[Job] = []
             for worker in self._dispatcher.workers:
                 steps += itertools.takewhile(lambda job: job.phase == "step", (job for job, _ in worker.unanswered))
-            return self._received(self._dispatcher.receive_after(steps))
+            self._away += (min(time.perf_counter() - self._returned, self._round) - self._away) / 8
+            jobs = self._dispatcher.receive_after(steps, or_idle=self._away < _QUICK_CALLER * self._round)
+            self._returned = time.perf_counter()
+            self._round += (max((self._returned - job.sent for job in jobs), default=0.0) - self._round) / 8
+            return self._received(jobs)
 
     def _received(self, jobs: list[Job]) -> tuple[list[int], Step]:
         ids = [i for job in jobs for i in job.ids or ()]
