@@ -2,12 +2,13 @@
 
 import functools
 import json
+import os
 
 import gymnasium as gym
 import pytest
 
 from vecenv.cli import main
-from vecenv.cli.bench import charts, evaluating, features, hosts, replay, report, sb3, shapes, workloads
+from vecenv.cli.bench import charts, datasets, evaluating, features, hosts, replay, report, sb3, shapes, workloads
 from vecenv.cli.bench.envs import CARTPOLE
 from vecenv.cli.bench.task import Plan, Race, Task
 
@@ -131,6 +132,28 @@ def test_replay(bench, monkeypatch):
     assert sizes["vecenv, compressed"] < 84 * 84 < sizes["vecenv"] < sizes["SB3"] / 7
     for shape in ("(9, 84, 84)", "(84, 84, 9)"):
         assert 1 < rows(results[f"3 RGB frames as {shape}"])["vecenv"]["bytes_per_step"] / (3 * 84 * 84) < 1.1
+    assert 4 <= rows(results["rewards of 2,000 stacks"])["vecenv"]["bytes_per_step"] < 200  # a stack has 28,224
+    assert results["sequences of stacks"]["best_peer"] == "all fields"
+    assert list(rows(results["a learner that sleeps"])) == ["vecenv batches", "plain draws"]
+
+
+def test_dataset(bench, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.setenv("MUJOCO_GL", os.environ.get("MUJOCO_GL", "osmesa"))
+    for name, value in {"_EPISODES": 2, "_LENGTH": 16, "_BATCHES": 1}.items():
+        monkeypatch.setattr(datasets, name, value)
+    found = bench("--dataset")
+    if found["skipped"]:
+        pytest.skip(found["skipped"]["dataset"])
+    assert [len(result["runners"]) >= 2 for result in found["workloads"].values()] == [True] * 4
+    sizes = found["times_smaller"]
+    assert 1 < sizes["moving camera, exact"] < min(sizes["fixed camera, exact"], sizes["moving camera, video"])
+
+
+def test_dataset_is_skipped_without_a_renderer(bench, monkeypatch):
+    monkeypatch.setattr(datasets, "Filmed", lambda length: __import__("no_renderer"))
+    found = bench("--dataset")
+    assert not found["workloads"] and "MUJOCO_GL" in found["skipped"]["dataset"]
 
 
 def test_sb3(bench, monkeypatch):

@@ -18,7 +18,19 @@ import gymnasium as gym
 
 from vecenv import arguments
 from vecenv.cli import common
-from vecenv.cli.bench import charts, evaluating, features, race, replay, report, sb3, shapes, tuning, workloads
+from vecenv.cli.bench import (
+    charts,
+    datasets,
+    evaluating,
+    features,
+    race,
+    replay,
+    report,
+    sb3,
+    shapes,
+    tuning,
+    workloads,
+)
 from vecenv.cli.bench.hosts import Failed
 from vecenv.cli.bench.task import Condition, Inference, Plan, Suite, installed
 from vecenv.cli.common import MOST_SECONDS, between
@@ -26,7 +38,8 @@ from vecenv.cli.targets import UsageError
 from vecenv.system.machine import usable_cores
 
 _MOST_PROCESSES = 1024
-_PACKAGES = "vecenv numpy gymnasium stable-baselines3 tianshou torchrl torch numba cpprb ray ale-py mujoco envpool"
+_PACKAGES = "vecenv numpy gymnasium stable-baselines3 tianshou torchrl torch numba cpprb"
+_PACKAGES += " ray ale-py mujoco envpool lerobot"
 _CONDITIONS = {
     "plain": Condition(),
     "busy": Condition(busy=1),
@@ -55,6 +68,9 @@ _FLAGS = {
     "shapes": _Choice(shapes.suite, "measure envs that wait, native batches and actors", seconds=0.3, rounds=5),
     "evaluate": _Choice(evaluating.suite, "measure evaluation on camera envs", f"{_POLICY} warm_up", rounds=3),
     "replay": _Choice(replay.suite, "measure the replay buffer"),
+    "dataset": _Choice(
+        datasets.suite, "measure datasets of rendered frames", f"{_POLICY} warm_up", "mujoco:envs av:video", rounds=5
+    ),
     "sb3": _Choice(
         sb3.suite,
         "measure training and replay memory under Stable-Baselines3",

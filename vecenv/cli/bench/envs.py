@@ -97,6 +97,34 @@ class Fetch(Synthetic):
         return -(np.linalg.norm(achieved_goal - desired_goal, axis=-1) > 0.05).astype(np.float32)
 
 
+class Filmed(gym.ObservationWrapper[Any, Any, Any]):
+    """HalfCheetah as MuJoCo renders it, from a fixed camera and from one that follows it."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__(CHEETAH(max_episode_steps=length))
+        image = spaces.Box(0, 255, (128, 128, 3), np.uint8)
+        self.observation_space = spaces.Dict(fixed=image, moving=image)
+        self._renderer: Any = None
+
+    def observation(self, observation: Any) -> Any:
+        import mujoco
+
+        env: Any = self.unwrapped
+        self._renderer, frames = self._renderer or mujoco.Renderer(env.model, 128, 128), {}
+        fixed = mujoco.MjvCamera()
+        fixed.distance, fixed.elevation, fixed.lookat[2] = 3.5, -20, 0.5
+        for name, camera in {"fixed": fixed, "moving": "track"}.items():
+            self._renderer.update_scene(env.data, camera)
+            self._renderer.scene.flags[mujoco.mjtRndFlag.mjRND_SHADOW] = False  # slow without a GPU
+            frames[name] = self._renderer.render()
+        return frames
+
+    def close(self) -> None:
+        if self._renderer:
+            self._renderer.close()
+        super().close()
+
+
 def camera(height: int = 480, width: int = 640) -> Synthetic:
     rgb, depth = spaces.Box(0, 255, (height, width, 3), np.uint8), spaces.Box(0, 255, (height, width))
     return Synthetic(spaces.Dict(camera=spaces.Dict(rgb=rgb, depth=depth), joints=spaces.Box(0, 255, (12,))))

@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import time
+import timeit
 import tracemalloc
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,12 +18,12 @@ from gymnasium import spaces
 
 from vecenv import Batch, Hindsight, Prioritized, ReplayBuffer
 from vecenv.cli.bench.envs import PONG, Fetch, Synthetic
-from vecenv.cli.bench.task import Contender, Figures, Plan, Race, Suite, Task, Turn, installed, repeating
+from vecenv.cli.bench.task import Contender, Plan, Race, Suite, Task, Turn, installed, timing
 from vecenv.system.machine import available_memory
 
 _ROWS, _IMAGE_ROWS = 1_000_000, 10_000
 _BATCH, _IMAGE_BATCH, _ENVS = 256, 32, 16
-_SEQUENCES, _LENGTH = 16, 64  # of timesteps
+_SEQUENCES, _LENGTH = 16, 64  # of timesteps too
 _EPISODE = 50  # Fetch's steps
 _NEEDS = {"SB3": "stable_baselines3", "Tianshou": "tianshou", "cpprb": "cpprb", "vecenv, compressed": "lz4"}
 
@@ -62,12 +64,23 @@ def suite(args: argparse.Namespace, plan: Plan) -> Suite:
     races["step + hindsight"] = _race(goals, relabelling, lambda: goal_rows, "append")
     timesteps = {"vecenv": _timesteps, "NumPy's take": _take}
     races["timesteps"] = _race(_images(64, 64, 3), timesteps, partial(_noise, _IMAGE_ROWS + 1, 64, 64, 3))
+    races |= _for_learners(partial(_stacked_steps, frames))
 
     kernels = "numba" if installed("numba") else "NumPy"
     note = f"Priorities use the {kernels} sum tree."
     if len(sizes) < 3:
         note += f" {_ROWS * 10:,} rows were skipped, for lack of memory."
     return Suite(races, lambda results: ({"kernels": kernels}, note))
+
+
+def _for_learners(stacks: Callable[[], Batch]) -> dict[str, Race]:
+    fields = ["obs", "action", "reward", "discount", "mask"]
+    reads: dict[str, dict[str, Any]] = {
+        f"rewards of {10 * _IMAGE_ROWS:,} stacks": {"vecenv": _rewards},
+        "sequences of stacks": {"vecenv, no next_obs": partial(_sequences, fields=fields), "all fields": _sequences},
+        "a learner that sleeps": {"vecenv batches": partial(_learner, ahead=True), "plain draws": _learner},
+    }
+    return {title: _race(_images(4, 84, 84), fills, stacks) for title, fills in reads.items()}
 
 
 def _images(*shape: int) -> Task:
@@ -79,26 +92,16 @@ def _race(task: Task, fills: dict[str, Any], data: Callable[[], Any], operation:
     contenders = []
     for name, fill in fills.items():
         start = partial(_calling, fill, data, operation)
-        contenders.append(Contender(name, "ours" if name.startswith("vecenv") else "peer", start, _NEEDS.get(name)))
+        role: Any = "ours" if name.startswith("vecenv") else "peer" if name in _NEEDS else "baseline"
+        contenders.append(Contender(name, role, start, _NEEDS.get(name)))
     return Race(task, contenders)
 
 
 @contextlib.contextmanager
 def _calling(fill: Callable[..., _Filled], data: Callable[[], Any], operation: str, task: Task) -> Iterator[Turn]:
     buffer = fill(task, data())
-    call = getattr(buffer, operation)
     size = {"bytes_per_step": buffer.bytes_per_step} if buffer.bytes_per_step and operation == "sample" else {}
-
-    def ten_calls() -> int:
-        for _ in range(10):
-            call()
-        return 10
-
-    def turn(seconds: float) -> Figures:
-        figures = repeating(ten_calls, least=1)(seconds)
-        return figures | size | {"us": 1e6 / figures["steps_per_second"]}
-
-    yield turn
+    yield timing(getattr(buffer, operation), 10, **size)
 
 
 # The data: one env's steps
@@ -260,8 +263,8 @@ def _with_goals(task: Task, rows: int, add: Callable[..., object], sample: Calla
     action, reward = rng.random((_ENVS, 4), np.float32), np.full(_ENVS, -1.0)
 
     def step() -> None:
-        time = next(times)
-        add(episode[time], episode[time + 1], action, reward, np.full(_ENVS, time == _EPISODE - 1))
+        t = next(times)
+        add(episode[t], episode[t + 1], action, reward, np.full(_ENVS, t == _EPISODE - 1))
 
     def step_and_sample() -> None:
         step()
@@ -281,3 +284,34 @@ def _timesteps(task: Task, frames: np.ndarray) -> _Filled:
 def _take(task: Task, frames: np.ndarray) -> _Filled:
     rng, last = np.random.default_rng(0), len(frames) - _LENGTH
     return _Filled(lambda: frames.take(rng.integers(last, size=(_SEQUENCES, 1)) + np.arange(_LENGTH), 0))
+
+
+def _stacks(task: Task, data: Batch, copies: int = 1) -> ReplayBuffer:
+    buffer = ReplayBuffer(copies * len(data), *task.spaces, frame_stack=4, seed=0)
+    for _ in range(copies):
+        buffer.extend(data)
+    return buffer
+
+
+def _rewards(task: Task, data: Batch) -> _Filled:
+    """Its bytes are the most that the read holds at once. A reward has four."""
+    buffer = _stacks(task, data, 10)
+    read = partial(buffer.get, buffer.ids(), fields=["reward"])
+    tracemalloc.start()
+    read()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return _Filled(read, None, peak / len(buffer))
+
+
+def _sequences(task: Task, data: Batch, **options: Any) -> _Filled:
+    return _Filled(partial(_stacks(task, data).sample_sequences, _SEQUENCES, _LENGTH, **options))
+
+
+def _learner(task: Task, data: Batch, ahead: bool = False) -> _Filled:
+    """It sleeps for as long as a draw takes, as if a GPU were at work."""
+    buffer = _stacks(task, data)
+    draw = partial(buffer.sample, 2 * _BATCH)
+    seconds = float(np.median(timeit.repeat(draw, number=1, repeat=50)))
+    fetch = partial(next, buffer.batches(2 * _BATCH)) if ahead else draw
+    return _Filled(lambda: (fetch(), time.sleep(seconds)))

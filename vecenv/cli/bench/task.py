@@ -182,6 +182,21 @@ def repeating(work: Callable[[], Any], count: Callable[[Any], int] = int, least:
     return turn
 
 
+def timing(call: Callable[[], object], calls: int = 10, **more: float) -> Turn:
+    """Turns that give the time of one `call()`, and the figures in `more`. The clock is read after every `calls`."""
+
+    def some_calls() -> int:
+        for _ in range(calls):
+            call()
+        return calls
+
+    def turn(seconds: float) -> Figures:
+        figures = repeating(some_calls, least=1)(seconds)
+        return figures | more | {"us": 1e6 / figures["steps_per_second"]}
+
+    return turn
+
+
 def action_table(space: gym.Space[Any]) -> list[Any]:
     """Actions drawn beforehand, so that no contender is timed on `Space.sample`."""
     space.seed(0)
