@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ from vecenv.errors import RateLimited
 from vecenv.runner import VectorEnv
 
 _CHECK_SECONDS = 0.05  # between two of `poll`'s checks that the workers live
+_started: weakref.WeakValueDictionary[int, Collector] = weakref.WeakValueDictionary()  # by the id of its innermost envs
 
 
 class Collector(Collecting):
@@ -61,6 +63,7 @@ class Collector(Collecting):
             raise ValueError(f"groups={groups} cannot have chunk={chunk}. To decide while others step, use wait_num")
         wait_num = None if wait_num is None else arguments.integer("wait_num", wait_num, 1, envs.num_envs)
         seed = None if seed is None else arguments.integer("seed", seed, 0)
+        probing.require_seedable(envs, seed)
         self._driver = Driver(
             envs,
             traits,
@@ -117,9 +120,27 @@ class Collector(Collecting):
         if isinstance(options, dict) and "reset_mask" in options:
             raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
         seed = None if seed is None else arguments.integer("seed", seed, 0)
+        self._require_own_envs("reset")
+        probing.require_seedable(self.envs, seed)
         recorded = [options] * self.envs.num_envs if isinstance(options, dict) else options
         with self.paused():
             self._driver.reset(seed, options, snapshot(recorded) if isinstance(recorded, (list, tuple)) else None)
+
+    def _start(self, stopping: bool = False) -> None:
+        _started[id(self.envs.unwrapped)] = self
+        super()._start(stopping)
+
+    def _require_stopped(self, verb: str) -> None:
+        self._require_own_envs(verb)
+        super()._require_stopped(verb)
+
+    def _require_own_envs(self, verb: str) -> None:
+        other = _started.get(id(self.envs.unwrapped), self)
+        if other is not self and other._background is not None:  # noqa: SLF001  of the same class
+            raise RuntimeError(
+                f"cannot {verb}: another Collector steps these envs in the background. Call its stop() first, or "
+                "make other envs"
+            )
 
     def _require_jobs(self) -> None:
         self._driver.require_subsets("run(jobs)")

@@ -161,7 +161,7 @@ class JobSchedule(FirstReady):
                 self._decider.random.reseed(i, job.seed)
 
     def _dispatch(self, actions: Any, ids: list[int]) -> None:
-        self._call_envs(self._stepper.send, actions, ids, False, True)
+        self._call_envs(self._stepper.send, actions, ids, self._wait_num is None, True)
 
     def _receive(self, count: int | None) -> Any:
         return self._call_envs(self._stepper.receive_steps) if count is None else super()._receive(count)
