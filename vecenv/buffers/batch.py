@@ -58,9 +58,9 @@ class Columns:
     __slots__ = ("_lineage", "origins")
     origins: Any  # where set, a number for each buffer that its ids are of
 
-    def __new__(cls, *fields: Any, **named: Any) -> Any:
+    def __post_init__(self, lineage: Any = None) -> None:
+        self._lineage = lineage
         pytrees.register(Batch, Timesteps)
-        return object.__new__(cls)
 
     @property
     def lineage(self) -> Any:
@@ -73,6 +73,11 @@ class Columns:
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
         return vars(self), {"lineage": self.lineage}
+
+    def __setstate__(self, state: Any) -> None:
+        fields, hidden = state if isinstance(state, tuple) else (state, {})
+        vars(self).update(fields)
+        self.__post_init__(hidden.get("lineage"))
 
     def __len__(self) -> int:
         return self._shape()[0]
@@ -230,9 +235,6 @@ class Batch(Columns):
     priority: Any = None
     source: Any = None
     lineage: InitVar[Any] = None
-
-    def __post_init__(self, lineage: Any) -> None:
-        self._lineage = lineage
 
 
 del Batch.lineage  # the argument's default, which would hide the property

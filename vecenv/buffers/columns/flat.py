@@ -26,10 +26,11 @@ class Listed(np.ndarray):
 
 def flatten(name: str, tree: Any, shape: tuple[int, ...], keep: frozenset[Any] | None = None) -> Flat:
     """Check a dict of columns whose rows have `shape`, and take the top-level keys in `keep` (None: all)."""
-    if not isinstance(tree, Mapping):
+    if type(tree) is not dict and not isinstance(tree, Mapping):
         raise TypeError(f"{name} must be a dict with one row per env under each key, got {type(tree).__name__}")
     flat: Flat = {}
-    _flatten(name, tree, (), np.ones(shape, bool), keep, flat)
+    (present := np.empty(shape, bool)).fill(True)  # quicker than `ones`
+    _flatten(name, tree, (), present, keep, flat)
     return flat
 
 
@@ -50,7 +51,7 @@ def _flatten(
                     f"{present.shape}, got {mask.dtype} of shape {mask.shape}"
                 )
             mask = mask & present if path else mask
-        if isinstance(value, Mapping):
+        if type(value) is not np.ndarray and isinstance(value, Mapping):
             flat[here, True] = np.empty((*mask.shape, 0), bool), mask
             _flatten(name, value, here, mask, None, flat)
         else:

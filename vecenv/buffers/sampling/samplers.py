@@ -36,6 +36,7 @@ class Sampler:
     def __init__(self, rows: Rows, rng: np.random.Generator, max_staleness: int | None) -> None:
         self.rows, self.rng = rows, rng
         self._max_staleness = max_staleness
+        self._capacity = np.array(rows.capacity)  # NumPy takes this sooner than an int
         self.staleness = Staleness(rows, max_staleness)
 
     @property
@@ -60,7 +61,7 @@ class Sampler:
         ids = self.propose(count, within)
         if not len(ids):
             raise self._nothing(count, within)
-        slots = ids % self.rows.capacity
+        slots = ids % self._capacity
         self.use(slots)
         return ids, slots, None
 
@@ -72,7 +73,7 @@ class Sampler:
         if not size:
             return np.empty(0, np.int64)
         fractions = self.rng.random(count)
-        fractions *= size
+        fractions *= float(size)
         ids = fractions.astype(np.int64)  # several times quicker than `integers`, and as even for any real capacity
         if runs is not None:
             ids = nth(runs, ids)

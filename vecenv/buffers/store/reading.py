@@ -50,7 +50,7 @@ def windows(
         last, ends, reward, steps = slots, records, records["reward"].copy(), np.empty(ids.shape, np.int64)
         steps.fill(1)
         terminated = records["terminated"].copy()
-        discount = _discounts(gamma).take(terminated.view(np.uint8))
+        discount = _discounts(gamma).take(terminated)
     else:
         last, reward, steps, powers = _looking_ahead(store, ids, n_step, gamma)
         ends = store.rows.record.take(last)
@@ -138,15 +138,16 @@ def timesteps(store: Store, runs: Runs, ids: np.ndarray, length: int, fields: Fi
     rows, (_, cell, _) = store.rows, runs.locate(ids)
     cells = runs.cells[cell[:, None] + np.arange(length)]
     last = cells < 0
+    stepped = ~last
     row_ids = np.where(last, ~cells, cells)  # a last entry is the `next_obs` of the row before it
     slots = row_ids % rows.capacity
     records = rows.record.take(slots)
     for pool in store.pools:
         records[pool.obs_field][last] = records[pool.next_field][last]
-    first = records["first"] & ~last
+    first = records["first"] & stepped
     reward = rows.field["reward"][np.where(last, row_ids, records["previous"]) % rows.capacity]
     blank(reward, first)
-    (infos, next_infos, extras), keys, stepped = rows.sparse, fields.get("info", _NONE), ~last
+    (infos, next_infos, extras), keys = rows.sparse, fields.get("info", _NONE)
     return Timesteps(
         obs=some_observations(store, records, "obs", fields["obs"]) if "obs" in fields else None,
         action=_actions(store, slots, fields["action"], stepped) if "action" in fields else None,
@@ -157,7 +158,7 @@ def timesteps(store: Store, runs: Runs, ids: np.ndarray, length: int, fields: Fi
         step_id=np.where(last, -1, cells),
         env_id=records["env_id"].copy(),
         id=ids,
-        weight=np.ones(len(ids), np.float32),
+        weight=None,
         info=nest(either(_sparse(infos, slots, stepped, keys), _sparse(next_infos, slots, last, keys), slots.shape)),
         extras=nest(_sparse(extras, slots, stepped, fields.get("extras", _NONE))),
         version=records["version"].copy() if "version" in fields else None,
@@ -224,7 +225,7 @@ def _sparse(table: SparseColumns, slots: np.ndarray, valid: np.ndarray | None, p
 
 
 def _blank_outside(valid: np.ndarray, columns: list[Any]) -> None:
-    outside = (~valid).nonzero()  # found once, for all the columns
+    outside = ~valid if len(columns) == 1 else (~valid).nonzero()  # indices are quicker to use again
     for column in columns:
         if column is not None:
             blank(column, outside)

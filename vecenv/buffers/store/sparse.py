@@ -84,8 +84,9 @@ class SparseColumns:
     def require_shapes(self, name: str, flat: Flat) -> None:
         for key, (values, _) in flat.items():
             held = self.columns.get(key, (values,))[0]
-            may_vary = held.dtype.hasobject or values.dtype.hasobject or isinstance(values, Listed)
-            if held.shape[1:] != values.shape[1:] and not may_vary:
+            if held.shape[1:] == values.shape[1:]:
+                continue
+            if not (held.dtype.hasobject or values.dtype.hasobject or isinstance(values, Listed)):
                 raise ValueError(
                     f"{name}[{path_name(key[0])!r}] has shape {values.shape[1:]} in each row, but earlier rows have "
                     f"{held.shape[1:]}; keep the shape, or give a list with an item for each row, which may vary"
