@@ -63,14 +63,15 @@ def test_each_field_alone_is_that_of_the_whole_read(read):
     for name, value in whole.as_dict().items():
         part = read(filled(), fields=[name])
         np.testing.assert_equal(part.as_dict(), {name: value})
-        if name not in ("info", "next_info"):
-            assert len(part) == len(whole) and len(type(part).concatenate([part, part[:2]])) == len(whole) + 2
+        assert len(part) == len(whole) and len(type(part).concatenate([part, part[:2]])) == len(whole) + 2
     part = read(filled(), fields=["obs/cameras/left", "obs/at", "extras/n"])
     np.testing.assert_equal(part.obs, {"at": whole.obs["at"], "cameras": {"left": whole.obs["cameras"]["left"]}})
     np.testing.assert_equal(part.extras, {key: whole.extras[key] for key in ("n", "_n")})
 
 
-@pytest.mark.parametrize("fields", ["reward", [], [1], ["rewards"], ["obs/cameras/up"], ["priority"], ["mask"]])
+@pytest.mark.parametrize(
+    "fields", ["reward", [], [1], ["rewards"], ["obs/cameras/up"], ["priority"], ["mask"], ["info/x"]]
+)
 def test_fields_that_a_read_lacks_are_refused(fields):
     with pytest.raises((TypeError, ValueError), match="fields"):
         filled().sample(1, fields=fields)
@@ -163,13 +164,13 @@ def test_an_extra_takes_memory_only_on_the_rows_that_have_it(stride, tmp_path):
 def test_take_hands_over_each_step_once_across_episodes_and_cuts():
     source, seen = Source(rollout := RolloutBuffer(OBS, ACTION)), {0: [], 1: [], 2: []}
     for turn in range(30):
-        rollout.core.store.rows.version = turn
+        rollout.version = turn
         source.run(4)
         if turn % 7 == 3:
             source.writer.start(source.obs([1]), env_ids=[1], mid_episode=[True])
         copy = RolloutBuffer(OBS, ACTION)
         copy.load_state_dict(rollout.state_dict())
-        assert copy.ids().tolist() == rollout.ids().tolist()
+        assert copy.ids().tolist() == rollout.ids().tolist() and copy.version == turn
         try:
             batch = rollout.take(2, 6)
         except vecenv.NotEnoughData:
@@ -274,8 +275,24 @@ def test_the_ids_of_a_hand_made_join_are_refused():
     joined = Batch.concatenate([one.sample(8), other.sample(9)[1:]])
     with pytest.raises(ValueError, match="Mix"):
         one.update_priorities(joined.id[::-1].tolist(), 5)
+    with pytest.raises(ValueError, match="Mix"):
+        one.update_priorities(joined[5:11].id, 5)
     one.update_priorities(joined.id[:8], 5)
+    one.update_priorities(joined.id[2:7], 5)
     one.update_priorities(Batch.concatenate([one.sample(8), one.sample(8)]).id, 5)
+
+
+def test_a_key_that_one_source_lacks_is_masked_in_its_rows():
+    has, lacks = filled(), filled()
+    has.update_extras(has.ids(), {"h": np.ones(90)})
+    batch = Mix([lacks, has]).sample_sequences(4, 3, padding="none", fields=["extras/h", "source"])
+    assert batch.extras["_h"].tolist() == [[False] * 3] * 2 + [[True] * 3] * 2 and batch.source.tolist() == [0, 0, 1, 1]
+
+
+def test_batches_spend_no_row_that_they_do_not_deliver():
+    batches = Mix([buffer := filled(max_uses=1)]).batches(10)
+    next(batches)
+    assert not drawing() and buffer.stats().eligible == 80
 
 
 def drawing():

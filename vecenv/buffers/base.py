@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from vecenv.arguments import integer
 from vecenv.buffers.batch import Batch, require_own
 from vecenv.buffers.columns.flat import flatten_for
 from vecenv.buffers.core import Core
@@ -30,6 +31,16 @@ class Buffer(Readable, Generic[CoreT]):
     @property
     def seeds(self) -> Seeds:
         return self.core.seeds
+
+    @property
+    def version(self) -> int:
+        """The learner's version, which it sets. New rows are stamped with it, and staleness is counted from it."""
+        return self.core.store.rows.version
+
+    @version.setter
+    def version(self, value: int) -> None:
+        with self.core.lock:
+            self.core.set_version(integer("version", value, 0, 2**62))
 
     @property
     def nbytes(self) -> int:

@@ -23,7 +23,8 @@ T = TypeVar("T", bound="Columns")
 _PER_SEQUENCE = ("id", "weight", "source")  # the fields that have no time axis in sequences
 _FLAGS = ("terminated", "truncated", "first", "mask", "step_id", "env_id", "version", "steps")  # one value for a step
 
-_joins: deque[tuple[frozenset[int], np.ndarray]] = deque(maxlen=32)  # the latest of several buffers' ids, sorted
+_joins: deque[Any] = deque(maxlen=32)  # the latest of several buffers' batches: origins, ids, and both for each part
+_TELLING = 4  # ids in a row; fewer might match a join's by chance
 
 
 class Items(tuple[Any, ...]):
@@ -55,7 +56,8 @@ class Columns:
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
 
-    __slots__ = ("_lineage", "origins")
+    __slots__ = ("_lineage", "extent", "origins")
+    extent: Any  # where set, the shape of its rows and time, which the fields that it has may not show
     origins: Any  # where set, a number for each buffer that its ids are of
 
     def __post_init__(self, lineage: Any = None) -> None:
@@ -72,12 +74,13 @@ class Columns:
         self._lineage = value
 
     def __getstate__(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        return vars(self), {"lineage": self.lineage}
+        return vars(self), {"lineage": self.lineage, "extent": getattr(self, "extent", None)}
 
     def __setstate__(self, state: Any) -> None:
         fields, hidden = state if isinstance(state, tuple) else (state, {})
         vars(self).update(fields)
         self.__post_init__(hidden.get("lineage"))
+        self.extent = hidden.get("extent")
 
     def __len__(self) -> int:
         return self._shape()[0]
@@ -87,18 +90,14 @@ class Columns:
         for name in _FLAGS:
             if (flags := getattr(self, name, None)) is not None:
                 return tuple(np.shape(flags))
-        fields = self.as_dict()
-        for name in SPARSE:
-            for key, mask in fields.get(name, {}).items():
-                if str(key).startswith("_") and "bool" in str(getattr(mask, "dtype", "")):
-                    return tuple(mask.shape)
         leaves: list[Any] = []
-        map_nest(leaves.append, fields)
-        return (len(leaves[0]) if leaves else 0,)
+        map_nest(leaves.append, self.as_dict())
+        extent = getattr(self, "extent", None) or (0,)
+        return extent if not leaves or len(leaves[0]) == extent[0] else (len(leaves[0]),)
 
     def _like(self: T, fields: dict[str, Any]) -> T:
         other = dataclasses.replace(self, **fields)
-        other.origins = getattr(self, "origins", None)
+        other.origins, other.extent = getattr(self, "origins", None), getattr(self, "extent", None)
         return other
 
     def __getitem__(self: T, index: Any) -> T:
@@ -123,7 +122,10 @@ class Columns:
             picked[name] = map_nest(
                 functools.partial(pick, where), value, is_leaf=lambda part: _holds_items(part, rows)
             )
-        return self._like(picked)
+        part = self._like(picked)
+        if part.extent and len(index) <= len(part.extent):
+            part.extent = np.broadcast_to(0, self._shape())[tuple(map(to_numpy, index))].shape
+        return part
 
     def as_dict(self) -> dict[str, Any]:
         """The fields that are not None, by name. The arrays are not copied."""
@@ -176,15 +178,21 @@ class Columns:
                 fields[name] = _join(name, values, shapes[0][0])
         batch, origins = cls(**fields), {each for part in parts if (each := getattr(part, "origins", None))}
         batch.origins = frozenset().union(*origins)
+        batch.extent = (sum(shape[0] for shape in shapes), *shapes[0][1:])
         if len(origins) > 1 and fields.get("id") is not None:
-            _joins.append((batch.origins, np.sort(fields["id"], None)))
+            given = [(getattr(part, "origins", None), np.array(vars(part)["id"]).ravel()) for part in parts]
+            _joins.append((batch.origins, np.concatenate([ids for _, ids in given]).astype(np.int64), given))
         return batch
 
 
 def require_own(ids: np.ndarray, origins: frozenset[int]) -> None:
-    """Refuse the ids of a join of this buffer's batch with another's. Their values tell, as tensors or shuffled."""
-    for sources, joined_ids in _joins.copy() if _joins else ():
-        if len(ids) == len(joined_ids) and origins < sources and np.array_equal(np.sort(ids), joined_ids):
+    """Refuse the ids of a join with another buffer's batch: all in any order, or a slice. Their values tell."""
+    for sources, every, parts in _joins.copy() if _joins else ():
+        if not origins < sources:
+            continue
+        whole = len(ids) == len(every) and np.array_equal(np.sort(ids), np.sort(every))
+        sliced = len(ids) >= _TELLING and ids.tobytes() in every.tobytes()
+        if whole or (sliced and not any(ids.tobytes() in part.tobytes() for own, part in parts if own == origins)):
             raise ValueError(
                 "ids are those of a Batch.concatenate of several buffers' batches, so some are not this buffer's and "
                 "would change unrelated rows; give each buffer its own, or draw from a vecenv.Mix and update that"
@@ -193,6 +201,7 @@ def require_own(ids: np.ndarray, origins: frozenset[int]) -> None:
 
 def narrowed(batch: T, fields: Fields) -> T:
     """The same batch, with None for all that is not among `fields`."""
+    batch.extent = batch._shape()  # noqa: SLF001
     for name, value in vars(batch).items():
         setattr(batch, name, pruned(value, fields[name]) if name in fields else None)
     return batch

@@ -134,6 +134,9 @@ class Core:
             with deferred():
                 table.update(ids[kept] % rows.capacity, table.admit(flat, rows.stored_slots))
 
+    def set_version(self, version: int) -> None:
+        self.store.rows.version = version
+
     def report(self) -> None:
         """Offer `on_evict` the rows that it has not yet taken. The caller does not hold the lock."""
         if self.evictions is not None:
@@ -267,6 +270,9 @@ class ReplayCore(Core):
         if kind not in self._runs:
             self._runs[kind] = Runs(self.store.rows, kind, self.runs_by_env)
         return self._runs[kind]
+
+    def set_version(self, version: int) -> None:
+        self.sampler.staleness.set_version(version)
 
     def having(self, window: Window) -> filters.Accept:
         return functools.partial(self.runs(window.kind).fits, window)

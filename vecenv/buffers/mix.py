@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any, cast
 
 import numpy as np
@@ -47,13 +47,18 @@ class Mix(Batches):
 
     @shares.setter
     def shares(self, given: Any) -> None:
-        shares = np.array([number("a share", each, 0, 1e300) for each in given] if isinstance(given, Iterable) else [])
+        listed = isinstance(given, Iterable) and not isinstance(given, (Mapping, Set))
+        shares = np.array([number("a share", each, 0, 1e300) for each in given] if listed else [])
         if len(shares) != len(self.sources) or not shares.any():
             raise ValueError(
-                f"shares must be a number for each of {len(self.sources)} sources, not all 0, got {given!r}"
+                f"shares must list a number for each of {len(self.sources)} sources, not all 0, got {given!r}"
             )
         with self._lock:
             self._shares, self._owed = shares / shares.sum(), np.zeros(len(shares))
+
+    @property
+    def spends_rows(self) -> bool:
+        return any(source.spends_rows for source in self.sources)
 
     def __len__(self) -> int:
         return sum(map(len, self.sources))
@@ -66,17 +71,15 @@ class Mix(Batches):
 
     def sample(self, batch_size: int, **options: Any) -> Batch:
         """Each source's `sample`, joined."""
-        return cast(Batch, self._draw(batch_size, 1, lambda source, count: source.sample(count, **options)))
+        return cast(Batch, self._draw("sample", batch_size, options))
 
     def sample_sequences(self, batch_size: int, length: int, **options: Any) -> Batch:
         """Each source's `sample_sequences`, joined."""
-        batch = self._draw(batch_size, length, lambda source, count: source.sample_sequences(count, length, **options))
-        return cast(Batch, batch)
+        return cast(Batch, self._draw("sample_sequences", batch_size, options | {"length": length}))
 
     def sample_timesteps(self, batch_size: int, length: int, **options: Any) -> Timesteps:
         """Each source's `sample_timesteps`, joined."""
-        batch = self._draw(batch_size, length, lambda source, count: source.sample_timesteps(count, length, **options))
-        return cast(Timesteps, batch)
+        return cast(Timesteps, self._draw("sample_timesteps", batch_size, options | {"length": length}))
 
     def can_sample(self, batch_size: int = 1, **options: Any) -> bool:
         """Whether every source can give its share now."""
@@ -85,7 +88,7 @@ class Mix(Batches):
 
     def get(self, ids: Any, **options: Any) -> Batch:
         """The transitions that start at these ids of the mix's, in this order."""
-        owners, ids = self._split(id_array(ids))
+        (owners, ids), options = self._split(id_array(ids)), _for_sources(options)
         parts = {i: self.sources[i].get(ids[owners == i], **options) for i in np.unique(owners).tolist() or [0]}
         return cast(Batch, _joined(parts)[owners.argsort(kind="stable").argsort()])
 
@@ -120,15 +123,15 @@ class Mix(Batches):
         counts[(-claims).argsort(kind="stable")[: batch_size - counts.sum()]] += 1
         return {index: count for index, count in enumerate(counts.tolist()) if count}, due - counts
 
-    def _draw(self, batch_size: int, length: int, draw: Callable[[Any, int], Any]) -> Any:
-        counts, owed = self._counts(batch_size)
+    def _draw(self, method: str, batch_size: int, options: dict[str, Any]) -> Any:
+        (counts, owed), options = self._counts(batch_size), _for_sources(options)
         parts: dict[int, Any] = {}
         try:
             for index, count in counts.items():
-                parts[index] = draw(self.sources[index], count)
+                parts[index] = getattr(self.sources[index], method)(count, **options)
         except BaseException:
             for index, part in parts.items():
-                self.sources[index].refund(part, length)
+                self.sources[index].refund(part, options.get("length", 1))
             raise
         with self._lock:
             self._owed += owed
@@ -140,6 +143,13 @@ class Mix(Batches):
         if (foreign := (owners < 0) | (owners >= len(self.sources))).any():
             raise IndexError(f"id {ids[foreign][0]} is not of this Mix; give it the int64 ids of its own batches")
         return owners, ids & (1 << _SOURCE_BITS) - 1
+
+
+def _for_sources(options: dict[str, Any]) -> dict[str, Any]:
+    """Every batch has its `source`, so `fields` may name that too."""
+    if isinstance(fields := options.get("fields"), (list, tuple, set)) and "source" in fields:
+        return options | {"fields": [name for name in fields if name != "source"] or ["id"]}
+    return options
 
 
 def _joined(parts: dict[int, Any]) -> Any:

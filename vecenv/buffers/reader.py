@@ -117,7 +117,7 @@ class Readable:
             return usual
         config = self._config
         known = [*usual, "first", "version", *others, *["priority"] * (config.sampler is not None)]
-        return parsed(names, known, config.observations, config.actions)
+        return parsed(names, known, config.observations, config.actions, config.info_keys)
 
     def _get(self, ids: np.ndarray, read: Read) -> Batch:
         return get_from(self.core, ids, read)
@@ -125,6 +125,10 @@ class Readable:
 
 class Replay(Readable, Batches):
     """Rows that can also be drawn."""
+
+    @property
+    def spends_rows(self) -> bool:
+        return self._config.max_uses is not None
 
     def sample(
         self,

@@ -86,16 +86,6 @@ class ReplayBuffer(Buffer[ReplayCore], Replay):
         """Its `RateLimiter`, or None."""
         return self.core.config.limiter
 
-    @property
-    def version(self) -> int:
-        """The learner's version, which it sets. New rows are stamped with it, and staleness is counted from it."""
-        return self.core.store.rows.version
-
-    @version.setter
-    def version(self, value: int) -> None:
-        with self.core.lock:
-            self.core.sampler.staleness.set_version(integer("version", value, 0, 2**62))
-
     def __repr__(self) -> str:
         return f"<ReplayBuffer of {len(self)} rows, capacity {self.core.config.capacity}>"
 

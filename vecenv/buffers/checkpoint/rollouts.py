@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from vecenv.arguments import integer
 from vecenv.buffers.checkpoint import containers
 from vecenv.buffers.checkpoint.contents import Export, Import
 from vecenv.buffers.checkpoint.state import Refused, explaining, pickle_notice
@@ -60,6 +61,7 @@ def _read(core: RolloutCore, content: Any, source: containers.Source, allow_pick
     store.make_room(contents.count)
     contents.fill(store, None)
     store.rows.any_drawn = bool(store.rows.uses.any())
+    store.rows.version = integer("learner_version", content.get("learner_version", 0), 0, 2**62)
     rng.bit_generator.state = content["rng"]
     estimates = None if content["estimates"] is None else Estimates(*content["estimates"])
     seeds = Seeds.loaded(content, 0)
@@ -73,7 +75,8 @@ def _read(core: RolloutCore, content: Any, source: containers.Source, allow_pick
 
 def _rest(core: RolloutCore) -> dict[str, Any]:
     estimates = None if core.estimates is None else tuple(core.estimates)
-    return _identity(core.config) | core.seeds.state() | {"rng": core.rng.bit_generator.state, "estimates": estimates}
+    own = {"rng": core.rng.bit_generator.state, "estimates": estimates, "learner_version": core.store.rows.version}
+    return _identity(core.config) | core.seeds.state() | own
 
 
 def _identity(config: Config) -> dict[str, Any]:

@@ -20,7 +20,7 @@ SEQUENCES: Fields = TRANSITIONS | dict.fromkeys(("step_id", "mask", "learn_mask"
 TIMESTEPS: Fields = dict.fromkeys((*_EVERY_READ, "step_id", "first", "last", "terminal"))
 
 
-def parsed(given: Any, known: Iterable[str], observations: Layout, actions: Layout) -> Fields:
+def parsed(given: Any, known: Iterable[str], observations: Layout, actions: Layout, info_keys: Any) -> Fields:
     """A list of names, such as `["reward", "obs/cameras/left", "extras/value"]`, among the fields `known`."""
     names = [] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
     if not names or not all(isinstance(name, str) for name in names):
@@ -34,6 +34,8 @@ def parsed(given: Any, known: Iterable[str], observations: Layout, actions: Layo
     for name in names:
         field, _, key = name.partition("/")
         if field in SPARSE and field in choices and key:
+            if field != "extras" and info_keys != "all" and key not in info_keys:
+                raise ValueError(f"fields names {name!r}, but only the keys in info_keys={info_keys} are stored")
             choices[name] = field, frozenset([(key,), (f"_{key}",), (f"_{key} (mask)",)])
         if name not in choices:
             raise ValueError(f"fields names {name!r}, but this read has only {list(choices)}")

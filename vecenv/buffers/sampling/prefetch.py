@@ -22,6 +22,10 @@ Delivery = Callable[[], Any]  # gives a batch, in the learner's thread
 class Batches:
     """For whatever has `sample`, `sample_sequences` and `sample_timesteps`."""
 
+    @property
+    def spends_rows(self) -> bool:
+        return False  # if True, a batch that was drawn ahead and never delivered would be lost for good
+
     def batches(
         self,
         batch_size: int,
@@ -36,6 +40,7 @@ class Batches:
 
         With `length` they are of `sample_sequences`, or with `timesteps` too of `sample_timesteps`. With a `device`
         they are tensors there. The thread ends when the iterator is closed or dropped, or raises what a draw raised.
+        Under `max_uses` nothing is drawn ahead, so that no row is spent on a batch that nobody gets.
         """
         prefetch = integer("prefetch", prefetch, 0, 1024)
         if timesteps and length is None:
@@ -48,7 +53,7 @@ class Batches:
             batch = sample()
             return batch, send(batch)
 
-        return _ahead(draw, lambda batch: self.refund(batch, length or 1), prefetch)
+        return _ahead(draw, lambda batch: self.refund(batch, length or 1), 0 if self.spends_rows else prefetch)
 
     def refund(self, batch: Any, length: int) -> None:
         pass  # for vecenv's own modules: one that counts its draws takes back a batch that no learner got
