@@ -86,6 +86,14 @@ def test_it_picks_again_when_load_comes_and_goes():
         assert loop.chooser.best == best
 
 
+def test_it_picks_again_when_load_has_gone_between_short_bursts():
+    loop = Loop(gather=8e-4, spin=8e-3)  # gathered on one core, its pace does not show that the other is free again
+    loop.run(0.5)
+    loop.costs["spin"] = 4e-4
+    loop.run(0.7, lambda step: 0.5 * (step % 60 == 0))
+    assert loop.chooser.best == "spin"
+
+
 @pytest.mark.parametrize(("every", "pause"), [(4, 0.003), (32, 0.015), (50, 0.5), (128, 3600.0)])
 def test_a_learners_updates_are_charged_to_no_tactic(every, pause):
     loop = Loop(a=6e-4, b=3e-4, c=9e-4)

@@ -53,10 +53,12 @@ class _Trial(Generic[_T]):
     rival: _T
     began: float
     behind: float = 0.0  # the sum of its defeats in these conditions
+    confirmed: bool = False  # whether there was more than one
     lead: float = 0.0
     rounds: int = 0
     lost: float = 0.0  # seconds that it has cost
     ended: float = 0.0
+    paused: float = 0.0  # the caller's seconds away, by then
     pace: float = 0.0  # the loop's, at that time
 
 
@@ -74,6 +76,7 @@ class Chooser(Generic[_T]):
         self._recent: deque[_Stint] = deque(maxlen=_RECENT)
         self._limit = math.inf  # the pace against which a stint can be cut short
         self._clock = 0.0  # the loop's seconds, in stints that are over
+        self._paused = 0.0
         self._began, self._away, self._work = -math.inf, 0.0, 0  # of the last step
         self._settling = _SETTLING
 
@@ -82,10 +85,12 @@ class Chooser(Generic[_T]):
         seconds, away, done = now - self._began, now - returned, self._work
         paused = seconds > _PAUSE and min(away, seconds) > _PAUSE + _STEPS * self._away
         self._began, self._away, self._work = now, away, work
-        if paused or self._settling:
-            if not paused:
-                self._charged.lost += seconds - done * self._pace
-                self._settling -= 1
+        if paused:
+            self._paused += seconds if done else 0.0
+            return self._current
+        if self._settling:
+            self._charged.lost += seconds - done * self._pace
+            self._settling -= 1
             return self._current
         stint = self._stint
         stint.seconds += seconds
@@ -129,10 +134,11 @@ class Chooser(Generic[_T]):
             self._recent.extend([stint] * _RECENT)
             self._pace = self._usual_pace = stint.pace
         elif over or trial.lead <= _LOSING_LEAD:
+            trial.confirmed = trial.behind > 0
             trial.behind += max(-trial.lead, 0.0)
         else:
             return self.best
-        trial.ended, trial.pace = self._clock, self._usual_pace
+        trial.ended, trial.paused, trial.pace = self._clock, self._paused, self._usual_pace
         self._past[trial.rival], self._trial = trial, None
         return self.best
 
@@ -141,8 +147,11 @@ class Chooser(Generic[_T]):
         if (past := self._past.get(rival)) is None:
             return True
         lost = min(past.lost, _STEPS * self._length)  # one stall of the env's own must not bar a rival for minutes
-        rest = max(lost / _BUDGET * min(past.behind / _BEATEN, 1.0) ** 2, _SHORTEST_REST * (past.ended - past.began))
-        return (self._clock - past.ended) * self._change(past) >= rest
+        stepped, change = self._clock - past.ended, self._change(past)
+        # One defeat may be the doing of a load that has gone, unseen, while the caller paused between short bursts.
+        rested = stepped if past.confirmed else stepped + self._paused - past.paused
+        repaid = rested * change >= lost / _BUDGET * min(past.behind / _BEATEN, 1.0) ** 2
+        return repaid and stepped * change >= _SHORTEST_REST * (past.ended - past.began)
 
     def _behind(self, rival: _T) -> float:
         """By its old defeats, unless conditions have changed since."""
