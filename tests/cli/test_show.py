@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -47,6 +46,18 @@ def test_it_describes_the_episodes_and_decodes_no_frame(stored, capsys, monkeypa
     assert f"({sum(won)} of {len(won)})" in capsys.readouterr().out
 
 
+def test_it_adds_up_a_checkpoints_shards(tmp_path, capsys):
+    path = ROOT / "tests/data/sharded-v1/replay.ckpt"
+    with np.load(path) as file:
+        for name in (name for name in file if "shards/" in name):
+            file[name].tofile(tmp_path / name[7:])
+    shards = [vecenv.ReplayBuffer.load(each) for each in sorted(tmp_path.iterdir())]
+    assert main(["show", str(path), "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["steps"] == sum(map(len, shards)) > 0 and len(shards) > 1
+    assert found["lengths"] == [len(ids) for shard in shards for ids in shard.episodes()]
+
+
 def filmed(path):
     with pytest.importorskip("av").open(path) as video:
         return np.array([frame.to_ndarray(format="rgb24") for frame in video.decode()], int)
@@ -79,7 +90,6 @@ def test_it_films_a_stacks_newest_frames_and_plots_rewards_of_any_shape(tmp_path
         ("missing", "No such file"),
         (".", "no dataset"),
         ("data/dataset.json", "not a vecenv checkpoint"),
-        ("sharded", "holds shards"),
         ("data --episode 0", "Add --video"),
         ("data --video a.mp4 --episode 1", "no episode 1"),
         ("data --video a.mp4", "has no image"),
@@ -92,6 +102,5 @@ def test_a_mistake_is_one_line(tmp_path, monkeypatch, capsys, words, message):
     with vecenv.Dataset.create("data", spaces.Discrete(2), spaces.Discrete(2)) as data:
         data.add_episode([0, 1], [0])
     vecenv.ReplayBuffer(9, OBS, ACTION).save("empty")
-    shutil.copy(ROOT / "tests/data/sharded-v1/replay.ckpt", "sharded")
     assert main(["show", *words.split()]) == 2
     assert message in capsys.readouterr().err

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import os
 import sys
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,7 @@ from vecenv.evaluation.report import plain, success_of
 from vecenv.system.machine import describe_bytes
 
 _SUCCESS_KEYS = ("is_success", "success")
+_SHARDED = "vecenv.ShardedReplay"
 
 
 @dataclasses.dataclass
@@ -36,7 +39,7 @@ class Stored:
     steps: int
     disk_bytes: int
     episodes: list[Episode]
-    frames: Callable[[int, np.ndarray], Iterable[np.ndarray]]  # of one leaf, for an episode's ids
+    frames: Callable[[int, Episode], Iterable[np.ndarray]]  # of one leaf
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -79,8 +82,8 @@ def _dataset(args: argparse.Namespace) -> Stored:
         episode.final_info = {key: value for key, value in episode.final_info.items() if key in _SUCCESS_KEYS}
         episodes.append(episode)
 
-    def frames(place: int, ids: np.ndarray) -> Iterator[np.ndarray]:
-        store = data.core.store
+    def frames(place: int, episode: Episode) -> Iterator[np.ndarray]:
+        store, ids = data.core.store, np.asarray(episode.ids)
         first = store.rows.field["obs0"][ids[:1]].item()
         for low, high in spans(first, first + len(ids) + 1, config.observations.nbytes):
             yield from store.index.column(place, np.arange(low, high))
@@ -89,21 +92,40 @@ def _dataset(args: argparse.Namespace) -> Stored:
 
 
 def _checkpoint(args: argparse.Namespace) -> Stored:
-    def read(what: Callable[[Preview], Any]) -> Any:
-        with (
-            open(args.path, "rb") as file,
-            state.explaining(repr(str(args.path))),
-            containers.open_file(file) as source,
-        ):
-            return what(Preview(source, args.allow_pickle))
+    def frames(place: int, episode: Episode) -> Any:
+        with _preview(args, shard_of[id(episode)]) as preview:
+            return preview.frames(place, np.asarray(episode.ids))
 
-    def frames(place: int, ids: np.ndarray) -> Any:
-        return read(lambda preview: preview.frames(place, ids))
+    with _opened(args.path) as source:
+        kind, sizes = source.header.get("format"), source.header.get("sizes")
+        shards = [i for i, size in enumerate(sizes) if size is not None] if kind == _SHARDED else [None]
+    steps, episodes, shard_of = 0, list[Episode](), {}
+    for shard in shards:
+        with _preview(args, shard) as preview:
+            config, steps, found = preview.config, steps + preview.steps, [*preview.records(_SUCCESS_KEYS)]
+        episodes += found
+        shard_of |= dict.fromkeys(map(id, found), shard)
+    kind = f"checkpoint of {len(shards)} shards" if kind == _SHARDED else f"checkpoint, capacity {config.capacity:,}"
+    return Stored(kind, config, steps, os.path.getsize(args.path), episodes, frames)
 
-    config, steps, episodes = read(lambda preview: (preview.config, preview.steps, [*preview.records(_SUCCESS_KEYS)]))
-    return Stored(
-        f"checkpoint, capacity {config.capacity:,}", config, steps, os.path.getsize(args.path), episodes, frames
-    )
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[containers.Source]:
+    with open(path, "rb") as file, state.explaining(repr(str(path))), containers.open_file(file) as source:
+        yield source
+
+
+@contextlib.contextmanager
+def _preview(args: argparse.Namespace, shard: int | None) -> Iterator[Preview]:
+    """A shard is a checkpoint within the file, and is read from a temporary copy."""
+    with _opened(args.path) as source, contextlib.ExitStack() as stack:
+        if shard is not None:
+            copy = stack.enter_context(tempfile.TemporaryFile())
+            pieces = source.read(f"shards/{shard}", (source.header["sizes"][shard],), np.uint8)
+            copy.writelines(piece.data for _, piece in pieces)
+            copy.seek(0)
+            source = stack.enter_context(containers.open_file(copy))
+        yield Preview(source, args.allow_pickle)
 
 
 def _describe(stored: Stored) -> dict[str, Any]:
@@ -156,10 +178,9 @@ def _film(stored: Stored, args: argparse.Namespace) -> None:
         raise UsageError(
             f"--video: {stored.config.observation_space} has no image of bytes. Name one with --video-keys"
         )
-    ids: Any = stored.episodes[number].ids
     args.video.parent.mkdir(parents=True, exist_ok=True)
     with VideoWriter(args.video, args.fps) as video:
-        for images in zip(*(stored.frames(place, ids) for place in places), strict=True):
+        for images in zip(*(stored.frames(place, stored.episodes[number]) for place in places), strict=True):
             video.write(side_by_side(images))
 
 

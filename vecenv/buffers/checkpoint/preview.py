@@ -19,16 +19,14 @@ from vecenv.buffers.store.storage import unpacked
 from vecenv.data import codec
 from vecenv.data.episodes import Episode
 
-_SHARDED = "vecenv.ShardedReplay"
-
 
 class Preview:
     """Its episodes' `ids` count from the oldest row in the file."""
 
     def __init__(self, source: Source, allow_pickle: bool) -> None:
         self._source, self._allow_pickle = source, allow_pickle
-        if (kind := source.header.get("format")) != state.FORMAT and (kind == _SHARDED or "run" in source.header):
-            raise state.Refused("holds shards, or a run with no sole replay buffer. Load it, and save one buffer")
+        if source.header.get("format") != state.FORMAT and "run" in source.header:
+            raise state.Refused("holds a run with no sole replay buffer. Load it, and save one buffer")
         self.config = Config(**state.arguments(state.header_options(source.header, state.FORMAT, allow_pickle)))
         self._contents = source.header["contents"]
         self.steps = int(self._contents["end"] - self._contents["oldest"])
