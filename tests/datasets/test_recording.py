@@ -272,3 +272,10 @@ def test_a_job_whose_actor_is_lost_is_stored_once(tmp_path):
         assert len(list(actors.run(map(vecenv.Job, range(6))))) == 6
     assert sorted(each.seed for each in data.records()) == list(range(6)) and (tmp_path / "crashed").exists()
     require_true(data.get(data.ids()))
+
+
+@pytest.mark.parametrize("record", [{"seed": "7"}, {"options": 3}, {"final_info": [1]}])
+def test_a_bad_record_is_refused(tmp_path, record):
+    with Dataset.create(tmp_path, OBS, ACTION) as data, pytest.raises(TypeError, match=next(iter(record))):
+        data.add_episode(*demonstration(0, 2), **record)
+    assert not len(Dataset(tmp_path))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -108,3 +109,23 @@ def test_mistakes_leave_no_folder(tmp_path):
     with pytest.raises(FileNotFoundError, match="file-000.mp4"):
         lerobot.from_dataset(root, tmp_path / "back")
     assert not (tmp_path / "back").exists() and len(vecenv.Dataset(tmp_path / "ours")) == 8
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("images", ["exact", "video"])
+def test_a_long_episode_is_never_in_memory(tmp_path, monkeypatch, images):
+    frames = np.broadcast_to(np.uint8(9), (401, 128, 128, 3))
+    with vecenv.Dataset.create(
+        tmp_path / "ours", spaces.Box(0, 255, (128, 128, 3), np.uint8), spaces.Discrete(2)
+    ) as data:
+        data.add_episode(frames, [0] * 400)
+    lerobot.to_dataset(data, tmp_path / "theirs", images=images)
+    monkeypatch.setattr("vecenv.buffers.columns.memory.CHUNK_BYTES", 1 << 18)
+    monkeypatch.setattr("vecenv.buffers.dataset.writer._QUEUED_BYTES", 1 << 18)
+    lerobot.from_dataset(SAMPLE, tmp_path / "first")  # so that no import is counted
+    tracemalloc.start()
+    try:
+        assert len(lerobot.from_dataset(tmp_path / "theirs", tmp_path / "back")) == 400
+        assert tracemalloc.get_traced_memory()[1] < frames.nbytes / 4
+    finally:
+        tracemalloc.stop()

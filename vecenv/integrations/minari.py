@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import re
 import shutil
@@ -18,6 +17,7 @@ from vecenv import arguments
 from vecenv.buffers import Batch, ReplayBuffer
 from vecenv.buffers.config import Path
 from vecenv.buffers.dataset import Dataset
+from vecenv.buffers.dataset.dataset import imported
 from vecenv.data import infos
 from vecenv.data.layout import Layout, object_array, path_name
 from vecenv.system.interrupts import allowing, deferred
@@ -111,10 +111,7 @@ def from_dataset(dataset_id: str, path: Path | None = None, **buffer_options: An
     options |= {"info_keys": "all", **buffer_options}
     episodes = _episodes(dataset, observations, actions, key_of)
     if path is not None:
-        with Dataset.create(path, **options) as data, deferred() as allow:
-            for episode in episodes:
-                allow(functools.partial(data.add_episode, **episode))
-        return data
+        return imported(path, episodes, **options)
     buffer = ReplayBuffer(options.pop("capacity", max(dataset.total_steps, 1)), **options)
     with deferred() as allow:
         for episode in episodes:

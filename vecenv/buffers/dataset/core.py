@@ -9,7 +9,7 @@ import numpy as np
 from vecenv.buffers.columns.values import warn
 from vecenv.buffers.config import require_readable
 from vecenv.buffers.core import ReplayCore, require_held
-from vecenv.buffers.dataset.files import DamagedFile
+from vecenv.buffers.dataset.files import DamagedFile, Part, contents_of
 from vecenv.buffers.dataset.index import Index
 from vecenv.buffers.dataset.recording import Recording
 from vecenv.buffers.dataset.store import DiskStore, episodes_of
@@ -50,6 +50,7 @@ class DatasetCore(ReplayCore):
     def __init__(self, index: Index, chosen: np.ndarray, seed: Any = None) -> None:
         self.index, self.chosen = index, chosen
         self.recording: Recording | None = None
+        self._taken = 0  # of its parts
         super().__init__(index.header.config)
         self.rng.bit_generator.state = np.random.PCG64(seed).state
 
@@ -79,14 +80,14 @@ class DatasetCore(ReplayCore):
 
     def catch_up(self) -> None:
         """Take in the episodes that this process has written since. They come last, so no id changes."""
-        if self.recording is not None and self.recording.written:
-            with self.lock:
-                new = list(self.recording.written)
-                index = Index(self.index.header, list(dict.fromkeys([*self.index.parts, *new])))
-                store = DiskStore(index, np.append(self.chosen, index.complete[len(self.chosen) :]))
-                sampler = self.new_sampler(store, self.rng)
-                vars(self).update(index=index, chosen=store.chosen, store=store, sampler=sampler, _runs={})
-                del self.recording.written[: len(new)]
+        if self.recording is None or self.recording.written == self._taken:
+            return
+        with self.lock:
+            paths = [*map(self.recording.path_of, range(self._taken, written := self.recording.written))]
+            index = Index(self.index.header, [*self.index.parts, *(Part(path, contents_of(path)) for path in paths)])
+            store = DiskStore(index, np.append(self.chosen, index.complete[len(self.chosen) :]))
+            sampler = self.new_sampler(store, self.rng)
+            vars(self).update(index=index, chosen=store.chosen, store=store, sampler=sampler, _runs={}, _taken=written)
 
     def ids_of_episode(self, key: int) -> np.ndarray:
         """Of the episode for whose steps a writer returned this key."""

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import shutil
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ from vecenv.buffers.reader import Replay
 from vecenv.buffers.sampling import forks
 from vecenv.buffers.store.provenance import Seeds
 from vecenv.data.episodes import Episode
+from vecenv.system.interrupts import deferred
 from vecenv.system.replacing import replacing
 
 
@@ -39,6 +42,8 @@ class Dataset(Replay):
     def __init__(
         self, path: Path, append: bool = False, *, seed: int | None = None, allow_pickle: bool = False
     ) -> None:
+        if not isinstance(append, (bool, np.bool_)):
+            raise TypeError(f"append must be True or False, got {append!r}")
         self.path = os.path.abspath(os.fsdecode(path))
         header, notes = files.Header.read(self.path, allow_pickle), list[str]()
         index = Index(header, files.find_parts(self.path, header, notes))
@@ -224,3 +229,17 @@ class Dataset(Replay):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+
+
+def imported(path: Path, episodes: Iterable[dict[str, Any]], **options: Any) -> Dataset:
+    """A new dataset, from the arguments of `add_episode` for each. If that fails, no half is left to pass for it."""
+    if os.path.exists(path) and os.listdir(path):
+        raise FileExistsError(f"path={os.fspath(path)!r} exists already. Name a new folder")
+    try:
+        with Dataset.create(path, **options) as data, deferred() as allow:
+            for episode in episodes:
+                allow(functools.partial(data.add_episode, **episode))
+    except BaseException:
+        shutil.rmtree(path, ignore_errors=True)
+        raise
+    return data

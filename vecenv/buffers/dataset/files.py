@@ -189,7 +189,7 @@ class PartWriter:
         table["crc32"] = list(map(zlib.crc32, table.view(np.uint8).reshape(len(table), dtype.itemsize)[:, 4:]))
         self._tables[name] = table
 
-    def write(self, path: str, contents: dict[str, Any]) -> Part:
+    def write(self, path: str, contents: dict[str, Any]) -> None:
         """The part appears whole and on the disk, or not at all."""
         offsets = contents["offsets"] = {}
         os.makedirs(os.path.dirname(path), exist_ok=True)
@@ -206,7 +206,6 @@ class PartWriter:
         folder, name = os.path.split(path)
         with contextlib.suppress(OSError), open(os.path.join(folder, INDEX), "ab") as index:  # the part is enough
             index.write(sealed({name: contents}))
-        return Part(path, contents)
 
 
 def find_parts(folder: str, header: Header, notes: list[str]) -> list[Part]:
@@ -218,7 +217,7 @@ def find_parts(folder: str, header: Header, notes: list[str]) -> list[Part]:
         for name in sorted(listed.keys() | sizes.keys()):
             path = os.path.join(shelf, os.path.basename(name))
             try:
-                contents = listed.get(name) or _contents(path)
+                contents = listed.get(name) or contents_of(path)
                 if contents["dataset"] != header.checksum:
                     raise ValueError("it belongs to a dataset of other spaces or options")
             except (OSError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile) as error:
@@ -235,7 +234,7 @@ def _index(shelf: str) -> Iterator[tuple[str, Any]]:
                 yield from unsealed(line).items()
 
 
-def _contents(path: str) -> Any:
+def contents_of(path: str) -> Any:
     with zipfile.ZipFile(path) as archive:
         if archive.getinfo("contents.json").compress_type != zipfile.ZIP_STORED:
             raise ValueError("it has been compressed")

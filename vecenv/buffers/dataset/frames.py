@@ -48,7 +48,7 @@ class Exact:
 
     def __init__(self, leaf: Leaf) -> None:
         self._leaf, self._size = leaf, leaf.nbytes
-        self._compress = zstandard.ZstdCompressor(level=1).compress
+        self._compressor = zstandard.ZstdCompressor(level=1)
         self._decompress = zstandard.ZstdDecompressor().decompress
 
     def encoder(self) -> Encode:
@@ -58,11 +58,11 @@ class Exact:
             nonlocal key, key_time, spent
             raw, back = frame.reshape(-1).view(np.uint8), time - key_time
             if time and back <= _FURTHEST_KEY:
-                blob = self._compress((raw - key).data)
+                blob = self._compress(raw - key)
                 if len(blob) * back < spent:  # a key serves for as long as it lowers the mean size
                     spent += len(blob)
                     return blob, back
-            blob = self._compress(raw.data)
+            blob = self._compress(raw)
             key, key_time, spent = raw.copy(), time, min(len(blob), self._size)
             return blob if len(blob) < self._size else raw.tobytes(), 0
 
@@ -74,6 +74,10 @@ class Exact:
         for blob in blobs:
             frame = base if blob is None else base + self._bytes(blob)
             yield frame.view(self._leaf.dtype).reshape(self._leaf.shape)
+
+    def _compress(self, raw: np.ndarray) -> bytes:
+        """A copy, since what Zstandard returns keeps the memory of a whole frame, however short it is."""
+        return memoryview(self._compressor.compress(raw.data)).tobytes()
 
     def _bytes(self, blob: bytes) -> np.ndarray:
         if len(blob) != self._size:

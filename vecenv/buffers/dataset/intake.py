@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,6 +15,7 @@ from vecenv.buffers.intake.destinations import destination_of
 from vecenv.system.interrupts import deferred
 
 _CHUNK_ROWS, _CHUNK_BYTES = 8192, 32 << 20  # of raw frames
+_SHORTEST_CHUNK = 0.005  # seconds; with brief episodes, a chunk for each would cost more than their steps
 
 
 @dataclass
@@ -33,6 +35,7 @@ class Sink:
         self.reward_space, self.info_keys = config.reward_space, config.info_keys
         self._writer: DatasetWriter | None = None
         self._deliveries: list[Delivery] = []
+        self._taken_at = 0.0
 
     def open(self) -> tuple[Sink, None]:
         return Sink(self._header), None
@@ -55,8 +58,14 @@ class Sink:
         self._drain()
         return len(EncodedChunk(self._deliveries))
 
+    def due(self) -> bool:
+        """Whether the chunk should leave now: an episode has ended, and the next reset or step may take long."""
+        return bool(self._writer and self._writer.finished) and time.monotonic() > self._taken_at + _SHORTEST_CHUNK
+
     def take(self) -> EncodedChunk:
         self._drain()
+        if self._writer is not None:
+            self._writer.finished, self._taken_at = 0, time.monotonic()
         chunk, self._deliveries = EncodedChunk(self._deliveries), []
         return chunk
 
@@ -89,6 +98,8 @@ class Receiver:
 
 
 class DatasetDestination:
+    urgent = True  # an episode must reach the disk, and cannot wait for its turn behind a slower actor
+
     def __init__(self, dataset: Dataset, shared: bool) -> None:
         self._recording = dataset.recording
         self._recording.admit()

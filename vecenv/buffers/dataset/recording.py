@@ -33,8 +33,8 @@ class Recording:
         self._time = max((part.contents["time"] for part in parts), default=0)  # new ones come after, on any clock
         self._noted = {(start, stop) for part in parts for start, stop in part.contents.get("seeds", ())}
         self.seeds = Seeds(self._noted)
-        self._name, self._count = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(6)}", 0
-        self.written: list[files.Part] = []  # for this process's reader to take
+        self._name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(6)}"
+        self.written = 0  # parts. Nothing is kept of them, so that memory does not grow
         self.last_added: dict[int, int] = {}  # env id -> the key of its last whole episode from `add_episode`
         self._writers: weakref.WeakSet[DatasetWriter] = weakref.WeakSet()
         self._lock, self._writing = new_lock(), new_lock()  # the first guards the next two; the second all below
@@ -45,9 +45,8 @@ class Recording:
         self._ended: dict[int, Ending] = {}
         self._forgotten: set[int] = set()
         self._failed = self._abandoned = self.closed = False
-        self._at_exit = multiprocessing.util.Finalize(
-            None, self.close, exitpriority=5
-        )  # after backgrounds have stopped
+        # At exit, it closes after backgrounds have stopped.
+        self._at_exit = multiprocessing.util.Finalize(None, self.close, exitpriority=5)
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="vecenv-dataset", daemon=True)
         self._thread.start()
@@ -56,6 +55,9 @@ class Recording:
         self.admit()
         self._writers.add(writer := DatasetWriter(self.header, self, previous))
         return writer
+
+    def path_of(self, part: int) -> str:
+        return os.path.join(self._folder, files.PARTS, f"{self._name}-{part // _SHELF}", f"{part:08}.zip")
 
     def admit(self) -> None:
         if self.closed or os.getpid() != self._pid:
@@ -146,6 +148,7 @@ class Recording:
             starts = np.append(True, (keys[1:] != keys[:-1]) | (times[1:] != times[:-1] + 1)).nonzero()[0]
             pieces = np.column_stack([keys[starts], times[starts], np.diff(starts, append=len(keys))])
             reached = {key: first + count - 1 for key, first, count in pieces.tolist()}
+            part.add("entries", self.header.row, entries.columns)
             for name, flat in (("info", entries.info), ("extras", entries.extras)):
                 if flat:
                     contents[name] = _add_sparse(part, name, flat)
@@ -157,14 +160,11 @@ class Recording:
                 records.append((record, 0))
         if episodes:
             part.add("records", files.RECORD, [object_array(records)])
-        if entries is not None and len(pieces):
-            part.add("entries", self.header.row, entries.columns)
         if episodes or reached.keys() - self._ended.keys():
-            path = f"{self._name}-{self._count // _SHELF}", f"{self._count:08}.zip"
             seeds = set(map(tuple, self.seeds.state()["seed_ranges"])) - self._noted
             contents |= {"pieces": pieces.tolist(), "episodes": episodes, "seeds": sorted(seeds)}
-            self.written.append(part.write(os.path.join(self._folder, files.PARTS, *path), contents))
-            self._count, self._time, self._noted = self._count + 1, contents["time"], self._noted | seeds
+            part.write(self.path_of(self.written), contents)
+            self.written, self._time, self._noted = self.written + 1, contents["time"], self._noted | seeds
         for key in reached.keys() & self._open.keys():
             self._open[key][2] = reached[key]
         while self._ended:

@@ -94,9 +94,8 @@ class DatasetWriter:
         self._queued: deque[Future[None]] = deque()
         self._keys = itertools.count(secrets.randbits(62))
         self._open: dict[int, list[int]] = {}  # env id -> its episode's key, and the time of its newest entry
-        self._previous = (
-            {} if previous is None else previous
-        )  # env id -> the key of the episode that its next one follows
+        self._previous = {} if previous is None else previous  # env id -> the key of its episode that ended last
+        self.finished = 0  # episodes
         self._records: dict[int, bytes] = {}
 
     def start(self, obs: Any, *, env_ids: Any = None, info: Any = None, mid_episode: Any = None) -> None:
@@ -160,6 +159,7 @@ class DatasetWriter:
                 env_id, flags = steps.listed[row], (values.get(name, no)[row] for name in ("terminated", "truncated"))
                 delivery.ended[keys[row]] = bool(next(flags)), bool(next(flags)), self._records.pop(env_id, b"")
                 self._previous[env_id] = self._open.pop(env_id)[0]
+                self.finished += 1
             self._send(delivery, steps.listed)
         return np.array(keys, np.int64)
 
@@ -234,8 +234,6 @@ class DatasetWriter:
 def _plain(value: Any) -> Any:
     if codec.is_plain(value):
         return value
-    return (
-        {key: _plain(item) for key, item in value.items() if codec.is_plain(key)}
-        if type(value) is dict
-        else repr(value)
-    )
+    if type(value) is dict:
+        return {key: _plain(item) for key, item in value.items() if codec.is_plain(key)}
+    return repr(value)

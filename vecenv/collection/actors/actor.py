@@ -282,11 +282,12 @@ class Actor(GroupHost):
         env, borrower, status, done = self._env, self._borrower, self._status, self._done()
         rounds = min(quota.rounds, done - done % quota.block + quota.block, done + self._most_rounds)
         last = self._start + rounds * env.num_envs
+        due = getattr(self._sink, "due", bool)
         env.deadline = deadline = time.perf_counter() + quota.seconds
 
         def halted() -> bool:
             status[1] += 1
-            if env.steps >= last or env.broken or time.perf_counter() > deadline:
+            if env.steps >= last or env.broken or time.perf_counter() > deadline or due():
                 return True
             return borrower is not None and not borrower.has_room(env.num_envs)
 

@@ -186,7 +186,8 @@ class Scheduler:
     def _aim(self, goal: Goal, begins: bool) -> None:
         """Unless it `begins`, the envs are left alone, and a reset that is due stays so."""
         count, jobs = self._dispatcher.num_envs, goal.jobs and pack_for_worker(Feed(goal.jobs.keep, goal.jobs.observer))
-        ordered = (goal.steps is not None or goal.episodes is not None) and not self._first_ready
+        unordered = self._first_ready or getattr(self.deliveries.destination, "urgent", False)
+        ordered = (goal.steps is not None or goal.episodes is not None) and not unordered
         rounds, block = math.inf if goal.steps is None else -(-goal.steps // count), self._chunk_rounds(ordered)
         seconds, reset = _SECONDS if ordered else _BACKGROUND_SECONDS, self._take_reset() if begins else None
         quota = Quota(next(self._numbers), rounds, block, seconds, reset, jobs)

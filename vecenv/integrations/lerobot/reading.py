@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ import pyarrow.parquet as pq
 from gymnasium import spaces
 
 from vecenv.buffers.dataset import Dataset
+from vecenv.buffers.dataset.dataset import imported
+from vecenv.buffers.dataset.episodes import Stream
 from vecenv.data import codec
 from vecenv.data.layout import Layout
 from vecenv.integrations.lerobot import features
@@ -28,17 +30,8 @@ def from_dataset(root: str | os.PathLike[str], path: str | os.PathLike[str], **o
     `to_dataset` wrote comes back with its own spaces, last observations and records.
     """
     source = _Source(Path(root))
-    if os.path.exists(path):
-        raise FileExistsError(f"path={os.fspath(path)!r} exists already. Name a new folder")
-    layouts = source.observations.space, source.actions.space
-    try:
-        with Dataset.create(path, *layouts, **{"reward_space": source.reward_space} | options) as data:
-            for episode in source.episodes():
-                data.add_episode(**episode)
-    except BaseException:
-        shutil.rmtree(path, ignore_errors=True)  # half of it would pass for the whole
-        raise
-    return data
+    options |= {"observation_space": source.observations.space, "action_space": source.actions.space}
+    return imported(path, source.episodes(), **{"reward_space": source.reward_space} | options)
 
 
 class _Source:
@@ -97,12 +90,15 @@ class _Source:
         if len(table) != length:
             raise ValueError(f"{file} has {len(table)} of the {length} frames of episode {row['episode_index']}")
 
-        def read(one: Feature) -> np.ndarray:
-            return self._frames(one, row) if one.dtype == "video" else one.from_arrow(table[one.name])
+        def rows(one: Feature) -> Iterator[np.ndarray]:
+            if one.dtype == "video":
+                return self._frames(one, row)
+            step = 1 if one.visual else length
+            return (each for t in range(0, length, step) for each in one.from_arrow(table[one.name][t : t + step]))
 
-        obs, actions = [*map(read, self._obs)], {one.name: read(one) for one in self._actions}
+        actions, last = {one.name: one.from_arrow(table[one.name]) for one in self._actions}, None
         taken = {*features.INDICES, *actions, *(one.name for one in self._obs)}
-        extras = {name: read(one) for name, one in self._features.items() if name not in taken}
+        extras = {name: np.array([*rows(one)]) for name, one in self._features.items() if name not in taken}
         reward, done, truncated, success = (extras.pop(name, None) for name in features.OUTCOMES)
         ended = any(flags is not None and flags[-1].all() for flags in (done, success))
         told = {"terminated": ended and not (truncated is not None and truncated[-1].all())}
@@ -111,10 +107,15 @@ class _Source:
         if (own := self._own_row(row["episode_index"], features.fingerprint(actions))) is not None:
             told = codec.decode(json.loads(own["record"][0].as_py()), allow_pickle=False)
             if own["known"][0].as_py():
-                last = [one.from_arrow(own[f"last.{one.name}"]) for one in self._obs]
-                obs = [np.concatenate(pair) for pair in zip(obs, last, strict=True)]
+                last = [one.from_arrow(own[f"last.{one.name}"])[0] for one in self._obs]
+        leaves = [_ending_with(rows(one), last and last[i]) for i, one in enumerate(self._obs)]
+
+        def take(low: int, high: int) -> list[np.ndarray]:
+            pairs = zip(leaves, self.observations.leaves, strict=True)
+            return [np.array([*itertools.islice(each, high - low)], leaf.dtype) for each, leaf in pairs]
+
         return told | {
-            "obs": self.observations.batch(obs),
+            "obs": Stream(length + bool(last), take),
             "action": self.actions.batch([*actions.values()]),
             "reward": None if reward is None else reward.reshape(length, *self.reward_space.shape),
             "extras": extras or None,
@@ -128,18 +129,18 @@ class _Source:
         with pq.ParquetFile(self._root / features.OWN_EPISODES) as file:
             return file.read_row_group(rows[0] if len(rows) == 1 else number)
 
-    def _frames(self, feature: Feature, row: dict[str, Any]) -> np.ndarray:
+    def _frames(self, feature: Feature, row: dict[str, Any]) -> Iterator[np.ndarray]:
         prefix, half = f"videos/{feature.name}", 0.5 / self._info["fps"]
         path, start = self._path("video", row, prefix, video_key=feature.name), row[f"{prefix}/from_timestamp"]
-        frames, count = np.empty((row["length"], *feature.stored_shape), np.uint8), 0
+        count = 0
         with av.open(str(path), "r", "mp4") as file:
             file.seek(int(max(start - half, 0) * av.time_base))
             for frame in file.decode(video=0):
                 if abs(frame.time - start - 2 * half * count) < half:
-                    frames[count] = frame.to_ndarray(format="rgb24")
-                    if (count := count + 1) == len(frames):
-                        return feature.restored(frames)
-        raise ValueError(f"{path} has {count} of the {len(frames)} frames of episode {row['episode_index']}")
+                    yield feature.restored(frame.to_ndarray(format="rgb24")[None])[0]
+                    if (count := count + 1) == row["length"]:
+                        return
+        raise ValueError(f"{path} has {count} of the {row['length']} frames of episode {row['episode_index']}")
 
     def _path(self, kind: str, row: dict[str, Any], prefix: str, **more: str) -> Path:
         indices = {key: row[f"{prefix}/{key}"] for key in ("chunk_index", "file_index")}
@@ -147,6 +148,13 @@ class _Source:
         if name.is_absolute() or ".." in name.parts:
             raise ValueError(f"{self._root / features.INFO} names {name}, which lies outside the dataset")
         return self._root / name
+
+
+def _ending_with(rows: Iterator[np.ndarray], last: Any) -> Iterator[np.ndarray]:
+    """Where `last` is None, the one before it is repeated."""
+    for row in rows:
+        yield row
+    yield row if last is None else last
 
 
 def _feature(name: str, described: dict[str, Any]) -> Feature:
