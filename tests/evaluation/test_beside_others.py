@@ -32,3 +32,14 @@ def test_an_envpool_takes_only_its_own_seed(batch_size):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert collector.collect(steps=8).steps >= 8
+
+
+@pytest.mark.slow
+def test_running_actors_are_refused_before_they_lose_a_step():
+    with vecenv.Actors("CartPole-v1", 2, None, num_workers=1) as actors:
+        actors.buffer = buffer = vecenv.ReplayBuffer(10**6, actors.single_observation_space, actors.single_action_space)
+        with actors.running():
+            for _ in range(5):
+                with pytest.raises(RuntimeError, match="runs in the background"):
+                    vecenv.evaluate(actors, [0])
+        assert actors.poll().steps == len(buffer)

@@ -88,6 +88,7 @@ class Collecting:
         entropy = None if self._job_seed is None else (self._job_seed, self._runs)
         checked = Jobs(jobs, keep, observer, entropy, self._job_restarts)
         self._require_jobs()
+        self._require_stopped("run jobs")
         self._runs += 1
         return self._play(checked)
 

@@ -74,7 +74,8 @@ class Jobs:
             self._again.append(index)
         else:
             problem = f"its env failed in each of {self._crashes[index]} tries, and max_restarts={self._max_restarts}"
-            self.refuse(index, VecEnvError(f"{problem}: {self._open[index]}", phase="step"))
+            advice = "The warnings of those restarts give the causes"
+            self.refuse(index, VecEnvError(f"{problem}: {self._open[index]}. {advice}", phase="step"))
 
     def finished(self) -> list[Episode]:
         """Those in the totals."""

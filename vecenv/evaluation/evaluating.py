@@ -46,44 +46,50 @@ def evaluate(
         raise TypeError(f"jobs must be vecenv.Job objects or seeds, in order, such as range(100), got {jobs!r}")
     if video is None and (video_episodes != "all" or video_keys is not None or video_fps is not None):
         raise ValueError("video_episodes, video_keys and video_fps need a folder. Give one as video=")
+    player = _player(envs, policy, options)
+    filming = None if video is None else Filming(envs, video, video_episodes, video_keys, video_fps)
     episodes: list[Episode] = []
     named_envs: list[Any] = []
-    with _player(envs, policy, options) as player:
-        filming = None if video is None else Filming(envs, video, video_episodes, video_keys, video_fps)
-        played: Any = player.run(_noting_envs(jobs, named_envs), keep=keep, observer=filming)
-        bar = tqdm(total=operator.length_hint(jobs) or None, unit="episode", disable=not progress)
-        try:
-            with contextlib.closing(played), bar:
-                hits = 0
-                for episode in played:
-                    episodes.append(episode)
-                    if (success := success_of(episode)) is not None:
-                        hits += success
-                        bar.set_postfix(success=f"{hits / len(episodes):.1%}", refresh=False)
-                    bar.update()
-        except BaseException as error:
-            vars(error)["report"] = _report(episodes, named_envs, filming)
-            raise
+    played: Any = player.run(_noting_envs(jobs, named_envs), keep=keep, observer=filming)
+    bar = tqdm(total=operator.length_hint(jobs) or None, unit="episode", disable=not progress)
+    # A learner must not train on its own test. A dataset is there to record.
+    own, hits = player.buffer, 0
+    buffer = options.get("buffer", own if isinstance(own, Dataset) else None)
+    try:
+        with bar, _writing_to(player, buffer), contextlib.closing(played):
+            for episode in played:
+                episodes.append(episode)
+                if (success := success_of(episode)) is not None:
+                    hits += success
+                    bar.set_postfix(success=f"{hits / len(episodes):.1%}", refresh=False)
+                bar.update()
+    except BaseException as error:
+        vars(error)["report"] = _report(episodes, named_envs, filming)
+        raise
     return _report(episodes, named_envs, filming)
 
 
-@contextlib.contextmanager
-def _player(envs: Any, policy: Any, options: dict[str, Any]) -> Iterator[Collector | Actors]:
+def _player(envs: Any, policy: Any, options: dict[str, Any]) -> Collector | Actors:
     if not isinstance(envs, Actors):
-        yield Collector(envs, policy, **options)
-        return
+        return Collector(envs, policy, **options)
     if given := [name for name in options if name != "buffer"] + ["policy"] * (policy is not None):
         raise TypeError(f"Actors keep the {given[0]} that they were made with, so call evaluate(actors, jobs)")
-    own = envs.buffer
-    # A learner must not train on its own test. A dataset is there to record.
-    envs.buffer = options.get("buffer", own if isinstance(own, Dataset) else None)
+    return envs
+
+
+@contextlib.contextmanager
+def _writing_to(player: Collector | Actors, buffer: Any) -> Iterator[None]:
+    if buffer is (own := player.buffer):
+        yield
+        return
+    player.buffer = buffer
     try:
-        yield envs
+        yield
     except BaseException:
         with contextlib.suppress(VecEnvError):  # actors that have failed can only be closed
-            envs.buffer = own
+            player.buffer = own
         raise
-    envs.buffer = own
+    player.buffer = own
 
 
 def _noting_envs(jobs: Iterable[Any], named_envs: list[Any]) -> Iterator[Any]:

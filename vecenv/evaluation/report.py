@@ -161,7 +161,7 @@ def _table(title: str, reports: Sequence[tuple[Any, Report]]) -> str:
     for value, report in reports:
         found = report.summary()
         cells = [_cell(found[key], found[f"{name}_interval"], form) for name, (key, form) in columns.items()]
-        label = str(plain(value))
+        label = ", ".join(map(str, plain(value))) if isinstance(value, tuple) else str(plain(value))
         rows.append([label if label.isprintable() else repr(label), f"{len(report):,}", *cells])
     return aligned(rows)
 
