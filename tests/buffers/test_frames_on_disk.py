@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from tests.support import ROOT
 from vecenv import ReplayBuffer
 
 SPACE = spaces.Box(0, 255, (100, 100, 3), np.uint8)
@@ -27,8 +28,15 @@ def test_compression_does_not_enlarge_noise(tmp_path, on_disk):
     size = buffer.stats().disk_bytes if on_disk else buffer.nbytes
     assert size <= 51 * (frames[0].nbytes + (1 if on_disk else 200))
     buffer.save(tmp_path / "saved")
+    assert buffer.state_dict()["header"]["version"] == 4
     for each in (buffer, ReplayBuffer.load(tmp_path / "saved")):
         np.testing.assert_array_equal(each.get(each.ids()).next_obs, frames)
+
+
+def test_the_sample_of_version_4_opens():
+    """Its frames are zeros, which shrink, and the bytes from 0 to 255, which do not."""
+    step = ReplayBuffer.load(ROOT / "tests/data/version4.ckpt").get([0])
+    assert not step.obs.any() and step.next_obs.tolist() == [[*range(256)]]
 
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork")

@@ -255,7 +255,7 @@ def test_a_flipped_bit_is_noticed(tmp_path, name):
 @pytest.mark.parametrize(
     ("place", "value", "error", "message"),
     [
-        ("header.version", 4, ValueError, "version 4, newer than .* upgrade vecenv"),
+        ("header.version", 5, ValueError, "version 5, newer than .* upgrade vecenv"),
         ("header.contents.end", 10**12, ValueError, "calls for 'rows/reward'"),
         ("header.contents.pools.0.frames", 10**12, ValueError, "declares 1000000000000 frames"),
         ("header.options.capacity", 2, ValueError, "5 rows in a capacity of 2"),

@@ -34,7 +34,7 @@ from vecenv.data import codec
 from vecenv.data.layout import Layout
 from vecenv.system.interrupts import deferred
 
-FORMAT, VERSION = "vecenv.ReplayBuffer", 3
+FORMAT, VERSION = "vecenv.ReplayBuffer", 4
 _SINCE = {"reward_space": 2, "stack_axis": 2, "stride": 3}  # options that are written only where they are in use
 _UNSAVED = {"directory", "on_evict", "seed"}
 
@@ -109,6 +109,8 @@ def export(core: ReplayCore) -> tuple[dict[str, Any], Export]:
         priorities, state["priorities"] = sampler.priorities, {"largest": sampler.largest, **sampler.annealing.state()}
     contents = Export(core.store, priorities)
     header = new_header(FORMAT, options_of(core.config)) | {"state": state, "contents": contents.description()}
+    if any(storage.kept_raw for pool in core.store.pools for storage in pool.storages):
+        header["version"] = 4
     return json.loads(json.dumps(header)), contents
 
 

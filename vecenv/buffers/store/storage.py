@@ -31,7 +31,7 @@ _MANY = 256  # frames in one write
 
 
 class Storage(ABC):
-    compressed = False
+    compressed = kept_raw = False  # the second: it has been given a frame that would not shrink
     disk_bytes = 0
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
@@ -166,6 +166,7 @@ class Compressed(Blobs):
 
     def put_blob(self, index: int, blob: Any) -> None:
         old, self._blobs[index] = self._blobs[index], blob
+        self.kept_raw |= blob[:1] == b"\0"
         self._held += len(blob) - len(old) + BLOB_OVERHEAD * (bool(blob) - bool(old))
 
     def take_blob(self, index: int) -> bytes:
@@ -219,6 +220,7 @@ class OnDisk(Blobs):
             else:
                 offset, self.disk_bytes = self.disk_bytes, self.disk_bytes + room
         self._extents[index] = offset, len(blob), readers.generation
+        self.kept_raw |= self.compressed and blob[:1] == b"\0"
         written = 0
         try:
             while written < len(blob):
