@@ -1,15 +1,17 @@
-"""The Atari recipe: preprocessing, frame stacks, compressed replay, true game scores, checkpoint and resume.
+"""The papers' Atari recipe, with compressed replay, checkpoint and resume.
 
+Training sees clipped rewards, and a lost life as the end. The games go on, and the log has their true scores.
 The learner is a plain DQN, which needs millions of steps and a GPU to play well. Run the command again to resume.
 
 pip install ".[torch,plot,envs,compress]"
-python examples/atari_recipe.py --steps 20000 --checkpoint atari.run --out atari_recipe.png
+python examples/atari_recipe.py --steps 20000 --checkpoint atari.run --out atari_recipe.png   # add --batched for speed
 """
 
 import argparse
 import copy
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import wrappers
@@ -27,6 +29,7 @@ EXPLORATION_STEPS = 250_000  # over which epsilon falls from 1 to 0.05
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--game", default="ALE/SpaceInvaders-v5")
+parser.add_argument("--batched", action="store_true", help="use ALE's own batches; a resumed run starts new games")
 parser.add_argument("--steps", type=int, default=20_000, help="env steps in all, those of earlier runs included")
 parser.add_argument("--warm-up", type=int, default=5_000, help="steps before the first update")
 parser.add_argument("--capacity", type=int, default=100_000, help="of the replay buffer")
@@ -46,10 +49,19 @@ def preprocess(env):
     return wrappers.FrameStackObservation(env, STACK)
 
 
-# AtariPreprocessing does the frame skipping. Every info but the score is dropped in the workers.
-# With `resumable`, a resumed run goes on in the middle of its games.
-options = {"env_kwargs": {"frameskip": 1}, "info_keys": ["episode"], "resumable": True}
-envs = vecenv.make(args.game, args.num_envs, wrappers=[preprocess], **options)
+def batch_of_games(ids):
+    """ALE does the same preprocessing itself. Its clipping would hide the score."""
+    games = gym.make_vec(f"ale_py:{args.game}", len(ids), reward_clipping=False, use_fire_reset=False, num_threads=1)
+    return wrappers.vector.ClipReward(wrappers.vector.RecordEpisodeStatistics(games), -1, 1)
+
+
+info_keys = ["episode", "lives"]  # the others are dropped in the workers
+if args.batched:
+    envs = vecenv.make(vecenv.Batched(batch_of_games), args.num_envs, info_keys=info_keys)
+else:
+    # AtariPreprocessing does the frame skipping. With `resumable`, a resumed run goes on in the middle of its games.
+    options = {"env_kwargs": {"frameskip": 1}, "info_keys": info_keys, "resumable": True}
+    envs = vecenv.make(args.game, args.num_envs, wrappers=[preprocess], **options)
 num_actions = int(envs.single_action_space.n)
 
 torch.manual_seed(args.seed)
@@ -65,7 +77,9 @@ optimizer = torch.optim.Adam(q.parameters(), lr=1e-4, eps=1.5e-4)
 
 # A step adds one new frame to its stack, and only that one is stored, compressed.
 spaces = envs.single_observation_space, envs.single_action_space
-buffer = vecenv.ReplayBuffer(args.capacity, *spaces, frame_stack=STACK, compress=True, seed=args.seed)
+buffer = vecenv.ReplayBuffer(
+    args.capacity, *spaces, frame_stack=STACK, compress=True, info_keys=["lives"], seed=args.seed
+)
 
 
 @torch.no_grad()
@@ -75,11 +89,15 @@ def policy(obs):
     return np.where(rng.random(len(obs)) < epsilon, rng.integers(num_actions, size=len(obs)), greedy)
 
 
+@torch.no_grad()
+def targets(batch):
+    survived = batch.next_info["lives"] >= batch.info["lives"]
+    return batch.reward + batch.discount * survived * target_q(batch.next_obs / 255).amax(dim=1)
+
+
 def update():
-    batch = buffer.sample(32, n_step=3, gamma=0.99).to_torch(device)  # frames travel as uint8
-    with torch.no_grad():
-        target = batch.reward + batch.discount * target_q(batch.next_obs / 255).amax(dim=1)
-    loss = nn.functional.smooth_l1_loss(q(batch.obs / 255).gather(1, batch.action[:, None])[:, 0], target)
+    batch = buffer.sample(32, gamma=0.99).to_torch(device)  # frames travel as uint8
+    loss = nn.functional.smooth_l1_loss(q(batch.obs / 255).gather(1, batch.action[:, None])[:, 0], targets(batch))
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

@@ -63,10 +63,11 @@ def test_hindsight_gives_bit_flipping_the_successes_that_it_lacks(run):
     assert relabelled.sum() > 5 * plain.sum()
 
 
-def test_the_atari_recipe_resumes_and_reports_true_scores(run, tmp_path):
-    flags = ("--num-envs", 1, "--warm-up", 960, "--capacity", 2000)
+@pytest.mark.parametrize("kind", [[], ["--batched"]])
+def test_the_atari_recipe_resumes_reports_true_scores_and_trains_on_lives(run, tmp_path, kind):
+    flags = ("--num-envs", 1, "--warm-up", 960, "--capacity", 2000, *kind)
     _, first = run("atari_recipe", "--steps", 1000, *flags)
-    _, second = run("atari_recipe", "--steps", 1016, *flags)
+    found, second = run("atari_recipe", "--steps", 1016, *flags)
     assert "resumed" not in first and "resumed at step 1000 with 1000 steps of replay" in second
     assert "after 1016 steps and 7 updates" in second
     buffer = vecenv.ReplayBuffer.load(tmp_path / "atari.run")
@@ -74,6 +75,9 @@ def test_the_atari_recipe_resumes_and_reports_true_scores(run, tmp_path):
     rewards = buffer.get(buffer.ids()).reward
     assert len(buffer) == 1016 and rewards.max() == 1
     assert float(re.search(r"mean score (\S+)", second)[1]) > rewards.sum()
+    first_game = buffer.get(buffer.episodes()[0]).to_torch(found["device"])
+    ends = found["targets"](first_game) == first_game.reward
+    assert ends.sum() == 3 and first_game.terminated.sum() == 1  # three lives
 
 
 @pytest.mark.parametrize("flags", [[], ["--lockstep"]])
