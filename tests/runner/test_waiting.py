@@ -6,8 +6,10 @@ import http.client
 import http.server
 import os
 import random
+import signal
 import socket
 import subprocess
+import tempfile
 import threading
 import time
 import warnings
@@ -350,6 +352,12 @@ def share_a_socket(env):
     return Napper.shared
 
 
+def lock_a_file(env):
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    os.lockf(file.fileno(), os.F_LOCK, 0)
+    return file
+
+
 @forking
 @pytest.mark.parametrize(
     ("bind", "reason"),
@@ -361,6 +369,8 @@ def share_a_socket(env):
         slow(share_a_socket, "not one env's own"),
         slow(lambda env: os.open(os.devnull, os.O_RDONLY), "not one env's own"),
         slow(lambda env: setattr(env, "noise", random.random), "global random stream"),
+        slow(lock_a_file, "a file lock"),
+        slow(lambda env: signal.alarm(600), "a timer"),
     ],
 )
 def test_envs_that_are_bound_to_their_process_stay_and_the_user_is_told_once(monkeypatch, bind, reason):
@@ -372,6 +382,60 @@ def test_envs_that_are_bound_to_their_process_stay_and_the_user_is_told_once(mon
             envs.step([0] * 4)
     assert len(caught) == 1 and len(set(envs.call("where"))) == 2
     envs.close(terminate=True)
+
+
+TASKS, GENERATOR = list(range(50_000)), np.random.default_rng(0)
+
+
+class Counting(Napper):
+    count = 0
+
+    def noise(self):
+        Counting.count += 1
+        return Counting.count
+
+
+class TakingTasks(Napper):
+    def reset(self, **arguments):
+        self.noise = partial(float, TASKS.pop())
+        return super().reset(**arguments)
+
+
+class DrawingLate(Napper):
+    steps = 0
+
+    def noise(self):
+        self.steps += 1
+        return self.draw() if self.steps > 8 else 0.0
+
+    def draw(self):
+        return np.random.rand()
+
+
+class DrawingLateFromAModule(DrawingLate):
+    def draw(self):
+        return GENERATOR.random()
+
+
+class DrawingFromTorch(Napper):
+    def __init__(self):
+        self.noise = lambda: __import__("torch").rand(1).item()
+        self.noise()
+
+
+@forking
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [Counting, TakingTasks, DrawingLate, DrawingLateFromAModule, DrawingFromTorch])
+def test_envs_that_share_state_give_what_they_give_in_one_worker(monkeypatch, env):
+    def rewards(**options):
+        with vecenv.make(env, 2, **options) as envs:
+            return [(envs.reset(seed=k), [envs.step([0, 0])[1].tolist() for _ in range(6)])[1] for k in range(2)]
+
+    if env is DrawingFromTorch:
+        pytest.importorskip("torch")
+    monkeypatch.setattr("vecenv.workers.process.pool.usable_cores", lambda: 1)
+    with pytest.warns(RuntimeWarning, match="cannot be moved"):
+        assert rewards() == rewards(num_workers=1)
 
 
 class Diarist(Napper):

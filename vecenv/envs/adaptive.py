@@ -118,7 +118,7 @@ class AdaptiveGroup:
         self.advice: str | None = None
         self._use(self._builder.list_of(ids, status))
         if rules.may_fork and remote and len(ids) > 1 and not rules.threaded and system.FORKS_SAFELY:
-            self._bindings, self._watched, self._waits = bindings.Bindings(), 0, 0
+            self._bindings, self._watched, self._waits = bindings.Bindings(lambda: self._group.envs), 0, 0
             self.step, self.reset = self._watched_step, functools.partial(self._bindings.watch, self._group.reset)
 
     def __getattr__(self, name: str) -> Any:
@@ -186,7 +186,7 @@ class AdaptiveGroup:
 
         rules, bound = self._rules, self._bindings
         copied = rules.keep_going and rules.most_steps
-        reason = "resumable is combined with max_restarts" if copied else bound.reason(self._group.envs)
+        reason = "resumable is combined with max_restarts" if copied else bound.reason()
         if reason is None:
             try:
                 self._use(waiting.forked(self._group, bound.files, self._builder.list_of, rules, self._status))

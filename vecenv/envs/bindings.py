@@ -8,6 +8,7 @@ import io
 import os
 import random
 import socket
+import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
@@ -18,6 +19,7 @@ import numpy as np
 import psutil
 
 from vecenv import system
+from vecenv.envs.common_state import CommonState
 from vecenv.system.machine import available_memory
 
 _MOST_FORKS = 128
@@ -29,27 +31,35 @@ _UNDRAWN = 624  # the position of a Mersenne Twister that has just been seeded
 class Bindings:
     """Made before any env is."""
 
-    def __init__(self) -> None:
+    def __init__(self, envs: Callable[[], Sequence[Any]]) -> None:
+        self._envs = envs
+        self._common: CommonState | None = None
         self._before = system.own_files()
         self._drew = False
         self.files: list[set[int]] = []  # the descriptors of each env, once `reason` has found none
 
     def watch(self, move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Reset or step, and see whether that draws from a global stream."""
+        if self._common is None:
+            self._common = CommonState([[*layers_of(env)] for env in self._envs()[:_MOST_FORKS]])
         before = _positions()
         result = move(*args, **kwargs)
         self._drew |= any(now not in (then, _UNDRAWN) for now, then in zip(_positions(), before, strict=True))
         return result
 
-    def reason(self, envs: Sequence[Any]) -> str | None:
+    def reason(self) -> str | None:
         """Why they must stay, or None."""
-        process = psutil.Process()
+        envs, process = self._envs(), psutil.Process()
         if len(envs) > min(_MOST_FORKS, available_memory() // (4 * _FORK_BYTES)):
             return "there are too many"
         if process.num_threads() > 1 or process.children():
             return "their process has started a thread or a process"
-        if self._drew:
+        if self._drew or self._common is None or self._common.has_stream():
             return "they draw from a global random stream"
+        if self._common.changed():
+            return "they change an object that they share"
+        if system.holds_lock_or_timer():
+            return "their process holds a file lock or a timer"
         opened, self.files = system.own_files() - self._before, []
         layers = [layer for env in envs for layer in layers_of(env)]
         methods = {id(one) for one in gc.get_referrers(*layers) if type(one) is types.MethodType}
@@ -71,8 +81,16 @@ def layers_of(env: Any) -> Iterator[Any]:
         yield (env := env.env)
 
 
-def _positions() -> tuple[int, int]:
-    return random.getstate()[1][-1], np.random.get_state(legacy=False)["state"].get("pos", 0)
+def _positions() -> tuple[int, int, int]:
+    return random.getstate()[1][-1], np.random.get_state(legacy=False)["state"].get("pos", 0), _torch_position()
+
+
+def _torch_position() -> int:
+    if (torch := sys.modules.get("torch")) is None:
+        return _UNDRAWN
+    state = torch.get_rng_state()
+    undrawn = torch.Generator().manual_seed(torch.initial_seed()).get_state()
+    return _UNDRAWN if state.equal(undrawn) else hash(state.numpy().tobytes())
 
 
 def _held_by(env: Any) -> list[Any] | None:

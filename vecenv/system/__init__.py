@@ -15,6 +15,7 @@ else:
 
 any_computing = activity.any_computing
 count_sleeps = activity.count_sleeps
+holds_lock_or_timer = activity.holds_lock_or_timer
 own_files = activity.own_files
 work_of = activity.work_of
 Countdown = clock.Countdown

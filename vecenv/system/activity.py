@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import signal
 import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -57,6 +58,17 @@ def own_files() -> set[int]:
             if not os.readlink(f"/proc/self/fd/{fd}").startswith("/memfd:vecenv"):
                 fds.add(fd)
     return fds
+
+
+def holds_lock_or_timer() -> bool:
+    """On Linux: whether this process has one of those that a fork does not inherit."""
+    if any(signal.getitimer(which)[0] for which in (signal.ITIMER_REAL, signal.ITIMER_VIRTUAL, signal.ITIMER_PROF)):
+        return True
+    for fd in own_files():
+        with contextlib.suppress(OSError), open(f"/proc/self/fdinfo/{fd}", "rb") as info:
+            if b" POSIX " in info.read():
+                return True
+    return False
 
 
 def _runnable(process: psutil.Process) -> bool:
