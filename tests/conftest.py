@@ -1,6 +1,7 @@
 import contextlib
 import os
 import signal
+import sys
 import uuid
 
 import psutil
@@ -53,9 +54,16 @@ def cluster(shared_cluster):
 
 @pytest.fixture(params=["dummy", "subproc", "shmem"])
 def backend(request):
-    if request.param == "ray":  # see `every_backend`
-        request.getfixturevalue("cluster")
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _no_ray_of_its_own(request, monkeypatch):
+    """A runner that finds no cluster starts one, which would contact cloud metadata addresses."""
+    if getattr(request.node, "callspec", None) and request.node.callspec.params.get("backend") == "ray":
+        request.getfixturevalue("cluster")
+    elif "cluster" not in request.fixturenames:
+        monkeypatch.setitem(sys.modules, "vecenv.workers.ray.pool", None)
 
 
 @pytest.fixture(params=["subproc", "shmem"])
