@@ -99,7 +99,7 @@ def _checkpoint(args: argparse.Namespace) -> Stored:
     with _opened(args.path) as source:
         kind, sizes = source.header.get("format"), source.header.get("sizes")
         shards = [i for i, size in enumerate(sizes) if size is not None] if kind == _SHARDED else [None]
-    steps, episodes, shard_of = 0, list[Episode](), {}
+    steps, episodes, shard_of = 0, list[Episode](), dict[int, int | None]()
     for shard in shards:
         with _preview(args, shard) as preview:
             config, steps, found = preview.config, steps + preview.steps, [*preview.records(_SUCCESS_KEYS)]

@@ -101,7 +101,7 @@ class _Source:
         extras = {name: np.array([*rows(one)]) for name, one in self._features.items() if name not in taken}
         reward, done, truncated, success = (extras.pop(name, None) for name in features.OUTCOMES)
         ended = any(flags is not None and flags[-1].all() for flags in (done, success))
-        told = {"terminated": ended and not (truncated is not None and truncated[-1].all())}
+        told: dict[str, Any] = {"terminated": ended and not (truncated is not None and truncated[-1].all())}
         told |= {"final_info": {} if success is None else {"is_success": bool(success.any())}}
         told |= {"options": {"task": row["tasks"][0] if len(row["tasks"]) == 1 else row["tasks"]}}
         if (own := self._own_row(row["episode_index"], features.fingerprint(actions))) is not None:

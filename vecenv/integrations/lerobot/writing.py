@@ -109,7 +109,8 @@ class _Export:
         self._own: Any = None  # the writer of what the format has no place for
         self._total = {feature.name: _Summary() for feature in self._features if feature.dtype != "string"}
         self._frames = self._file_frames = 0
-        self._number, self._table, self._videos = -1, None, dict[str, VideoWriter]()
+        self._number, self._videos = -1, dict[str, VideoWriter]()
+        self._table: Any = None
         self._current = self.files.enter_context(contextlib.ExitStack())  # the files of this number
 
     def add(self, episode: Episode, task: str) -> None:
