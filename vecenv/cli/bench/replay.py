@@ -314,4 +314,9 @@ def _learner(task: Task, data: Batch, ahead: bool = False) -> _Filled:
     draw = partial(buffer.sample, 2 * _BATCH)
     seconds = float(np.median(timeit.repeat(draw, number=1, repeat=50)))
     fetch = partial(next, buffer.batches(2 * _BATCH)) if ahead else draw
-    return _Filled(lambda: (fetch(), time.sleep(seconds)))
+
+    def update() -> None:
+        fetch()
+        time.sleep(seconds)
+
+    return _Filled(update)
