@@ -82,7 +82,7 @@ def sentences(target: Target, num_envs: int, found: Profile) -> list[str]:
         said.append(f"This env is async, so each worker runs many at once. {ready}: {make_line(target, num_envs)}")
     if found.blocks:
         said.append(
-            f"This env waits for most of its {1000 * np.mean(found.steps):.3g} ms a step, so many can share a core, "
+            f"This env waits for most of its {1000 * np.mean(found.steps):.1f} ms a step, so many can share a core, "
             f"each on a thread of its own. {ready}: {make_line(target, num_envs, threaded=True)}"
         )
     if found.has_batch:

@@ -215,10 +215,11 @@ class EnvList(EnvOwner):
     def _step_border(self, k: int, slot: int, notes: list[tuple[int, Any]], hold: bool) -> bool:
         """Deal with what the env's last step left. Says whether that took the place of this step."""
         state = self._state[k]
-        self._set_outcome(k, False, False)
         if state == _FLAGGED:
+            self._terminated[k] = self._truncated[k] = False
             self._state[k], self._kinds[k] = _RUNNING, Kind.STEP
             return False
+        self._set_outcome(k, False, False)
         self._state[k], self._kinds[k] = _FLAGGED, Kind.FILLER if state == _ENDED else Kind.LOST
         if state == _ENDED:
             info = self._reset(k, slot, Phase.AUTORESET, None, self.reset_options[k])

@@ -32,6 +32,7 @@ class Group(ABC):
         """`status[0]` gets the mark of the env and phase that it is in. `remote`: this process is not the caller's."""
         self.ids, self._rules, self._status, self._remote = ids, rules, status, remote
         self._rows, self.autoreset_mode = range(len(ids)), rules.autoreset_mode
+        self.copies_journal = rules.keep_going and rules.most_steps > 0  # to the parent, with each reply
         self._pack: Packer = pack_for_parent if remote and not rules.hosted_policy else pack_copy
         self._pack_value: Packer = pack_for_parent if remote else pack_data
 

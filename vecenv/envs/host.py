@@ -27,6 +27,7 @@ def hosts_of(factories: Sequence[Any], rules: Rules, host: Callable[..., Any]) -
 class GroupHost:
     def __init__(self, make_group: Callable[[Any, bool], Any], status: Any, remote: bool) -> None:
         self.group = make_group(status, remote)
+        self._copies_journal = self.group.copies_journal
         self._private: ResultBlock | None = None  # where results go when no memory is shared
 
     @property
@@ -57,14 +58,15 @@ class GroupHost:
 
     def ask(self, method: str, *args: Any) -> Any:
         """Any method of the group. Where its envs run side by side, the value is a future."""
-        if self.group.concurrent:
-            return self.group.start(method, *args, then=self.reported)
+        group = self.group
+        if group.concurrent:
+            return group.start(method, *args, then=self.reported)
         try:
-            result = getattr(self.group, method)(*args)
+            result = getattr(group, method)(*args)
         except BaseException:
-            self.group.interrupted()
+            group.interrupted()
             raise
-        return self.reported(result)
+        return self.reported(result) if self._copies_journal or group.advice else result
 
     def rebuild(self, specs: Mapping[int, RebuildSpec]) -> Any:
         return self.ask("rebuild", specs)

@@ -25,8 +25,8 @@ from vecenv.system.machine import available_memory, describe_bytes
 SPARE = 0
 # A loop holds the last result while it asks for the next, and often the one before it too.
 _LENDABLE = 3
-# Below this many bytes a batch, a copy costs less than a lease.
-_LEND_FROM = 32 * 1024
+# Below this many bytes a batch, a copy costs less than a lease, whose changing slot makes each request a new one.
+_LEND_FROM = 512 * 1024
 # Actions keep the caller's dtype. Rows are spaced for the widest, so that two dtypes in flight never overlap.
 ACTION_ITEMSIZE = 8
 _ALIGN = 64
@@ -105,6 +105,7 @@ class ResultBlock:
         self.unscaled = np.ndarray(self.reward.shape, np.float64, self.memory, plan.head_offsets[3])  # see `Tap`
         self.kind = np.ndarray(n, np.int8, self.memory, plan.head_offsets[4])
         self.columns = [self._columns(self._root(slot)) for slot in range(plan.count)]
+        self._views: dict[tuple[int, int, int], list[memoryview]] = {}
         self._actions: dict[tuple[int, str], np.ndarray] = {}
         self._leases: dict[int, Any] = dict.fromkeys(range(1, plan.count), _no_lease)
         plain = plan.count == 1 and plan.observations.fixed and not plan.observations.nested
@@ -174,16 +175,27 @@ class ResultBlock:
         head = self.reward, self.terminated, self.truncated, self.kind, self.unscaled
         return [*head, *[column for leaf, column in leaves if leaf.fixed]]
 
-    def export(self, rows: Sequence[int] | None) -> list[np.ndarray]:
+    def _bytes(self, slot: int, start: int, stop: int) -> list[memoryview]:
+        """Views of a worker's rows, which it sends with every step."""
+        if (key := (slot, start, stop)) not in self._views:
+            self._views[key] = [array[start:stop].reshape(-1).view(np.uint8).data for array in self._fixed(slot)]
+        return self._views[key]
+
+    def export(self, rows: Sequence[int] | None) -> list[Any]:
         """The results in these rows of the spare slot as flat bytes, for a worker that shares no memory."""
-        arrays = self._fixed(SPARE)
-        return [(array if rows is None else array[rows]).reshape(-1).view(np.uint8) for array in arrays]
+        if rows is None:
+            return self._bytes(SPARE, 0, self.plan.num_envs)
+        return [array[rows].reshape(-1).view(np.uint8) for array in self._fixed(SPARE)]
 
     def absorb(self, slot: int, rows: slice | list[int], data: Any) -> None:
         """Copy in what `export` gave."""
-        count, offset = rows.stop - rows.start if isinstance(rows, slice) else len(rows), 0
+        offset = 0
+        if isinstance(rows, slice):
+            for view in self._bytes(slot, rows.start, rows.stop):
+                view[:] = data[offset : (offset := offset + len(view))]
+            return
         for array in self._fixed(slot):
-            part = np.ndarray((count, *array.shape[1:]), array.dtype, data, offset)
+            part = np.ndarray((len(rows), *array.shape[1:]), array.dtype, data, offset)
             array[rows] = part
             offset += part.nbytes
 

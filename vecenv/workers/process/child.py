@@ -71,13 +71,13 @@ def main_in_context(fds: list[Any], origin: Origin, threads: int | None, host: H
 
 def _limit_loaded_libraries(threads: int) -> None:
     """Those that were imported before `THREAD_VARIABLES` were set."""
-    threadpoolctl.threadpool_limits(threads)
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(threads)
     if numba := sys.modules.get("numba"):
         # It reads its variable again whenever it compiles, and raises if that has changed since its threads started.
         os.environ["NUMBA_NUM_THREADS"] = str(most := numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(min(threads, most))
+    threadpoolctl.threadpool_limits(threads)  # last, since numba may only now have loaded its OpenMP
 
 
 def _run(channel_fd: int, status_fd: int, inherited: Host | None) -> None:
@@ -114,9 +114,10 @@ class _Server:
         status, wait, receive = self._status.words, self._seat.wait, self._channel.receive
         # Step requests repeat. Nothing changes a request, so one object can serve again.
         cached = functools.lru_cache(64)(pickle.loads)
+        background = None  # looked up after each reply but the usual one, which must cost as little as it can
         with contextlib.suppress(EOFError, ConnectionError):
             while True:
-                if not (background := self._hosted and self._hosted.background()):
+                if not background:
                     wait()
                 else:
                     self._drive(background)
@@ -129,11 +130,13 @@ class _Server:
                         self._echo(*request[1])
                     elif (value := self._hosted.run(request)) is None and not self._futures:
                         self._channel.send(EMPTY, self._blocked)
+                        continue
                     elif isinstance(value, Future):
                         self._futures.append(value)
                         value.add_done_callback(self._answer_late)
                     else:
                         self._send(len(self._futures), value)
+                    background = self._hosted.background()
 
     def _drive(self, background: Any) -> None:
         """Until a request comes. The replies that come of one wait go together."""
