@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import extras
 from tests.ray_cluster import running_cluster
-from tests.support import ROOT, end_processes
+from tests.support import ROOT, end_processes, slow
 from tests.systems import WINDOWS
 from vecenv.runner.backends import BACKENDS
 
@@ -52,7 +52,7 @@ def cluster(shared_cluster):
     return shared_cluster
 
 
-@pytest.fixture(params=["dummy", "subproc", "shmem"])
+@pytest.fixture(params=["dummy", slow("subproc"), "shmem"])
 def backend(request):
     return request.param
 
@@ -66,14 +66,9 @@ def _no_ray_of_its_own(request, monkeypatch):
         monkeypatch.setitem(sys.modules, "vecenv.workers.ray.pool", None)
 
 
-@pytest.fixture(params=["subproc", "shmem"])
+@pytest.fixture(params=[slow("subproc"), "shmem"])
 def process_backend(request):
     return request.param
-
-
-@pytest.fixture
-def local_backend(backend):
-    return backend
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ def every_backend(test):
     import pytest
 
     on_ray = pytest.param("ray", marks=pytest.mark.xdist_group("ray"))
-    return pytest.mark.parametrize("backend", ["dummy", "subproc", "shmem", on_ray], indirect=True)(test)
+    return pytest.mark.parametrize("backend", ["dummy", slow("subproc"), "shmem", on_ray], indirect=True)(test)
 
 
 def assert_same(ours, theirs, where="result"):

@@ -36,6 +36,7 @@ def test_code_is_labelled_to_be_run_or_as_a_fragment_that_compiles():
     "path",
     [page(path) for path in PAGES if blocks(path, "python") and path.stem not in ("sharded-replay", "CHANGELOG")],
 )
+@pytest.mark.slow
 def test_a_pages_code_runs(path, tmp_path, request):
     environment = os.environ | {"MINARI_DATASETS_PATH": str(tmp_path)}
     if path.name == "ray.md":

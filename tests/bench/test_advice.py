@@ -35,6 +35,7 @@ def working():
         ("CartPole-v1", "vecenv.make(vecenv.Batched('CartPole-v1'), num_envs=3)"),
     ],
 )
+@pytest.mark.slow
 def test_each_shape_of_env_gets_a_line_that_works(env, ending):
     (sentence,) = advice.for_env(Target(env), 3, 0.05)
     assert sentence.endswith(ending)

@@ -130,6 +130,7 @@ def test_copies_are_added_up():
 
 
 @sees_others_compute
+@pytest.mark.slow
 def test_a_thread_that_spins_on_is_waited_for(tmp_path):
     spinning = tmp_path / "spinning"
 

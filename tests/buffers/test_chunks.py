@@ -34,6 +34,7 @@ def contents(buffer):
 
 @settings(max_examples=25)
 @given(st.integers(0, 2**32), st.sampled_from([1, 7, 500]), st.sampled_from([0.05, 0.3, 1]))
+@pytest.mark.slow
 def test_any_chunks_give_the_writers_rows_links_and_evictions(seed, capacity, sending):
     left = [], []
     plain, chunked = (

@@ -134,6 +134,7 @@ def test_while_the_frame_pool_grows(storage, every, tmp_path):
 
 
 @THINNED
+@pytest.mark.slow
 def test_load_state_dict_is_whole_or_nothing(every):
     options = {"sampler": Prioritized(), "limiter": RateLimiter(1, tolerance=99)}
     old, new = (filled(count, 4, **options).state_dict() for count in (2, 5))

@@ -153,6 +153,7 @@ class Machine(BufferMachine):
 
 
 @pytest.mark.parametrize("examples", [15, pytest.param(70, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_buffer_agrees_with_a_list(examples):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "frame_stack=")

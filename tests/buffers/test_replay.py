@@ -69,6 +69,7 @@ def test_a_real_env_through_a_writer(capacity):
 
 @settings(max_examples=50)
 @given(st.integers(0, 2**32), st.sampled_from([1, 13, 40, 200]))
+@pytest.mark.slow
 def test_the_short_cut_writes_what_the_general_path_does(seed, capacity):
     """Lists take the general path, which the state machine checks."""
     buffers = [ReplayBuffer(capacity, POINT, CHOICE, seed=0) for _ in range(2)]

@@ -45,6 +45,7 @@ def expected_advantages(segments, gamma, gae_lambda):
 
 @settings(max_examples=50)
 @given(st.integers(0, 2**32), st.integers(1, 3), st.sampled_from([0, 0.9, 1]), st.sampled_from([0, 0.8, 1]))
+@pytest.mark.slow
 def test_advantages_and_minibatches_over_several_rollouts(seed, envs, gamma, gae_lambda):
     rng, buffer, clocks = np.random.default_rng(seed), RolloutBuffer(POINT, CHOICE, seed=0), [0] * envs
     writer, calls = buffer.writer(), []

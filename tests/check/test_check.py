@@ -21,6 +21,7 @@ def check(capfd):
     return check
 
 
+@pytest.mark.slow
 def test_a_sound_env_has_no_findings(check):
     expected = {"env": f"{FAULTS}:Flawed", "ok": True, "complete": True, "steps": 40, "episodes": 5, "findings": []}
     assert check(f"{FAULTS}:Flawed") == (0, expected | {"resumable": True, "notes": []})
@@ -48,6 +49,7 @@ def test_a_sound_env_has_no_findings(check):
         ("nan_then_crash", ["nan", "crash"], "at step 6, the reward is NaN"),
     ],
 )
+@pytest.mark.slow
 def test_faults(flaw, checks, message, check):
     status, result = check(f"{FAULTS}:Flawed", flaw=flaw)
     assert status == 1 and not result["ok"]
@@ -132,6 +134,7 @@ def test_vector_rewards_and_a_reused_array(second, faults, check):
     assert all("share an object" in problem for problem in problems[1])
 
 
+@pytest.mark.slow
 def test_mo_gymnasium_has_no_fault(check):
     pytest.importorskip("mo_gymnasium")
     status, result = check("mo_gymnasium:deep-sea-treasure-v0")

@@ -19,6 +19,7 @@ def assert_rows_of_mine(path, count):
 
 
 @pytest.mark.parametrize("flag", ["", "--actors"])
+@pytest.mark.slow
 def test_collect_from_a_factory(command, tmp_path, flag):
     line = f"collect mine:make {flag} --episodes 5 --num-envs 2 --policy mine:act --out b.vecenv --json --kwargs"
     out, err = command(line, '{"length": 4}').communicate()

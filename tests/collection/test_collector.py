@@ -54,10 +54,10 @@ def test_episodes_of_three_and_five_in_every_mode(runner, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_first_ready(build, local_backend, mode):
+def test_first_ready(build, backend, mode):
     lengths = [1, 2, 3, 4, 5]
     factories = [partial(Counter, i, n, delay=0.002 * (i == 4)) for i, n in enumerate(lengths)]
-    envs = build(local_backend, factories, autoreset_mode=mode, num_workers=3)
+    envs = build(backend, factories, autoreset_mode=mode, num_workers=3)
     buffer = buffer_for(envs, info_keys=["t"])
     collector = vecenv.Collector(envs, Vandal(), buffer, wait_num=2, pass_context=True)
     assert sorted(collector.collect(episodes=7).episode_lengths) == [1, 1, 2, 2, 3, 4, 5]
@@ -66,6 +66,7 @@ def test_first_ready(build, local_backend, mode):
     assert len(assert_true_rows(buffer, lengths).obs) == 18 + sum(steps)
 
 
+@pytest.mark.slow
 def test_the_random_policy_is_seeded_and_the_same_in_every_mode():
     def actions(mode, seed):
         with vecenv.make("CartPole-v1", 3, backend="dummy", autoreset_mode=mode) as envs:

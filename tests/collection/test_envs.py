@@ -131,6 +131,7 @@ def test_a_stated_mode_must_be_one_and_fit_the_declared_one():
 @pytest.mark.parametrize(
     "options", [{"life_loss_info": True}, {"episodic_life": True}, {"life_loss_info": True, "limit": 81}]
 )
+@pytest.mark.slow
 def test_ales_lost_lives_give_the_true_rows(mode, options):
     from ale_py.vector_env import AtariVectorEnv
 

@@ -30,6 +30,7 @@ def test_a_part_reads_with_numpy_and_zstandard_as_documented(tmp_path):
     np.testing.assert_array_equal(frames, [picture(0, time).ravel() for time in range(7)])
 
 
+@pytest.mark.slow
 def test_any_changed_byte_is_named_or_harmless_and_other_episodes_read(tmp_path):
     demonstrations(tmp_path, [2, 3, 4])
     path = sorted(tmp_path.rglob("*.zip"))[1]

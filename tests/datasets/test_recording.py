@@ -118,6 +118,7 @@ def test_create_replaces_nothing(tmp_path):
     assert len(Dataset.create(tmp_path, OBS, ACTION, exist_ok=True)) == 2
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_in_a_long_episode(tmp_path, monkeypatch):
     monkeypatch.setattr(recording, "_PART_BYTES", 1 << 19)
     monkeypatch.setattr(writer, "_QUEUED_BYTES", 1 << 19)

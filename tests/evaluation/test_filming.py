@@ -58,6 +58,7 @@ def test_images_of_the_observation_are_filmed_before_the_policy_can_change_them(
 
 
 @pytest.mark.filterwarnings("ignore:.*(restart|rebuil)")
+@pytest.mark.slow
 def test_a_job_that_is_played_again_is_filmed_again(tmp_path):
     kwargs = {"render_mode": "rgb_array", "crash_once": str(tmp_path / "crashed")}
     with vecenv.make(Errand, 2, num_workers=1, max_restarts=1, env_kwargs=kwargs) as envs:

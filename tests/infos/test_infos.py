@@ -70,8 +70,8 @@ def test_tables_give_what_packs_give(steps):
         assert repr(infos.split(mixed, 6)["each"]) == repr(reported)
 
 
-def test_subsets_get_their_own_rows_by_either_way(build, local_backend):
-    envs = build(local_backend, [Scripted] * 6)
+def test_subsets_get_their_own_rows_by_either_way(build, backend):
+    envs = build(backend, [Scripted] * 6)
     envs.set_attr("info", [{"n": i} for i in range(6)])
     assert Tabulator(range(6)).table_of_some([(0, {"n": 0}), (2, {"n": 2})])
     for ids in [[0, 2, 3, 5], [5, 3, 2, 0], [0, 3, 2, 5], [1, 4, 5], *map(list, itertools.permutations(range(6), 2))]:
@@ -80,8 +80,8 @@ def test_subsets_get_their_own_rows_by_either_way(build, local_backend):
         assert_same(info, {"n": np.int64(ids), "_n": np.ones(len(ids), bool)})
 
 
-def test_infos_that_repeat_are_the_callers_own(build, local_backend):
-    envs = build(local_backend, [Scripted] * 4)
+def test_infos_that_repeat_are_the_callers_own(build, backend):
+    envs = build(backend, [Scripted] * 4)
     envs.set_attr("info", [{"n": i, "x": np.float32(i / 3)} for i in range(4)])
     assert Tabulator(range(4)).table(envs.get_attr("info"))
     everyone = np.ones(4, bool)
@@ -109,8 +109,8 @@ def test_columns_and_masks(build, backend):
     assert envs.step([0, 0], env_ids=[2, 0])[4]["n"].tolist() == [0.7, 1]
 
 
-def test_info_keys_are_dropped_in_the_worker(build, local_backend):
-    envs = build(local_backend, counters([1, 1]), info_keys=["t"], autoreset_mode=MODES[1])
+def test_info_keys_are_dropped_in_the_worker(build, backend):
+    envs = build(backend, counters([1, 1]), info_keys=["t"], autoreset_mode=MODES[1])
     envs.call("run", lambda env: env.info.update(lock=threading.Lock()))
     assert set(envs.reset()[1]) == {"t", "_t"}
     assert set(envs.step([0, 0])[4]["final_info"]) == {"t", "_t"}

@@ -94,6 +94,7 @@ def test_actors_obey_a_mask_in_an_info_that_is_not_stored():
     assert_legal_in_taxi(buffer.get(buffer.ids()))
 
 
+@pytest.mark.slow
 def test_a_resumed_collector_goes_on_with_the_same_legal_moves():
     def collector(seed):
         envs = vecenv.make(taxi, 4, backend="dummy", resumable=True)

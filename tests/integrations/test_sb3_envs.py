@@ -94,6 +94,7 @@ def test_workers_do_not_import_torch_for_the_adapter(closing):
     assert envs.env_method("run", lambda env: "torch" in sys.modules) == [False]
 
 
+@pytest.mark.slow
 def test_a_restart_is_a_truncation_and_keeps_set_attributes(closing, tmp_path):
     (tmp_path / "once").touch()
     factories = one_faulty(1, 2, length=9, phase="step", fault="sigkill", at=1, budget=tmp_path)

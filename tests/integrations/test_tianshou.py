@@ -72,6 +72,7 @@ def test_collector_stores_what_it_does_on_dummy_vector_env(kind, wrap, closing):
 
 
 @pytest.mark.parametrize("options", [{"wait_num": 2}, {"timeout": 1e-4}, {"wait_num": 3, "timeout": 0.01}], ids=str)
+@pytest.mark.slow
 def test_async_collector_stores_each_envs_steps_in_order(options, closing):
     collector = AsyncCollector(ByStep(), closing(VectorEnv(plain(), **options)), VectorReplayBuffer(4000, 4))
     for _ in range(2):  # the second reset meets steps in flight

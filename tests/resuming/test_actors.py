@@ -129,6 +129,7 @@ def test_on_other_workers_only_a_state_that_the_library_holds_goes_on():
 
 
 @pytest.mark.parametrize(("options", "lost"), [(HELD, 1), slow({"make_policy": Recurrent}, 4)])
+@pytest.mark.slow
 def test_a_restarted_policy_inherits_no_episode_without_its_state(tmp_path, options, lost):
     with walkers(env=partial(Fragile, 0), num_workers=1, max_restarts=1, **options) as actors:
         actors.set_weights({"w": np.array(1.0)})

@@ -88,6 +88,7 @@ def test_a_lone_env_goes_on_from_an_episodes_end():
     assert_unbroken(lambda buffer: vecenv.Collector(walkers(count=1), None, buffer, seed=1), replay(), AMOUNTS[:9] * 2)
 
 
+@pytest.mark.slow
 def test_first_ready_gives_each_env_the_same_steps(build):
     unbroken = vecenv.Collector(walkers(), None, replay(), seed=0)
     unbroken.collect(steps=480)
@@ -376,6 +377,7 @@ def test_resumed_actors_are_the_unbroken_ones(options):
 
 
 @pytest.mark.parametrize("backend", ["shmem", pytest.param("ray", marks=pytest.mark.xdist_group("ray"))], indirect=True)
+@pytest.mark.slow
 def test_actors_go_on_with_another_number_of_workers(backend):
     with actors(replay(), backend=backend, num_workers=2) as first:
         first.collect(steps=50)
@@ -388,6 +390,7 @@ def test_actors_go_on_with_another_number_of_workers(backend):
         assert_same(rows(second.buffer, env), rows(first.buffer, env))
 
 
+@pytest.mark.slow
 def test_a_policys_global_stream_goes_on_or_is_named():
     with actors(replay(), global_noise, num_workers=2) as first:
         first.collect(steps=20)
@@ -405,6 +408,7 @@ def test_a_policys_global_stream_goes_on_or_is_named():
 
 
 @pytest.mark.parametrize("amount", [{"steps": 160}, slow({"episodes": 12})])
+@pytest.mark.slow
 def test_a_crashed_actor_brings_its_other_envs_back(tmp_path, amount):
     unbroken = actors(replay(2000), env=partial(Fragile, 0.05), backend="dummy")
     with actors(replay(2000), env=partial(Fragile, 0.05), num_workers=1, max_restarts=1) as team:
@@ -482,6 +486,7 @@ def test_actors_policies_are_made_from_the_saved_seed(steps):
 
 
 @pytest.mark.parametrize("kind", ["collector", "groups", "actors"])
+@pytest.mark.slow
 def test_a_state_taken_within_collect_warns_and_leaves_the_run_alone(kind):
     """As by a signal handler that saves at once."""
 

@@ -239,6 +239,7 @@ def _played():
 
 
 @pytest.mark.parametrize("loaded", [False, True])
+@pytest.mark.slow
 def test_the_other_envs_of_a_crashed_worker_lose_nothing(build, local, loaded):
     envs = build("subproc", [lambda: Bonus(Counting()), _played], resumable=True, max_restarts=1, num_workers=1)
     twin = build("dummy", [lambda: Bonus(Counting()), _played], resumable=True)

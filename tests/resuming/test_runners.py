@@ -60,6 +60,7 @@ def test_a_run_goes_on_from_every_step(local, env, mode):
         assert_same(play(stopped, 1, step), play(unbroken, 1, step))
 
 
+@pytest.mark.slow
 def test_a_state_moves_between_backends_and_numbers_of_workers(build, backend):
     first = build(backend, [Walk] * 5, resumable=True)
     first.reset()
@@ -457,6 +458,7 @@ def test_resumable_must_be_a_flag():
     [*(("shmem", mode) for mode in MODES), ("subproc", NEXT), ON_RAY],
     indirect=["backend"],
 )
+@pytest.mark.slow
 def test_a_crash_cuts_only_the_culprits_episode(build, backend, local, mode, tmp_path):
     envs = build(backend, [Fragile] * 4, resumable=True, max_restarts=1, autoreset_mode=mode, num_workers=1)
     twin = local(Fragile, 4, autoreset_mode=mode)
@@ -480,6 +482,7 @@ def test_a_crash_cuts_only_the_culprits_episode(build, backend, local, mode, tmp
     assert_goes_on(envs, local(Fragile, 4, autoreset_mode=mode))
 
 
+@pytest.mark.slow
 def test_a_worker_killed_between_steps_loses_only_what_cannot_be_played_again(build, local):
     envs = build("shmem", [Walk, partial(Wild, 0)], resumable=True, max_restarts=1, num_workers=1)
     twin, action = local(Walk, 2), np.ones((2, 2), np.float32)

@@ -89,6 +89,7 @@ def test_sharing_cycles_and_views_are_kept_and_constants_are_not_written_to():
     assert LEVELS == [[1], [2]] and second.level == [2] and not hasattr(second, "gone")
 
 
+@pytest.mark.slow
 def test_there_is_no_limit_to_depth():
     def change(it):
         for depth in range(3000):

@@ -90,9 +90,9 @@ WRAPPERS = [
 
 
 @pytest.mark.filterwarnings("ignore:overflow encountered in cast")
-def test_vector_wrappers(build, local_backend):
+def test_vector_wrappers(build, backend):
     factories = [lambda: gym.make("Pendulum-v1", max_episode_steps=4)] * 2
-    base = build(local_backend, factories)
+    base = build(backend, factories)
     # Kept, since before Gymnasium 1.3 a dropped wrapper closes what it wraps.
     for wrapper, ours in [(wrapper, wrapper(base)) for wrapper in WRAPPERS]:
         theirs = wrapper(SyncVectorEnv(factories))
@@ -120,19 +120,20 @@ def test_attributes(build, backend):
     assert ours.has_attr("gravity") and not ours.has_attr("levity")
 
 
-def test_observation_modes(build, local_backend):
+@pytest.mark.slow
+def test_observation_modes(build, backend):
     factories = [partial(Scripted, spaces.Box(0, high, (2,))) for high in (1, 2)]
     with pytest.raises(RuntimeError, match="env 1.*not equivalent.*observation_mode='different'"):
-        build(local_backend, factories)
-    different = build(local_backend, factories, observation_mode="different")
+        build(backend, factories)
+    different = build(backend, factories, observation_mode="different")
     assert different.observation_space.high.tolist() == [[1, 1], [2, 2]]
     pair = (spaces.Box(0, 9, (2, 2)), spaces.Box(0, 9, (2,)))
-    envs = build(local_backend, factories, observation_mode=pair)
+    envs = build(backend, factories, observation_mode=pair)
     assert (envs.observation_space, envs.single_observation_space) == pair
     with pytest.raises(vecenv.SpaceMismatch, match="shape and dtype"):
-        build(local_backend, [*factories, partial(Scripted, spaces.Box(0, 1, (3,)))], observation_mode="different")
+        build(backend, [*factories, partial(Scripted, spaces.Box(0, 1, (3,)))], observation_mode="different")
     with pytest.raises(vecenv.SpaceMismatch, match="action space"):
-        build(local_backend, [partial(Sampler, spaces.Discrete(n)) for n in (2, 3)], observation_mode="different")
+        build(backend, [partial(Sampler, spaces.Discrete(n)) for n in (2, 3)], observation_mode="different")
 
 
 def test_async_pairs_and_their_misuse(build, backend):
@@ -157,6 +158,7 @@ def test_async_pairs_and_their_misuse(build, backend):
         envs.step(np.array([1, 2]))
 
 
+@pytest.mark.slow
 def test_a_timeout_leaves_no_stale_reply(build, process_backend):
     envs = build(process_backend, counters([9, 9], delay=0.3))
     envs.reset()
@@ -170,24 +172,24 @@ def test_a_timeout_leaves_no_stale_reply(build, process_backend):
     assert envs.step([0, 0])[0][0].tolist() == [0, 1, 1]
 
 
-def test_a_manual_reset_does_not_swallow_the_next_action(build, local_backend):
-    envs = build(local_backend, counters([1, 1]))
+def test_a_manual_reset_does_not_swallow_the_next_action(build, backend):
+    envs = build(backend, counters([1, 1]))
     envs.reset()
     envs.step([0, 0])
     envs.reset()
     assert envs.step([5, 6])[1].tolist() == [1.05, 1.06]
 
 
-def test_a_partial_reset_keeps_the_mask_and_others_statistics(build, local_backend):
-    envs = wrappers.RecordEpisodeStatistics(build(local_backend, counters([1, 2]), autoreset_mode=DISABLED))
+def test_a_partial_reset_keeps_the_mask_and_others_statistics(build, backend):
+    envs = wrappers.RecordEpisodeStatistics(build(backend, counters([1, 2]), autoreset_mode=DISABLED))
     envs.reset()
     options = {"reset_mask": envs.step([0, 0])[2]}
     envs.reset(options=options)
     assert envs.step([0, 0])[4]["episode"]["l"].tolist() == [1, 2]
 
 
-def test_a_finished_env_is_not_stepped_with_autoreset_disabled(build, local_backend):
-    envs = build(local_backend, counters([1, 3]), autoreset_mode=DISABLED)
+def test_a_finished_env_is_not_stepped_with_autoreset_disabled(build, backend):
+    envs = build(backend, counters([1, 3]), autoreset_mode=DISABLED)
     envs.reset()
     envs.step([0, 0])
     with pytest.raises(ResetNeeded, match="env 0"):

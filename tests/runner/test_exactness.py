@@ -19,7 +19,7 @@ from vecenv.data.layout import MAX_DEPTH
 from vecenv.runner.backends import BACKENDS, env_factory
 
 NEXT, SAME, _ = MODES
-LARGE = 30_000  # int64s: enough for leases
+LARGE = 39_000  # int64s: enough for leases
 
 
 @pytest.mark.parametrize(
@@ -32,9 +32,9 @@ LARGE = 30_000  # int64s: enough for leases
         slow("ALE/Pong-v5", SAME, 2),
     ],
 )
-def test_real_envs_equal_a_loop(build, local_backend, env_id, mode, workers):
+def test_real_envs_equal_a_loop(build, backend, env_id, mode, workers):
     factories = [env_factory(env_id, env_kwargs={"max_episode_steps": 17})] * 3
-    assert_equals_loop(build(local_backend, factories, autoreset_mode=mode, num_workers=workers), factories, 40)
+    assert_equals_loop(build(backend, factories, autoreset_mode=mode, num_workers=workers), factories, 40)
 
 
 class Words(gym.Space):
@@ -89,6 +89,7 @@ def test_every_leaf_as_observation_and_action(build, backend, space):
 @pytest.mark.parametrize("name", ["dummy", slow("subproc"), slow("shmem")])
 @settings(max_examples=15)
 @given(space=NESTED, mode=st.sampled_from([NEXT, SAME]), workers=st.integers(1, 3))
+@pytest.mark.slow
 def test_generated_spaces(name, space, mode, workers):
     check_space(BACKENDS[name], space, autoreset_mode=mode, num_workers=workers, context=FORK)
 
@@ -108,10 +109,11 @@ def nest(depth):
     return space
 
 
-def test_depth_limit(build, local_backend):
-    check_space(partial(build, local_backend), nest(MAX_DEPTH))
+@pytest.mark.slow
+def test_depth_limit(build, backend):
+    check_space(partial(build, backend), nest(MAX_DEPTH))
     with pytest.raises(ValueError, match=f"limit of {MAX_DEPTH}"):
-        build(local_backend, [lambda: Scripted(nest(MAX_DEPTH + 1))])
+        build(backend, [lambda: Scripted(nest(MAX_DEPTH + 1))])
 
 
 @every_backend
@@ -135,9 +137,9 @@ def test_reused_array_and_dict_give_the_true_final_values(build, backend):
         ({"b": np.zeros(4, np.uint8)}, "the key 'a'"),
     ],
 )
-def test_mismatch_is_named(build, local_backend, value, complaint):
+def test_mismatch_is_named(build, backend, value, complaint):
     space = spaces.Dict(top=spaces.Dict(a=spaces.Box(0, 255, (4,), np.uint8)))
-    envs = build(local_backend, [partial(Scripted, space)] * 3)
+    envs = build(backend, [partial(Scripted, space)] * 3)
     envs.set_attr("obs", {"top": value}, env_ids=[1])
     with pytest.raises(vecenv.SpaceMismatch, match=f"env 1, in step.*'top/a'.*{complaint}") as caught:
         envs.step([0, 0, 0])
@@ -195,14 +197,15 @@ def test_actions_keep_their_dtype_and_belong_to_the_env(build, backend):
     assert_same(plain, given[2].tolist())
 
 
-def test_one_env_object_twice_is_refused(build, local_backend):
+def test_one_env_object_twice_is_refused(build, backend):
     env = Counter()
     with pytest.raises(ValueError, match="same env object") as caught:
-        build(local_backend, [lambda: env, lambda: gym.Wrapper(env)], num_workers=1)
+        build(backend, [lambda: env, lambda: gym.Wrapper(env)], num_workers=1)
     assert "env 1, in construct" in printed(caught.value)
 
 
 @every_backend
+@pytest.mark.slow
 def test_large_results_are_lent_and_never_change(build, backend):
     envs = build(backend, counters([99, 99], width=LARGE))
     envs.reset()
@@ -223,8 +226,8 @@ def test_large_results_are_lent_and_never_change(build, backend):
     assert [view.tolist() for view in held] == [[1, 0, t] for t in range(7, 13)]
 
 
-def test_writing_to_a_result_does_not_reach_a_masked_reset(build, local_backend):
-    envs = build(local_backend, counters([9, 9], width=LARGE))
+def test_writing_to_a_result_does_not_reach_a_masked_reset(build, backend):
+    envs = build(backend, counters([9, 9], width=LARGE))
     envs.reset()
     envs.step([0, 0])[0][:] = -1
     obs, _ = envs.reset(options={"reset_mask": np.array([True, False])})

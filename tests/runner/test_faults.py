@@ -94,6 +94,7 @@ def test_death_while_idle(build, process_backend):
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_a_stopped_worker_times_out(build):
     envs = build("shmem", counters([9] * 2), env_timeout=0.3)
     os.kill(envs.call("pid")[1], signal.SIGSTOP)
@@ -101,6 +102,7 @@ def test_a_stopped_worker_times_out(build):
         envs.reset()
 
 
+@pytest.mark.slow
 def test_a_failure_does_not_wait_for_other_workers(build, process_backend):
     envs = build(process_backend, [partial(Faulty, 0, "step", "hang"), partial(Faulty, 1, "step", "raise")])
     envs.reset()

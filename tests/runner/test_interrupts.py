@@ -59,6 +59,7 @@ def assert_mended(envs):
 
 
 @pytest.mark.parametrize(("name", "options"), KINDS)
+@pytest.mark.slow
 def test_a_reset_mends_every_operation(build, name, options):
     envs = build(name, TRAPPED, max_restarts=1, **options)
     envs.set_attr("length", LONG)
@@ -92,6 +93,7 @@ def test_a_reset_mends_its_own_mending(build, name, options):
 
 
 @pytest.mark.parametrize(("name", "options"), [KINDS[0], KINDS[1]])
+@pytest.mark.slow
 def test_a_setting_reaches_all_envs_or_none_and_outlives_a_restart(build, name, options):
     envs = build(name, TRAPPED, max_restarts=1, **options)
     envs.set_attr("length", LONG)

@@ -91,6 +91,7 @@ JOB = """
 
 
 @pytest.mark.parametrize("context", [None, "fork"])
+@pytest.mark.slow
 def test_workers_and_guard_outlive_what_the_parent_handles(tmp_path, context):
     source = JOB.format(context=context, handled=[*map(int, WARNINGS)])
     with start_script(tmp_path, source, stdin=subprocess.PIPE) as process:
@@ -142,6 +143,7 @@ def try_signals(env):
 
 
 @pytest.mark.parametrize("context", [None, "forkserver"])
+@pytest.mark.slow
 def test_an_envs_handlers_and_children_are_not_disturbed(build, context):
     previous = signal.signal(signal.SIGUSR2, lambda *_: None)
     try:

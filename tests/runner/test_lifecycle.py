@@ -31,6 +31,7 @@ def family(envs):
 
 @pytest.mark.parametrize("end", ["close", "terminate", "drop", "crash"])
 @pytest.mark.parametrize("name", [slow("subproc"), "shmem"])
+@pytest.mark.slow
 def test_no_process_or_descriptor_outlives(name, end):
     me = psutil.Process()
     gc.collect()
@@ -80,6 +81,7 @@ def hide_processes(env):
 @pytest.mark.parametrize("context", [slow(None), "fork", slow("spawn"), "forkserver"])
 @pytest.mark.posix
 @pytest.mark.skipif(not LINUX, reason="only Linux has a mark that no offspring can drop")
+@pytest.mark.slow
 def test_hidden_offspring_end_after_a_close_or_a_crash(build, context):
     envs = build("shmem", counters([9, 9]), context=context)
     first, second = envs.call("run", hide_processes)
@@ -94,6 +96,7 @@ def test_hidden_offspring_end_after_a_close_or_a_crash(build, context):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])
 @pytest.mark.posix
+@pytest.mark.slow
 def test_three_descriptors_for_each_worker(build, context):
     multiprocessing.resource_tracker.ensure_running()  # which spawn would start, once for the whole process
     gc.collect()
@@ -102,6 +105,7 @@ def test_three_descriptors_for_each_worker(build, context):
     assert open_files() - before == 3 + 3
 
 
+@pytest.mark.slow
 def test_close_lets_envs_close(build, backend, tmp_path):
     class Tidy(Faulty):
         def close(self):
@@ -153,7 +157,7 @@ def interrupt():
 
 
 def test_reset_after_ctrl_c_has_no_stale_replies(build, backend, interrupt):
-    envs = build(backend, counters([10**9] * 4, width=30_000))
+    envs = build(backend, counters([10**9] * 4, width=39_000))
     envs.reset()
     for episode in range(1, 25):
         with pytest.raises(KeyboardInterrupt):
@@ -164,7 +168,8 @@ def test_reset_after_ctrl_c_has_no_stale_replies(build, backend, interrupt):
         assert envs.step([0] * 4)[0][:, -3:].tolist() == [[i, episode, 1] for i in range(4)]
 
 
-@pytest.mark.parametrize("width", [3, 30_000])
+@pytest.mark.parametrize("width", [3, 39_000])
+@pytest.mark.slow
 def test_reset_after_ctrl_c_in_the_usual_step(build, interrupt, width):
     """Arrays of actions and no infos, which take the shortest way."""
     envs, actions = build("shmem", counters([10**9] * 4, width=width), info_keys=()), np.zeros(4, int)
@@ -240,10 +245,10 @@ def test_large_observations_do_not_use_dev_shm(build):
     assert not [entry for entry in worker.memory_maps() if entry.path.startswith("/dev/shm")]
 
 
-def test_what_cannot_fit_is_refused(build, local_backend):
+def test_what_cannot_fit_is_refused(build, backend):
     count = machine.available_memory() // 10**8 + 1
     with pytest.raises(MemoryError, match=r"need .* \(\d+ bytes\) of memory, and .* \(\d+ bytes\) is available"):
-        build(local_backend, [partial(Unbuilt, spaces.MultiBinary(10**8))] * count)
+        build(backend, [partial(Unbuilt, spaces.MultiBinary(10**8))] * count)
 
 
 class Unbuilt(Scripted):
@@ -270,6 +275,7 @@ def test_container_limits(tmp_path, monkeypatch, membership, files):
     assert (machine.usable_cores(), machine.available_memory()) == (1, 500)
 
 
+@pytest.mark.slow
 def test_close_after_the_exit_hook_closes_no_other_file(tmp_path):
     source = """
         import atexit, os

@@ -50,8 +50,8 @@ def test_reset_waits_out_a_pending_step(build, backend):
     assert envs.step([3, 4])[1].tolist() == [1.03, 1.04]
 
 
-def test_a_misspelt_name_warns_once_and_is_set(build, local_backend):
-    envs = build(local_backend, [lambda one=one: gym.Wrapper(one()) for one in counters([9, 9])])
+def test_a_misspelt_name_warns_once_and_is_set(build, backend):
+    envs = build(backend, [lambda one=one: gym.Wrapper(one()) for one in counters([9, 9])])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         envs.set_attr("length", 5)

@@ -35,9 +35,10 @@ LOSSES = [
 
 
 @pytest.mark.parametrize(("backend", "fault", "mode"), LOSSES, indirect=["backend"])
+@pytest.mark.slow
 def test_lost_envs_are_truncated_and_rebuilt(build, backend, budget, fault, mode):
     factories = one_faulty(length=9, phase="step", fault=fault, at=1, budget=budget(1))
-    factories = [lambda f=f: f(width=30_000) for f in factories]
+    factories = [lambda f=f: f(width=39_000) for f in factories]
     envs = build(backend, factories, max_restarts=1, autoreset_mode=mode, env_timeout=0.5 if fault == "hang" else None)
     envs.reset(seed=0)
     envs.set_attr("length", [5, 6, 7, 8])
@@ -61,6 +62,7 @@ def test_lost_envs_are_truncated_and_rebuilt(build, backend, budget, fault, mode
 
 @pytest.mark.filterwarnings("ignore:restarting")
 @pytest.mark.parametrize(("fault", "error"), [("raise", ZeroDivisionError), ("os_exit", vecenv.WorkerDied)])
+@pytest.mark.slow
 def test_failures_in_a_row_run_out(build, budget, fault, error):
     folder = budget(9)
     envs = build("shmem", one_faulty(phase="step", fault=fault, budget=folder), max_restarts=2)
@@ -72,6 +74,7 @@ def test_failures_in_a_row_run_out(build, budget, fault, error):
 
 
 @pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.slow
 def test_a_good_step_clears_the_count(build, budget):
     folder = budget(4)
     envs = build("shmem", one_faulty(phase="step", fault="os_exit", at=1, budget=folder), max_restarts=1)
@@ -82,6 +85,7 @@ def test_a_good_step_clears_the_count(build, budget):
 @pytest.mark.filterwarnings("ignore:restarting")
 @pytest.mark.parametrize("fault", ["raise", "os_exit"])
 @pytest.mark.parametrize("phase", ["reset", "autoreset"])
+@pytest.mark.slow
 def test_a_failed_reset_is_done_again(build, budget, phase, fault):
     envs = build("shmem", one_faulty(length=1, phase=phase, fault=fault, budget=budget(1)), max_restarts=1)
     obs, info = envs.reset(seed=10)
@@ -94,6 +98,7 @@ def test_a_failed_reset_is_done_again(build, budget, phase, fault):
 
 
 @pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.slow
 def test_idle_death_then_call_and_first_ready(build, process_backend):
     envs = build(process_backend, counters([9] * 4), max_restarts=1)
     envs.reset()
@@ -104,6 +109,7 @@ def test_idle_death_then_call_and_first_ready(build, process_backend):
 
 
 @pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.slow
 def test_a_call_that_kills_is_raised_and_the_envs_go_on(build):
     envs = build("shmem", one_faulty(phase="call", fault="segfault"), max_restarts=1)
     envs.reset()
@@ -119,6 +125,7 @@ def kill_first_worker(envs):
 
 @pytest.mark.filterwarnings("ignore:restarting")
 @pytest.mark.parametrize("name", ["subproc", "shmem"])
+@pytest.mark.slow
 def test_an_ended_env_keeps_its_final_state_through_a_death(build, name):
     envs = build(name, counters([1, 9]), max_restarts=1, autoreset_mode=DISABLED, num_workers=1)
     envs.reset()
@@ -130,6 +137,7 @@ def test_an_ended_env_keeps_its_final_state_through_a_death(build, name):
 
 
 @pytest.mark.filterwarnings("ignore:restarting")
+@pytest.mark.slow
 def test_a_rebuilt_env_can_render(build):
     envs = build("shmem", [lambda: gym.wrappers.OrderEnforcing(Counter(7))], max_restarts=1)
     envs.reset()
@@ -156,6 +164,7 @@ def test_a_rebuild_that_hangs_is_bounded(build, tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore:restarting", "ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("context", [None, "fork", "forkserver"])
+@pytest.mark.slow
 def test_a_new_worker_starts_as_the_first_did(build, monkeypatch, tmp_path, context):
     def surroundings(env):
         return os.getcwd(), os.environ.get("LEVEL"), os.environ.get("LATER"), sys.path, sys.argv
@@ -171,6 +180,7 @@ def test_a_new_worker_starts_as_the_first_did(build, monkeypatch, tmp_path, cont
 
 
 @pytest.mark.skipif(not ORDERED_STORES, reason="needs the mailboxes")
+@pytest.mark.slow
 def test_the_usual_step_after_a_fatal_call_is_not_given_the_rebuilds_reply(build):
     factories = one_faulty(length=99, phase="call", fault="sigkill")
     envs, actions = build("shmem", factories, max_restarts=1, info_keys=()), np.zeros(4, int)

@@ -42,6 +42,7 @@ def test_rows_come_whole_from_every_kind_of_step(build, backend):
 
 
 @pytest.mark.parametrize("fault", ["raise", "sigkill"])
+@pytest.mark.slow
 def test_a_restart_gives_zeros(build, tmp_path, fault):
     (tmp_path / "token").touch()
     faulty = partial(Vectored, 1, "step", fault, tmp_path, at=1)
@@ -132,6 +133,7 @@ def mo_env(name, wrapper=None, **options):
         (partial(mo_env, "deep-sea-treasure-v0", "MOMaxAndSkipObservation"), (2,)),
     ],
 )
+@pytest.mark.slow
 def test_mo_gymnasium(build, factory, shape):
     envs = build("shmem", [factory] * 3, autoreset_mode="SameStep")
     assert envs.single_reward_space.shape == shape

@@ -29,8 +29,8 @@ def test_rows_follow_env_ids(build, backend):
     assert envs.step([], env_ids=[])[0].shape == (0, 3)
 
 
-def test_bad_ids_and_actions_step_nothing(build, local_backend):
-    envs = build(local_backend, counters([9] * 3))
+def test_bad_ids_and_actions_step_nothing(build, backend):
+    envs = build(backend, counters([9] * 3))
     envs.reset()
     for actions, ids, error in [
         ([0, 0], [1, 1], ValueError),
@@ -50,8 +50,8 @@ def test_bad_ids_and_actions_step_nothing(build, local_backend):
     assert envs.step([0, 0, 0])[0][:, 2].tolist() == [1, 1, 1]
 
 
-def test_seeds(build, local_backend):
-    envs = build(local_backend, counters([9] * 3))
+def test_seeds(build, backend):
+    envs = build(backend, counters([9] * 3))
     envs.reset(seed=np.int64(7))
     envs.reset(seed=[1, None, 3])
     assert envs.np_random_seed == (1, 8, 3)
@@ -65,8 +65,8 @@ def test_seeds(build, local_backend):
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
-def test_reset_options_reach_every_later_autoreset(build, local_backend, mode):
-    envs = build(local_backend, counters([1, 1]), autoreset_mode=mode)
+def test_reset_options_reach_every_later_autoreset(build, backend, mode):
+    envs = build(backend, counters([1, 1]), autoreset_mode=mode)
     envs.reset()
     options = {"level": 2}
     envs.set_reset_options(options, env_ids=[1])
@@ -130,6 +130,7 @@ def test_actions_of_two_dtypes_in_flight(build, backend):
     assert envs.recv()[1].tolist() == [1.11, 1.22, 1.33, 1.44]
 
 
+@pytest.mark.slow
 def test_large_messages_both_ways_do_not_deadlock(build, process_backend):
     envs = build(process_backend, [partial(Sampler, spaces.Box(0, 1, (600_000,)))] * 4, num_workers=1)
     envs.reset(seed=0)
@@ -139,7 +140,7 @@ def test_large_messages_both_ways_do_not_deadlock(build, process_backend):
 
 @pytest.mark.parametrize("name", ["dummy", "subproc", "shmem"])
 def test_reset_takes_options_for_each_env(build, name):
-    envs = build(name, counters([9] * 4, width=30_000), max_restarts=1)
+    envs = build(name, counters([9] * 4, width=39_000), max_restarts=1)
     obs, info = envs.reset(seed=10, options=[{"task": 0}, None, {"task": 2}, {}])
     assert obs[:, 0].tolist() == info["who"].tolist() == [0, 1, 2, 3]
     obs, info = envs.reset(env_ids=[1, 0], options=({"task": 1}, {"task": 5}))

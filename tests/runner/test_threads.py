@@ -45,8 +45,8 @@ def curriculum(envs):
 
 
 @pytest.mark.parametrize("way", [lockstep, in_halves, first_ready])
-def test_a_curriculum_thread_comes_between_steps(build, local_backend, way):
-    envs, steps = build(local_backend, counters([10**9] * 4)), [0] * 4
+def test_a_curriculum_thread_comes_between_steps(build, backend, way):
+    envs, steps = build(backend, counters([10**9] * 4)), [0] * 4
     envs.reset()
     with ThreadPoolExecutor(1) as pool:
         done, batches = pool.submit(curriculum, envs), way(envs)
@@ -79,6 +79,7 @@ def test_a_waiting_thread_gets_the_next_turn(build):
     assert np.median(np.diff(seen.result())) <= 2
 
 
+@pytest.mark.slow
 def test_close_ends_another_threads_wait(build, process_backend):
     envs = build(process_backend, one_faulty(phase="step", fault="hang"))
     envs.reset()

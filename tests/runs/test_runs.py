@@ -199,6 +199,7 @@ def test_a_runner_gives_the_observations_to_go_on_from(path):
     assert_same(second.step([1, 1])[0], first.step([1, 1])[0])
 
 
+@pytest.mark.slow
 def test_several_buffers_are_streamed_and_a_rollout_keeps_its_advantages(path):
     spaces = gym.spaces.Box(0, 255, (2**20,), np.uint8), gym.spaces.Discrete(2)
 

@@ -32,6 +32,7 @@ def test_the_block_is_memory_where_python_lacks_memfd_create(monkeypatch):
         assert not os.get_inheritable(file.fileno())
 
 
+@pytest.mark.slow
 def test_clean_up_goes_on_where_an_environment_cannot_be_read(build, monkeypatch):
     def as_on_macos(process):
         raise SystemError("<built-in function proc_environ> returned a result with an exception set")
@@ -48,6 +49,7 @@ def test_clean_up_goes_on_where_an_environment_cannot_be_read(build, monkeypatch
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_the_guard_works_from_a_zip(tmp_path):
     with zipfile.ZipFile(tmp_path / "packages.zip", "w") as archive:
         for path in (ROOT / "vecenv").rglob("*.py"):

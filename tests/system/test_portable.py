@@ -14,6 +14,7 @@ def offered(env):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has anything to switch off")
+@pytest.mark.slow
 def test_the_switch_reaches_workers(build, monkeypatch):
     monkeypatch.setenv("_VECENV_PORTABLE", "1")
     assert build("subproc", [Counter], context=None).call("run", offered) == ((False, [], False),)

@@ -22,8 +22,9 @@ def mixed(build):
 @pytest.mark.parametrize("workers", [1, 2, 3])
 @pytest.mark.parametrize(
     ("factories", "mode"),
-    [([env_factory("CartPole-v1")] * 5, MODES[0]), (counters([2, 3, 4, 5, 7], width=30_000), MODES[1])],
+    [([env_factory("CartPole-v1")] * 5, MODES[0]), (counters([2, 3, 4, 5, 7], width=39_000), MODES[1])],
 )
+@pytest.mark.slow
 def test_equals_a_loop(mixed, factories, mode, workers):
     assert_equals_loop(mixed(factories, autoreset_mode=mode, num_workers=workers), factories, 100)
 
@@ -42,6 +43,7 @@ def test_only_the_first_group_is_here_and_first_ready_serves_both(mixed):
 
 
 @pytest.mark.parametrize(("culprit", "fault", "error"), [(0, "raise", ZeroDivisionError), (3, "sigkill", RuntimeError)])
+@pytest.mark.slow
 def test_failures_are_named_and_restarted(mixed, culprit, fault, error):
     factories, actions = one_faulty(culprit, length=9, phase="step", fault=fault, at=4), np.zeros(4, int)
     envs, patient = mixed(factories), mixed(factories, max_restarts=1)
@@ -89,6 +91,7 @@ def test_what_it_cannot_do_is_refused():
         vecenv.make("CartPole-v1", 2, backend="subproc", caller_steps=True)
 
 
+@pytest.mark.slow
 def test_a_wait_that_the_callers_envs_outlast_still_returns(mixed):
     envs = mixed([*counters([9], delay=0.5), *counters([9])])
     envs.reset()
@@ -96,10 +99,11 @@ def test_a_wait_that_the_callers_envs_outlast_still_returns(mixed):
     assert envs.step_wait(0.05)[1].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_close_frees_the_block(mixed):
     gc.collect()
     before = open_files()
-    envs = mixed(counters([9] * 2, width=30_000))
+    envs = mixed(counters([9] * 2, width=39_000))
     envs.reset()
     envs.close()
     assert open_files() == before

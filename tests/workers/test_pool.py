@@ -81,6 +81,7 @@ def test_an_exception_is_a_reply_and_a_resync_drops_the_rest(start, backend):
     assert exchange(pool, 2, keep=("keep", "a"), sum=("add", 1, 2)) == {"keep": None, "sum": 3}
 
 
+@pytest.mark.slow
 def test_bulk_arrives_whole_and_a_dead_worker_is_replaced(start):
     pool = start("subproc")
     for size in (3, 3_000_000):

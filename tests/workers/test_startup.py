@@ -46,6 +46,7 @@ with vecenv.ShmemVectorEnv([lambda: gym.make("Mine-v0")] * 2, context=CONTEXT) a
 
 
 @pytest.mark.parametrize("context", [None, "fork"])
+@pytest.mark.slow
 def test_unguarded_script(tmp_path, context):
     assert run_script(tmp_path, IN_MAIN.replace("CONTEXT", repr(context))) == "[7, 7] True\n"
 
@@ -102,6 +103,7 @@ def start_a_process(env):
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("context", [None, "fork", slow("spawn"), "forkserver"])
 @pytest.mark.parametrize("name", [slow("subproc"), "shmem"])
+@pytest.mark.slow
 def test_contexts(build, name, context):
     np.random.seed(0)
     envs = build(name, counters([9, 9]), context=context)
@@ -137,6 +139,7 @@ def test_unpicklable_factory_is_named(build, process_backend):
         build(process_backend, [Counter, lambda: lock and Counter()])
 
 
+@pytest.mark.slow
 def test_a_class_of_the_script_is_not_overwritten_by_its_return(tmp_path):
     source = """
         import vecenv
@@ -158,6 +161,7 @@ def test_a_class_of_the_script_is_not_overwritten_by_its_return(tmp_path):
     assert run_script(tmp_path, source) == "True 5 5\n6\n"
 
 
+@pytest.mark.slow
 def test_closed_standard_input(tmp_path):
     source = """
         import os, vecenv
@@ -169,6 +173,7 @@ def test_closed_standard_input(tmp_path):
 
 @pytest.mark.posix
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.slow
 def test_a_forked_worker_leaves_the_parents_garbage_alone(build, tmp_path):
     class Client:
         def __del__(self):
@@ -219,6 +224,7 @@ def test_bad_variables_are_refused(build, given):
         build("dummy", [Counter], worker_env_vars={})
 
 
+@pytest.mark.slow
 def test_more_workers_than_fit_in_memory_are_refused(monkeypatch):
     monkeypatch.setenv("VECENV_AVAILABLE_MEMORY", "4e9")
     with pytest.raises(MemoryError, match="100000 workers need"):

@@ -57,6 +57,7 @@ def placed(build, **options):
 
 
 @pytest.mark.parametrize(("backend", "options"), RUNNERS)
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_tactic(build, force, backend, options):
     force([one for pair in itertools.product(TACTICS, repeat=2) for one in pair])  # every change from one to another
     factories = counters([2, 3, 5, 7])
@@ -127,6 +128,7 @@ def test_every_way_of_stepping_tries_other_tactics(build, monkeypatch, backend, 
 
 
 @pytest.mark.posix
+@pytest.mark.slow
 def test_workers_go_where_they_are_told_and_no_env_runs_confined(build, force, two_cores):
     envs, step = placed(build, max_restarts=1)
     pids = step()["pid"].tolist()
@@ -151,6 +153,7 @@ def test_workers_go_where_they_are_told_and_no_env_runs_confined(build, force, t
     assert eventually(lambda: step() and not time.sleep(0.005) and worker.cpu_affinity() == two_cores[:1])
 
 
+@pytest.mark.slow
 def test_idle_workers_use_no_cpu_and_may_run_anywhere(build, force, two_cores):
     envs, step = placed(build)
     workers = [psutil.Process(pid) for pid in envs.call("pid")]
@@ -200,6 +203,7 @@ def test_numpys_threads_are_ended_only_where_no_other_thread_could_use_them(tmp_
         pytest.skip("NumPy does not use OpenBLAS's own threads")
 
 
+@pytest.mark.slow
 def test_torchs_threads_are_parked_and_left_as_they_were(tmp_path, two_cores):
     if pytest.importorskip("torch").__version__ < "2.13":
         pytest.skip("an older torch may come with an OpenMP that cannot end its threads, as 2.4 does")

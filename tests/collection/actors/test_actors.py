@@ -30,6 +30,7 @@ def memory_of(buffer):
 
 
 @every_backend
+@pytest.mark.slow
 def test_steps_and_episodes_on_every_backend(actors_of, backend):
     actors = actors_of(backend=backend, pass_context=True)
     buffer = fill(actors, info_keys=["t"])

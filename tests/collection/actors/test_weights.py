@@ -10,6 +10,7 @@ from tests.collection.policies import weights_of
 
 
 @pytest.mark.parametrize("backend", ["shmem", "subproc"])
+@pytest.mark.slow
 def test_rows_have_whole_weights_and_their_version(actors_of, backend):
     actors = actors_of(backend=backend)
     buffer = fill(actors, 1_000_000, max_staleness=2)

@@ -687,7 +687,7 @@ def test_a_version_1_checkpoint_opens_and_a_bad_one_is_named(cluster, tmp_path):
         assert (len(batch), loaded.num_shards, loaded.version, loaded.sampler.alpha) == (40, 2, 3, 0.5)
         assert_same(batch.info["t"], batch.obs[:, 2])
     with zipfile.ZipFile(SAMPLE) as old, zipfile.ZipFile(tmp_path / "newer", "w") as new:
-        new.writestr("header.json", json.dumps(json.loads(old.read("header.json")) | {"version": 3}))
+        new.writestr("header.json", json.dumps(json.loads(old.read("header.json")) | {"version": 99}))
     (tmp_path / "short").write_bytes(SAMPLE.read_bytes()[:-200])
     vecenv.ReplayBuffer(5, *SPACES).save(tmp_path / "plain")
     for name, message in {"newer": "upgrade vecenv", "short": "truncated", "plain": "ReplayBuffer.load"}.items():
