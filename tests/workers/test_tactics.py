@@ -272,3 +272,23 @@ def test_torchs_threads_are_parked_and_left_as_they_were(tmp_path, two_cores):
                 assert as_it_was()
         """,
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("start", ["fork", "bench"])
+def test_a_forked_process_finds_the_pool_that_is_its_own(tmp_path, two_cores, start):
+    if pytest.importorskip("torch").__version__ < "2.13":
+        pytest.skip("an older torch may come with an OpenMP that cannot end its threads, as 2.4 does")
+    source = f"""
+        import os
+        if {start == "bench"}:
+            import torch, vecenv.cli.bench.hosts
+        if not (pid := os.fork()):
+            from vecenv.system import thread_pools
+            import torch
+            torch.set_num_threads(2)
+            torch.rand(1 << 17).sum()
+            os._exit(not thread_pools.OpenMP().active())
+        assert os.waitpid(pid, 0)[1] == 0
+    """
+    run_script(tmp_path, source)

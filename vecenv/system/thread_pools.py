@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import functools
 import operator
+import os
 import sys
 import threading
 import time
@@ -27,6 +28,7 @@ _LOOK_EVERY = 1.0  # seconds between looks for a pool
 _CROWD_STAYS = 0.1  # seconds with no step, and at most twice that
 _FORKED_WITH_NO_EXEC = 0x40  # among a Linux process's flags
 _SEMAPHORE_WORDS = 8  # room for any C library's sem_t
+_LOADED_BEFORE_TORCH_IN = None if "torch" in sys.modules else os.getpid()
 
 
 class OpenMP:
@@ -87,8 +89,8 @@ class OpenMP:
     @classmethod
     @functools.cache
     def end_before_forks(cls) -> None:
-        """From now on, no child inherits a pool. If this process was forked before, it may have."""
-        cls.inherited = "torch" in sys.modules and _forked()
+        """From now on, no child inherits a pool. A process that was forked before, with torch loaded, may have."""
+        cls.inherited = "torch" in sys.modules and os.getpid() != _LOADED_BEFORE_TORCH_IN and _forked()
         system.at_fork(before=cls.end)
 
     @classmethod

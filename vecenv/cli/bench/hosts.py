@@ -26,12 +26,15 @@ import psutil
 
 from vecenv import system
 from vecenv.cli.bench.task import Condition, Contender, Figures, Task
+from vecenv.system.thread_pools import OpenMP
 
 # Peers start a process for each env. Forked, those share the libraries that are loaded already; they step no slower.
 FORK = "fork" if "fork" in multiprocessing.get_all_start_methods() else None
 _CONTEXT: Any = multiprocessing.get_context("forkserver" if FORK else "spawn")
 _CLOSING = 5.0  # seconds
 _LONGEST_SPIN = 0.3  # seconds, of idle OpenMP and BLAS threads
+
+OpenMP.end_before_forks()  # in the server, so that a host knows, as a fresh process does, that torch's pool is its own
 
 
 class Failed(RuntimeError):

@@ -75,12 +75,15 @@ def suite(args: argparse.Namespace, plan: Plan) -> Suite:
 
 def _for_learners(stacks: Callable[[], Batch]) -> dict[str, Race]:
     fields = ["obs", "action", "reward", "discount", "mask"]
+    task = _images(4, 84, 84)
+    draws = timeit.repeat(partial(_stacks(task, stacks()).sample, 2 * _BATCH), number=1, repeat=50)
+    learner = partial(_learner, seconds=float(np.median(draws)))  # timed once, so that both have the same learner
     reads: dict[str, dict[str, Any]] = {
         f"rewards of {10 * _IMAGE_ROWS:,} stacks": {"vecenv": _rewards},
         "sequences of stacks": {"vecenv, no next_obs": partial(_sequences, fields=fields), "all fields": _sequences},
-        "a learner that sleeps": {"vecenv batches": partial(_learner, ahead=True), "plain draws": _learner},
+        "a learner that sleeps": {"vecenv batches": partial(learner, ahead=True), "plain draws": learner},
     }
-    return {title: _race(_images(4, 84, 84), fills, stacks) for title, fills in reads.items()}
+    return {title: _race(task, fills, stacks) for title, fills in reads.items()}
 
 
 def _images(*shape: int) -> Task:
@@ -308,12 +311,10 @@ def _sequences(task: Task, data: Batch, **options: Any) -> _Filled:
     return _Filled(partial(_stacks(task, data).sample_sequences, _SEQUENCES, _LENGTH, **options))
 
 
-def _learner(task: Task, data: Batch, ahead: bool = False) -> _Filled:
+def _learner(task: Task, data: Batch, seconds: float, ahead: bool = False) -> _Filled:
     """It sleeps for as long as a draw takes, as if a GPU were at work."""
     buffer = _stacks(task, data)
-    draw = partial(buffer.sample, 2 * _BATCH)
-    seconds = float(np.median(timeit.repeat(draw, number=1, repeat=50)))
-    fetch = partial(next, buffer.batches(2 * _BATCH)) if ahead else draw
+    fetch = partial(next, buffer.batches(2 * _BATCH)) if ahead else partial(buffer.sample, 2 * _BATCH)
 
     def update() -> None:
         fetch()
