@@ -45,7 +45,8 @@ def test_each_frame_is_stored_once_and_comes_back(tmp_path, way, frame, axis):
     assert buffer.get([]).obs.shape == (0, *stacks.shape[1:])
     if way != "rollout":
         assert_same(buffer.sample_timesteps(1, 11).obs[0], stacks)
-        assert buffer.state_dict()["header"]["version"] == (4 if way == "disk" else 2)  # noise is not compressed
+        kept_raw = way == "disk" and frames[0].size > 100  # noise, in a frame large enough to be compressed
+        assert buffer.state_dict()["header"]["version"] == (4 if kept_raw else 2)
 
 
 @pytest.mark.parametrize(
