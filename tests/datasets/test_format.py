@@ -5,8 +5,9 @@ import zlib
 import numpy as np
 import pytest
 import zstandard
+from gymnasium import spaces
 
-from tests.datasets.support import ACTION, OBS, demonstration, demonstrations, picture, require_true
+from tests.datasets.support import ACTION, OBS, demonstration, demonstrations, require_true
 from tests.support import ROOT
 from vecenv import Dataset
 
@@ -18,16 +19,26 @@ def test_the_sample_of_version_1_opens():
 
 
 def test_a_part_reads_with_numpy_and_zstandard_as_documented(tmp_path):
-    demonstrations(tmp_path, [6])
+    scene = np.random.default_rng(0).integers(0, 256, (64, 64), np.uint8)
+    scenes = np.stack([scene + np.uint8(time) for time in range(9)] + [np.roll(scene, time, 0) for time in range(1, 9)])
+    with Dataset.create(tmp_path, spaces.Box(0, 255, scene.shape, np.uint8), spaces.Discrete(2)) as data:
+        data.add_episode(obs=scenes, action=np.zeros(16, int))
+        np.testing.assert_array_equal(data.get(data.ids()).next_obs, scenes[1:])
+        assert data.disk_bytes < scenes.nbytes / 4  # brightening suits a difference, and moving a dictionary
     with np.load(next(tmp_path.rglob("*.zip"))) as part:
         rows, blobs = part["entries"], part["blobs.bin"]
-        assert json.loads(part["contents.json"])[1]["episodes"][0][1] == 6
+        assert json.loads(part["contents.json"])[1]["episodes"][0][1] == 16
     frames = []
-    for offset, size, checksum, back in rows[f"obs{list(OBS).index('camera')}"].tolist():
+    for offset, size, checksum, back in rows["obs0"].tolist():
         blob = blobs[offset : offset + size]
         assert zlib.crc32(blob) == checksum
-        frames.append(np.frombuffer(zstandard.decompress(blob), np.uint8) + (frames[-back] if back else 0))
-    np.testing.assert_array_equal(frames, [picture(0, time).ravel() for time in range(7)])
+        if back and blob[0] == 0:
+            key = zstandard.ZstdCompressionDict(frames[-back].tobytes(), zstandard.DICT_TYPE_RAWCONTENT)
+            frames.append(np.frombuffer(zstandard.ZstdDecompressor(key).decompress(blob[1:]), np.uint8))
+        else:
+            raw = blob if size == scene.size else zstandard.decompress(blob)
+            frames.append(np.frombuffer(raw, np.uint8) + (frames[-back] if back else 0))
+    np.testing.assert_array_equal(frames, scenes.reshape(17, -1))
 
 
 @pytest.mark.slow

@@ -15,6 +15,8 @@ from vecenv.data.layout import Leaf
 _SMALLEST_FRAME = 1024  # bytes; a smaller array lies in its entry's row
 _SMALLEST_SIDE = 32  # pixels; a smaller grid of bytes is seldom a picture
 _FURTHEST_KEY = 255
+_COMPARE_EVERY = 8  # frames, between two tries of both ways to use a key
+_BY_DICTIONARY = b"\0"  # begins such a blob, as no Zstandard frame does
 _X264 = {
     "crf": "30",
     "preset": "veryfast",
@@ -44,7 +46,10 @@ def _colour_axis(shape: tuple[int, ...]) -> int | None:
 
 
 class Exact:
-    """Zstandard, of the frame or of its bytes minus the key's. A frame that would not shrink stays as it is."""
+    """Zstandard of the frame: alone, minus the key, or with the key as its dictionary. Noise stays as it is.
+
+    A difference suits a sensor's small changes everywhere. Where something moves, it pays for both of its places.
+    """
 
     def __init__(self, leaf: Leaf) -> None:
         self._leaf, self._size = leaf, leaf.nbytes
@@ -53,17 +58,29 @@ class Exact:
 
     def encoder(self) -> Encode:
         key, key_time, spent = np.empty(0, np.uint8), 0, 0
+        compressor: zstandard.ZstdCompressor | None = None
+
+        def by_difference(raw: np.ndarray) -> bytes:
+            return self._compress(raw - key)
+
+        def by_dictionary(raw: np.ndarray) -> bytes:
+            nonlocal compressor
+            compressor = compressor or zstandard.ZstdCompressor(level=3, dict_data=_dictionary(key))
+            return _BY_DICTIONARY + compressor.compress(raw.data)
+
+        better = by_difference
 
         def encode(frame: np.ndarray, time: int) -> tuple[bytes, int]:
-            nonlocal key, key_time, spent
+            nonlocal key, key_time, spent, compressor, better
             raw, back = frame.reshape(-1).view(np.uint8), time - key_time
             if time and back <= _FURTHEST_KEY:
-                blob = self._compress(raw - key)
+                ways = (by_difference, by_dictionary) if time % _COMPARE_EVERY == 1 else (better,)
+                blob, better = min(((way(raw), way) for way in ways), key=lambda tried: len(tried[0]))
                 if len(blob) * back < spent:  # a key serves for as long as it lowers the mean size
                     spent += len(blob)
                     return blob, back
             blob = self._compress(raw)
-            key, key_time, spent = raw.copy(), time, min(len(blob), self._size)
+            key, key_time, spent, compressor = raw.copy(), time, min(len(blob), self._size), None
             return blob if len(blob) < self._size else raw.tobytes(), 0
 
         return encode
@@ -72,7 +89,12 @@ class Exact:
         """The frames of some blobs that share a key. None stands for the key itself."""
         base = self._bytes(key)
         for blob in blobs:
-            frame = base if blob is None else base + self._bytes(blob)
+            if blob is None:
+                frame = base
+            elif blob[:1] == _BY_DICTIONARY:
+                frame = self._inflate(blob[1:], zstandard.ZstdDecompressor(_dictionary(base)).decompress)
+            else:
+                frame = base + self._bytes(blob)
             yield frame.view(self._leaf.dtype).reshape(self._leaf.shape)
 
     def _compress(self, raw: np.ndarray) -> bytes:
@@ -80,11 +102,16 @@ class Exact:
         return memoryview(self._compressor.compress(raw.data)).tobytes()
 
     def _bytes(self, blob: bytes) -> np.ndarray:
-        if len(blob) != self._size:
-            if zstandard.frame_content_size(blob) != self._size:
-                raise ValueError(f"a frame of {self._leaf.name!r} does not declare its {self._size} bytes")
-            blob = self._decompress(blob)
-        return np.frombuffer(blob, np.uint8)
+        return np.frombuffer(blob, np.uint8) if len(blob) == self._size else self._inflate(blob, self._decompress)
+
+    def _inflate(self, blob: bytes, decompress: Callable[[bytes], bytes]) -> np.ndarray:
+        if zstandard.frame_content_size(blob) != self._size:
+            raise ValueError(f"a frame of {self._leaf.name!r} does not declare its {self._size} bytes")
+        return np.frombuffer(decompress(blob), np.uint8)
+
+
+def _dictionary(key: np.ndarray) -> zstandard.ZstdCompressionDict:
+    return zstandard.ZstdCompressionDict(key.tobytes(), zstandard.DICT_TYPE_RAWCONTENT)
 
 
 class Video:
