@@ -2,7 +2,6 @@
 
 import gc
 import json
-import multiprocessing.resource_tracker
 import os
 import signal
 import subprocess
@@ -97,12 +96,19 @@ def test_hidden_offspring_end_after_a_close_or_a_crash(build, context):
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])
 @pytest.mark.posix
 @pytest.mark.slow
-def test_three_descriptors_for_each_worker(build, context):
-    multiprocessing.resource_tracker.ensure_running()  # which spawn would start, once for the whole process
-    gc.collect()
-    before = open_files()
-    build("shmem", counters([9]), context=context)
-    assert open_files() - before == 3 + 3
+def test_three_descriptors_for_each_worker(tmp_path, context):
+    """In a process of its own, where no other test's leftovers close meanwhile."""
+    source = f"""
+        import multiprocessing.resource_tracker, vecenv
+        from tests.envs import counters
+        from tests.systems import open_files
+        if __name__ == "__main__":
+            multiprocessing.resource_tracker.ensure_running()  # which spawn would start, once for the whole process
+            before = open_files()
+            with vecenv.ShmemVectorEnv(counters([9]), context={context!r}):
+                print(open_files() - before)
+    """
+    assert int(run_script(tmp_path, source)) == 3 + 3
 
 
 @pytest.mark.slow
