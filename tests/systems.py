@@ -35,6 +35,9 @@ def hang_with_gil():
 
 def open_files():
     """How many descriptors this process has, or on Windows, handles of files and sockets."""
+    from vecenv.buffers.store import readers  # late, since workers import this module
+
+    readers.drop_ended()  # once any test has had frames on disk, a fork's pipe stays until the next fork
     if not WINDOWS:
         return psutil.Process().num_fds()
     return sum(ctypes.windll.kernel32.GetFileType(handle) != 0 for handle in range(4, 1 << 12, 4))

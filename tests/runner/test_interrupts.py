@@ -2,9 +2,7 @@
 
 import contextlib
 import gc
-import os
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -129,8 +127,7 @@ def leaving_nothing():
     before = open_files(), set(me.children(recursive=True))
     yield
     assert set(me.children(recursive=True)) <= before[1]
-    left = open_files() > before[0] and (gc.collect(), open_files())[1] > before[0]
-    assert not left, [os.path.realpath(each) for each in Path("/proc/self/fd").glob("*")]
+    assert open_files() <= before[0] or (gc.collect() and open_files() <= before[0])
 
 
 @pytest.mark.parametrize(("part", "every"), STRIDES)
