@@ -86,7 +86,7 @@ def test_a_loaded_box_is_like_any_other(tmp_path, shape, low, high, dtype):
         assert_same(np.asarray(getattr(loaded, name)), np.asarray(getattr(space, name)))
 
 
-@pytest.mark.parametrize("nameless", [True, False] if LINUX else [False])
+@pytest.mark.parametrize("nameless", [True, False] if hasattr(os, "O_TMPFILE") and LINUX else [False])
 def test_a_kill_leaves_no_frames_and_no_partial_file_for_good(tmp_path, nameless):
     (folder := tmp_path / "run").mkdir()
     filled(2).save(path := folder / "replay")
