@@ -149,7 +149,7 @@ class Index:
 
     def _read(self, table: str, dtype: np.dtype[Any], parts: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Each row is read once, and neighbours in one call."""
-        places, inverse = np.unique(parts << 32 | rows, return_inverse=True)
+        places, inverse = np.unique(parts.astype(np.int64) << 32 | rows, return_inverse=True)
         cuts, pieces = [0, *((places[1:] != places[:-1] + 1).nonzero()[0] + 1).tolist(), len(places)], []
         for low, high in itertools.pairwise(cuts if len(places) else ()):
             part, row = divmod(places.item(low), 1 << 32)
