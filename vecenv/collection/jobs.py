@@ -96,7 +96,7 @@ class Jobs:
             raise TypeError(f"options must be a dict or None, got {job.options!r}")
         seed = None if job.seed is None else arguments.integer("seed", job.seed, 0)
         if seed is None and self._entropy is not None:
-            seed = int(np.random.SeedSequence(self._entropy, spawn_key=(index,)).generate_state(1, np.uint64)[0] >> 33)
+            seed = int(np.random.SeedSequence(self._entropy, spawn_key=(index,)).generate_state(1, np.uint64)[0]) >> 33
         options = None if job.options is None else snapshot(dict(job.options))  # a generator may reuse them
         return Job(seed, options, None if job.env is None else job_env(job.env))
 
