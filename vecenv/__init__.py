@@ -16,7 +16,7 @@ from vecenv.runs import load_run, save_run
 
 moved.register()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Actors",
