@@ -12,52 +12,30 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
-plugins:
-  - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            heading_level: 3
-            show_root_heading: true
-            show_source: false
-            show_bases: false
-            separate_signature: true
-            merge_init_into_class: true
-            inherited_members: true
-            members_order: source
-            filters: ["!^_"]
-
 nav:
   - vecenv: README.md
-  - Collecting:
-      - docs/runners.md
-      - docs/batches.md
-      - docs/collecting.md
-      - docs/actors.md
-      - docs/evaluating.md
-      - docs/failures.md
-  - Storing:
-      - docs/buffers.md
-      - docs/sampling.md
-      - docs/datasets.md
-      - docs/checkpoints.md
-      - docs/runs.md
-      - docs/resuming.md
-  - Commands:
-      - docs/commands.md
-      - docs/check.md
-  - With other tools:
-      - docs/integrations.md
-      - docs/ray.md
-      - docs/sharded-replay.md
+  - Guides:
+      - docs/guides/speed.md
+      - docs/guides/off-policy.md
+      - docs/guides/on-policy.md
+      - docs/guides/evaluate.md
+      - docs/guides/datasets.md
+      - docs/guides/survive.md
+      - docs/guides/migrate.md
+      - docs/guides/machines.md
   - Reference:
+      - docs/reference/runners.md
+      - docs/reference/collecting.md
+      - docs/reference/buffers.md
+      - docs/reference/failures.md
+      - docs/reference/resuming.md
+      - docs/reference/commands.md
+      - docs/reference/integrations.md
       - docs/api.md
       - docs/formats.md
-      - docs/platforms.md
+  - The project:
       - docs/benchmarks.md
+      - docs/platforms.md
       - CHANGELOG.md
-  - Working on vecenv:
       - CONTRIBUTING.md
       - docs/architecture.md

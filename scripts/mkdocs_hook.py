@@ -1,5 +1,6 @@
 """Lays the site out as the repository is, so that one relative link works in both."""
 
+import runpy
 from pathlib import Path
 
 from mkdocs.structure.files import File, InclusionLevel
@@ -14,3 +15,9 @@ def on_files(files, config):
         for path in ROOT.glob(pattern):
             name = path.relative_to(ROOT).as_posix()
             files.append(File.generated(config, name, abs_src_path=str(path), inclusion=InclusionLevel.INCLUDED))
+
+
+def on_page_markdown(markdown, page, **_):
+    if page.file.src_uri == "docs/api.md":
+        return runpy.run_path(str(ROOT / "scripts/api_page.py"))["render"](with_notes=True)
+    return markdown

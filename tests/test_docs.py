@@ -2,16 +2,19 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
 
 import pytest
 
+import vecenv
 from tests.support import ROOT
 from vecenv.cli import build_parser
 
-PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])}
+PAGES = {path: path.read_text(encoding="utf-8") for path in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])}
+ON_RAY = ROOT / "docs/guides/machines.md"
 
 
 def blocks(path, language):
@@ -19,8 +22,7 @@ def blocks(path, language):
 
 
 def page(path):
-    marks = [pytest.mark.xdist_group("ray")] if path.name == "ray.md" else [pytest.mark.slow] * (path.parent != ROOT)
-    return pytest.param(path, id=path.name, marks=marks)
+    return pytest.param(path, id=path.name, marks=[pytest.mark.xdist_group("ray")] * (path == ON_RAY))
 
 
 def test_code_is_labelled_to_be_run_or_as_a_fragment_that_compiles():
@@ -31,15 +33,11 @@ def test_code_is_labelled_to_be_run_or_as_a_fragment_that_compiles():
             compile(fragment, path.name, "exec")
 
 
-# The page on ShardedReplay is run by that class's tests, on their cluster. The changelog's code is fragments.
-@pytest.mark.parametrize(
-    "path",
-    [page(path) for path in PAGES if blocks(path, "python") and path.stem not in ("sharded-replay", "CHANGELOG")],
-)
+@pytest.mark.parametrize("path", [page(path) for path in PAGES if blocks(path, "python")])
 @pytest.mark.slow
 def test_a_pages_code_runs(path, tmp_path, request):
     environment = os.environ | {"MINARI_DATASETS_PATH": str(tmp_path)}
-    if path.name == "ray.md":
+    if path == ON_RAY:
         address = request.getfixturevalue("cluster").address
         environment = os.environ | {"RAY_ADDRESS": address}
     (tmp_path / "page.py").write_text("\n".join(blocks(path, "python")), encoding="utf-8")
@@ -56,3 +54,16 @@ def test_every_command_line_is_one_that_the_command_takes():
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("vecenv ")]
     used = {build_parser().parse_args(words).command for words in commands}
     assert used == {"bench", "check", "collect", "evaluate", "show"}
+
+
+@pytest.mark.slow
+def test_the_api_page_is_that_of_the_docstrings_and_has_every_export():
+    pytest.importorskip("griffe")
+    page = PAGES[ROOT / "docs/api.md"]
+    assert page == runpy.run_path(str(ROOT / "scripts/api_page.py"))["render"](), "run scripts/api_page.py"
+    assert set(re.findall(r"^### vecenv\.(\w+)$", page, re.MULTILINE)) == set(vecenv.__all__)
+
+
+def test_the_manual_stays_short():
+    prose = [re.sub(r"```.*?```", "", text, flags=re.DOTALL) for path, text in PAGES.items() if path.parent != ROOT]
+    assert sum(len(text.split()) for text in prose) < 18_000

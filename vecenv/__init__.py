@@ -1,4 +1,4 @@
-"""Fast, exact parallel Gymnasium environments, with a collector and a replay buffer."""
+"""Fast, exact parallel Gymnasium environments, with a collector, replay buffers, evaluation and datasets."""
 
 from vecenv import moved
 from vecenv.buffers import Batch, Hindsight, Mix, Normalizer, Prioritized, RateLimiter, ReplayBuffer, RolloutBuffer

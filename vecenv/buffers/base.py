@@ -79,6 +79,11 @@ class Buffer(Readable, Generic[CoreT]):
         """Store many one-step transitions in time order, as `add` would one by one, and return their ids.
 
         `batch.env_id` says whose each is; without it they are all env 0's.
+
+        Notes:
+        - A batch from `get` or `on_evict` remembers its rows' links, also when sliced, mapped, joined or pickled, so
+          cuts stay cuts. One that is rebuilt from `as_dict()` or as a pytree has forgotten them. Between two calls,
+          only each env id's newest stream goes on.
         """
         steps = self.core.validator.batch(batch)
         return np.empty(0, np.int64) if steps is None else self.core.add(steps, priority, repeats=True)

@@ -34,6 +34,10 @@ class Normalizer:
 
     It scales every float leaf, or the leaves in `keys`: names such as "robot/joints", or "robot" for all under it.
     Other leaves pass through. Observations may have any leading axes. One thread updates it; any may call it.
+
+    Notes:
+    - Tensors stay tensors. An update with NaN is refused whole. Call it outside `jax.jit`, which would freeze it.
+    - For `merge`, a state holds the figures of the latest 64 contributors. A merge that needs older ones is refused.
     """
 
     def __init__(

@@ -192,6 +192,10 @@ class Replay(Readable, Batches):
         """Draw runs of observations shaped `[batch_size, length, ...]`, final ones included, as a world model needs.
 
         Each starts at the `obs` of the row drawn, and goes on across episodes. None is padded, or crosses a cut.
+
+        Notes:
+        - A run starts at any row that has `length` entries from its `obs` on, and whose incoming reward is still
+          stored. Here and with `padding="none"`, rows keep their relative chances, but draws are not stratified.
         """
         return cast(Timesteps, self._sample(_timesteps(batch_size, length), sample_range, fields))
 

@@ -37,6 +37,20 @@ class ReplayBuffer(Buffer[ReplayCore], Replay):
     - `stride`: only the steps 0, `stride`, `2 * stride` and so on of each episode or segment are drawn.
     - `on_evict(batch)`: gets rows as they leave.
     - `limiter`: a `RateLimiter`, which makes adding and sampling wait for each other.
+
+    Notes:
+    - `on_evict` runs in the writing thread, outside the lock, once the new rows are stored, and on `clear` too. Rows
+      that it raises on are in no checkpoint, and are offered again at the next write, `clear`, `close` or
+      `writer.flush`. The write raises its error, but for `RateLimited`: then the next write does, and stores nothing,
+      if they are refused again.
+    - `max_uses` holds within one batch too. Drawing an episode uses all its rows, and all must be eligible. Under
+      `max_staleness`, `version` cannot be lowered while rows are stored.
+    - Episodes of L steps need (L + 1) / L frames a row. Pages are taken as they are first written. Hindsight, timesteps
+      and `padding="none"` build an index of 25 to 80 bytes a row, which `nbytes` counts and the constructor's estimate
+      does not. Loading numba, for priorities or `max_uses`, takes another 0.12 GB.
+    - Under `directory`, a full disk is an `OSError` that stores nothing, except the first part of a long `extend`.
+    - Past 64 columns of infos and extras, those that no stored row has are dropped from time to time.
+    - A pickle or a deep copy goes through `state_dict`. It keeps `directory`, and drops `on_evict`.
     """
 
     def __init__(
@@ -146,6 +160,11 @@ class ReplayBuffer(Buffer[ReplayCore], Replay):
         """Write a checkpoint atomically: HDF5 if the name ends in .h5 or .hdf5. Other threads wait meanwhile.
 
         It warns of anything that had to be pickled, since the file then loads only with `allow_pickle`.
+
+        Notes:
+        - Data moves a few megabytes at a time, beside an index of about 32 bytes a row. The new file has the old one's
+          mode, and where permitted its owner. On Linux it has no name until it is whole; elsewhere the next save
+          deletes what a kill left.
         """
         if pickled := checkpoint.save(self.core, os.fsdecode(path)):
             warn(checkpoint.pickle_notice(os.fsdecode(path), pickled))
@@ -162,7 +181,8 @@ class ReplayBuffer(Buffer[ReplayCore], Replay):
     ) -> ReplayBuffer:
         """The buffer that was saved, with every segment cut. No code in the file runs unless `allow_pickle`.
 
-        `capacity` takes the place of the saved one. It must hold all the rows.
+        `capacity` takes the place of the saved one, and must hold all the rows. `directory` and `on_evict` are not
+        saved, so give them again.
         """
         require_unsaved(directory, on_evict)
         capacity = None if capacity is None else integer("capacity", capacity)
@@ -185,6 +205,9 @@ class ReplayBuffer(Buffer[ReplayCore], Replay):
         """Replace the contents with those of a buffer of the same options, and cut every segment.
 
         No code in `state` runs unless `allow_pickle`.
+
+        Notes:
+        - The options `compress`, `directory`, `on_evict`, `seed` and `beta` may differ.
         """
         self.core.require_open()
         with checkpoint.from_dict(state, "state", allow_pickle) as saved:

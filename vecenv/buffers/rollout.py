@@ -69,6 +69,10 @@ class RolloutBuffer(Buffer[RolloutCore]):
         Each is one env's next steps, across episodes. `first` is set after an episode's end or a cut, and every step
         has its own `next_obs` and `discount`. While a background fills the buffer this waits for it, and from the
         first call on that background waits whenever it is two such batches ahead.
+
+        Notes:
+        - With too few steps and no background it raises `NotEnoughData`. Steps that fill no unroll stay for the next
+          call; those of an env that has paused may get new ids.
         """
         count, length, gamma = integer("count", count), integer("length", length), number("gamma", gamma, 0, 1)
         core, wanted = self.core, self._fields(fields, _UNROLLS)

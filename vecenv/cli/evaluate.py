@@ -1,4 +1,8 @@
-"""Play one episode for each seed or job, and report the success rate and the returns."""
+"""Play one episode for each seed or job, and report the success rate and the returns.
+
+A run that is stopped prints the episodes that it finished. A file of jobs may be UTF-8, UTF-16 or UTF-32, and a mistake
+in it is named by its line before any episode is played.
+"""
 
 from __future__ import annotations
 

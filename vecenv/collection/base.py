@@ -84,6 +84,14 @@ class Collecting:
 
         `jobs` is read only as envs come free. With `keep`, each episode has its steps as `batch`. `observer` is how
         `evaluate` records videos.
+
+        Notes:
+        - A job with no seed gets one from the collector's, if that has any. Jobs may share a seed.
+        - A job's `env` gets the runner's `wrappers`, and an id its `env_kwargs` too. It is built only where it differs
+          from the last job's, and the next ordinary reset brings the runner's own env back.
+        - A malformed job is raised once the jobs under way have finished, and an env's failure after the episodes that
+          have. Both name the job's index.
+        - If the loop's body collects, resets or saves, the jobs under way are played anew.
         """
         entropy = None if self._job_seed is None else (self._job_seed, self._runs)
         checked = Jobs(jobs, keep, observer, entropy, self._job_restarts)
@@ -132,7 +140,13 @@ class Collecting:
             self._source.end_jobs()
 
     def start(self) -> None:
-        """Collect in a background thread, going on from the last call, until `stop`. It keeps torch's grad mode."""
+        """Collect in a background thread, going on from the last call, until `stop`. It keeps torch's grad mode.
+
+        Notes:
+        - `collect` is refused meanwhile. `reset` and assigning `buffer` stop and start again. Neither they nor `stop`
+          can be done from `on_evict` or a `Collector`'s policy, which run in the background's own thread.
+        - Between two polls, the newest million episodes are kept, and the newest 32 MB of their `final_infos`.
+        """
         with self._alone("start"):
             self._require_stopped("start")
             self._torch_mode = _TorchMode()

@@ -33,6 +33,18 @@ class Collector(Collecting):
     `initial_state` is one env's recurrent state, which is then kept for the policy in `context.state`. With `chunk`,
     the policy returns that many actions or more for each row, and the first `chunk` are played open loop.
     `autoreset_mode` is for a vector env that does not declare its own.
+
+    Notes:
+    - While it collects, the envs are its alone: a second `collect`, or a step from elsewhere, is a `RuntimeError`.
+    - Its resets pass the options of `envs.set_reset_options`, unless `reset` is given others.
+    - `wait_num` and `groups` exclude each other, and make "Disabled" act as "NextStep". Under "SameStep" a group's
+      batches have one shape, which is the same for all groups if their number divides that of the envs.
+    - Steps that a limiter held back go to the old buffer, past its limiter, when another is assigned.
+      `buffer.load_state_dict` discards them. Either way the episodes go on, in new segments.
+    - A recurrent policy that takes over from random actions starts fresh episodes.
+    - A chunk goes on from one `collect` to the next. Envs that step only as a whole do not wait for a full batch.
+    - An `action_mask` has a 0 or 1 for each option, nested as the action is or as the space's `sample` takes it. A
+      space with a `sample` of its own is sampled inside its env, which costs a round trip each step.
     """
 
     _KIND = "Collector"

@@ -30,16 +30,20 @@ _ACTIVITIES = ("envs", "policy", "buffer", "limiter")
 
 @dataclass
 class CollectStats:
-    """One call of `collect` or `poll`. An episode is reported, whole, by the call that stores its last step."""
+    """One call of `collect` or `poll`. An episode is reported, whole, by the call that stores its last step.
+
+    `episode_returns`, `episode_lengths` and `final_infos` have an entry for each episode that finished. `restarts`
+    counts rebuilt envs. `seconds_in` splits the time among "envs", "policy", "buffer" and "limiter".
+    """
 
     steps: int
     seconds: float
     steps_per_second: float
-    restarts: int  # envs rebuilt
+    restarts: int
     episode_returns: np.ndarray  # one row for each episode, of the reward's shape
     episode_lengths: np.ndarray
-    final_infos: list[dict[str, Any]]  # the info of each episode's last step
-    seconds_in: dict[str, float]  # "envs", "policy", "buffer" and "limiter"
+    final_infos: list[dict[str, Any]]
+    seconds_in: dict[str, float]
 
     @functools.cached_property
     def episodes(self) -> list[Episode]:

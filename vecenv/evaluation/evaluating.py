@@ -37,6 +37,15 @@ def evaluate(
     `video` is a folder for videos of "all" the episodes, the first n, or the "failed" ones. They show `render()`, or
     else the observation's images, or those of `video_keys`. `keep` gives each episode its steps. An exception that
     ends the evaluation has the finished episodes in its attribute `report`.
+
+    Notes:
+    - A slow policy gets all the envs in one batch. A quick one is asked as each worker finishes, unless `wait_num` is
+      given. Envs that a collector steps in the background are refused.
+    - `Actors` encode the videos, so on several machines all must see the folder. Their dataset records the steps, but a
+      learner's buffer gets them only if it is passed as `buffer=`.
+    - A video is H.264, named as "episode-000001.mp4", and replaces a file of that name. It has every frame from the
+      reset's on, at `video_fps`, or else the env's `render_fps` or 30. `video_keys`, such as "camera/depth", lie side
+      by side.
     """
     from tqdm.auto import tqdm
 

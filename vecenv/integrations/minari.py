@@ -53,6 +53,14 @@ def to_dataset(buffer: ReplayBuffer | Dataset, dataset_id: str, **metadata: Any)
     """Write the buffer's whole episodes, oldest first and with lossless images, and return the `MinariDataset`.
 
     `metadata` goes to `minari.create_dataset_from_buffers`: `env`, `author`, `description` and so on.
+
+    Notes:
+    - An id that exists is refused, and a write that fails leaves it free. Rewards must be single numbers, and leaves
+      Box, Discrete, MultiDiscrete, MultiBinary or Text.
+    - Infos have an entry for each observation, with a `_key` mask where some lack the key. Values other than numbers
+      and text are left out, with a warning. Extras lie under `infos["vecenv_extras"]`.
+    - HDF5 takes only text with no slash, so Minari shows the key "a/b" as "a%2Fb", and 1 as "%#1". `from_dataset`
+      restores them, also after `combine_datasets`.
     """
     if not isinstance(buffer, (ReplayBuffer, Dataset)):
         raise TypeError(f"buffer must be a vecenv.ReplayBuffer or a vecenv.Dataset, got {buffer!r}")
@@ -96,6 +104,9 @@ def from_dataset(dataset_id: str, path: Path | None = None, **buffer_options: An
     """A local dataset's episodes in a new `ReplayBuffer`, or with `path` in a new `Dataset` there, one at a time.
 
     The options go to the one that is made. `capacity` is the dataset's size and `info_keys` is "all", unless given.
+
+    Notes:
+    - Nothing is downloaded. Infos with one entry for each step become the steps' `next_info`.
     """
     if not _path(dataset_id).exists():
         raise FileNotFoundError(

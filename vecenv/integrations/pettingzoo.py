@@ -38,6 +38,12 @@ class Team(gym.Env[Any, Any]):
     truncated if any of the last ones was.
 
     `reward_space` is one agent's. By default it is the env's `reward_space(agent)`, or else a single number.
+
+    Notes:
+    - The space's bounds are widened to hold an absent agent's zeros. In a space of no fixed size, that agent has the
+      shortest text, an empty sequence or one constant value. The actions of those who wait their turn are dropped.
+    - Rewards that are nested, or differ in shape among the agents, are flattened and padded with zeros.
+    - `call`, `get_attr` and `set_attr` reach the PettingZoo env. Random actions obey each agent's mask.
     """
 
     def __init__(self, env: Any, state: bool = False, *, reward_space: spaces.Space[Any] | None = None) -> None:

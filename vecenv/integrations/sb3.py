@@ -48,6 +48,12 @@ class VecEnv(vec_env.VecEnv):
 
     `backend` and `options` are those of `vecenv.make`. `start_method` is `SubprocVecEnv`'s name for `context`.
     A `vecenv.Batched` may take the place of `env_fns`, with `num_envs`.
+
+    Notes:
+    - It converts envs of the old gym itself, with the extra `shimmy`, and refuses vector rewards and `autoreset_mode`.
+    - `info_keys` always keeps "episode" and "is_success". `indices` name each env at most once.
+    - To reach an inner env, call `env_method("set_wrapper_attr", name, value)`; only `set_attr` is repeated on an env
+      that is restarted. `Monitor` does not log an episode that is lost. For a `Batched`, log with `VecMonitor`.
     """
 
     def __init__(
@@ -164,6 +170,15 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
     of it by key. `n_steps` above 1 needs the model's `gamma`. Without `seed`, the model's seed decides the draws.
     With a `vecenv.Hindsight`, it takes the place of `HerReplayBuffer`. Its functions get each step's info, unless
     `copy_info_dict` is False.
+
+    Notes:
+    - Stacked frames must lie along the first axis, as they do once SB3 has transposed images, and goals cannot be
+      stacked. With `VecNormalize` outside the stack, each episode's last observation is stored whole, with a warning.
+      `VecNormalize` scales and clips an n-step sum, and not each term.
+    - `save_replay_buffer` pickles a copy in memory, even of frames in a `directory`, for the same number of envs.
+    - The rescaled actions of an integer Box are kept as float32, where SB3's buffer cuts them to -1, 0 and 1.
+    - SB3's loop cannot drive `sampler`, `limiter`, `max_uses`, `max_staleness`, `info_keys` or `on_evict`, so those are
+      refused, as is `optimize_memory_usage`. There are no `observations` or `actions` arrays: use `sample`.
     """
 
     hindsight: buffers.Hindsight | None = None  # also for a pickle that has none

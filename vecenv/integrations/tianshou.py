@@ -31,6 +31,13 @@ class VectorEnv(venvs.BaseVectorEnv):
 
     With `wait_num` or `timeout`, `step` returns the envs that finish first, for `AsyncCollector`. `num_workers` is
     then one for each env by default, since a slow env holds up the others of its worker.
+
+    Notes:
+    - After `timeout`, `step` returns the envs that are ready, and at least one. An env whose episode is over must be
+      reset. `get_env_attr` looks through the wrappers, and `set_env_attr` sets the unwrapped env's attribute.
+    - The envs must be Gymnasium's, with every key of an observation in its space. Tianshou takes no Tuple observations,
+      and its `AsyncCollector` (2.1) raises `IndexError` with `random=True` or a policy that returns no `state`, on its
+      own vector envs too.
     """
 
     # Tianshou's own hook slows every attribute. `__getattr__` does its work.

@@ -54,6 +54,10 @@ class ShmemVectorEnv(VectorEnv):
 
     With `caller_steps`, the calling thread is the first worker. That is often faster, but a crash of one of its envs
     ends your process.
+
+    Notes:
+    - Under `caller_steps`, `env_timeout` is refused, and `worker_threads` does not apply to the first slice.
+      First-ready stepping goes at that slice's pace, so leave the option off for it.
     """
 
     _shares_block = True
@@ -74,6 +78,14 @@ class RayVectorEnv(VectorEnv):
     """Envs on Ray actors. `actor_options` are Ray's own, for each actor: num_cpus, num_gpus, resources and so on.
 
     Resources that the cluster lacks are refused at once, unless `placement_timeout` gives it that many seconds to grow.
+
+    Notes:
+    - `num_workers` is one for each CPU of the cluster, or as many as `actor_options` leave room for. They are spread
+      over the nodes, and reserve no CPU, so that a training and an evaluation runner can share a cluster.
+    - A request that the cluster is too busy for is refused after 30 s. `context` is refused.
+    - Envs see the actor's environment variables, such as `CUDA_VISIBLE_DEVICES`.
+    - A lost node is a `WorkerDied` in the phase "idle", and an actor that is silent for 5 s more than `env_timeout` an
+      `EnvTimeout`. `close()` leaves Ray running. After `ray.shutdown()` a runner can only be closed.
     """
 
     def __init__(
@@ -121,6 +133,15 @@ def make(
 
     A list of those has one for each env, and `Batched` gives each worker a native batch. `env_kwargs` go to every env,
     and `wrappers` are applied to each in order. `options` go to the runner.
+
+    Notes:
+    - Blocking envs also stay in their worker if they hold a file lock, use the process's id, have an exit hook, or run
+      under `resumable` with `max_restarts`. One that moves takes its sockets and files along.
+    - Of envs that wait, a hang loses only the one: its task is cancelled, its process killed, or its thread left to
+      close the env if it ever wakes. A thread that crashes or keeps the GIL is laid to all the envs of its worker.
+    - Under `max_restarts`, an env that is lost between episodes or in a reset is simply reset, with
+      `info["restarted"]`. An env's own key of that name is refused.
+    - An env may start processes and install signal handlers. Its processes get the default actions.
     """
     return runner_class(backend)(env_factories(env, num_envs, wrappers, env_kwargs), **options)
 

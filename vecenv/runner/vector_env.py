@@ -33,6 +33,14 @@ class VectorEnv(gym.vector.VectorEnv):
 
     Results are writable, and the caller's own for as long as it holds them. One thread resets and steps a runner.
     Any other may meanwhile reach the envs' attributes and methods, which happens between two steps, or close it.
+
+    Notes:
+    - Only the stepping thread uses `send`, `recv` and the `*_async` pairs. Another thread's call waits for the envs in
+      flight, whose results stay with the stepping thread. If one fails just then, the calling thread gets the
+      exception, and the stepping thread an error that quotes it.
+    - An interrupted `set_attr` has reached all of its envs or none, but for those of a worker that was replaced.
+    - A runner holds three descriptors for each worker (five under "forkserver"), and three more. A large observation
+      keeps its shared block, and one descriptor, for as long as it is held.
     """
 
     num_envs: int
@@ -143,7 +151,12 @@ class VectorEnv(gym.vector.VectorEnv):
             return self.stepper.step_result(job.ids, job.values, job.slot)
 
     def send(self, actions: Any, env_ids: EnvIds = None) -> None:
-        """Start a step in these envs and return at once. `recv` gives the results."""
+        """Start a step in these envs and return at once. `recv` gives the results.
+
+        Notes:
+        - Sending to, resetting or calling an env in flight raises `AlreadyPendingCallError`; only a full `reset` waits.
+        - Envs in this process step only during `recv`, whose `timeout` cannot end one of their steps.
+        """
         ids = self._ids(env_ids)
         with self._dispatcher.turns.take():
             self.stepper.require_steppable(ids)
@@ -260,6 +273,14 @@ class VectorEnv(gym.vector.VectorEnv):
         """Close the envs, and end their processes.
 
         It waits for as long as an env is working, or else for `timeout` seconds in all, or not at all if `terminate`.
+
+        Notes:
+        - An env that neither computes nor writes for 3 s is interrupted, with a warning, and the next gets its turn. If
+          that hangs too, the worker gets SIGTERM and then SIGKILL. For envs that wait for longer, pass a `timeout`.
+        - A step that is still running gets 3 s. A process that an env leaves behind, such as an encoder, may go on for
+          as long as it writes, and compute for 30 s between two writes.
+        - An exception from an env's `close` is raised once everything has ended. Ctrl-C ends any wait, and the next
+          `close`, or the exit, finishes. A thread that is waiting for workers gets `ClosedEnvironmentError`.
         """
         self.close_extras(timeout=timeout, terminate=terminate)
 

@@ -27,6 +27,11 @@ def load_run(path: Path, *, allow_pickle: bool = False, **parts: Any) -> dict[st
     Every part with a state must be given, or be skipped as `name=None`. A runner's `(obs, info)` is among the results.
     A wrong or missing part is a `ValueError`, and leaves all as they were. No code in the file runs unless
     `allow_pickle`.
+
+    Notes:
+    - A plain value that is passed is also filled in place, if it can be changed. Arrays and tensors keep their dtype,
+      and a torch tensor that is returned lies on the CPU. A background must be stopped first.
+    - A run with one replay buffer is also that buffer's checkpoint, for `ReplayBuffer.load`.
     """
     with contextlib.ExitStack() as stack:
         return loading.load(archive.Archive(os.fsdecode(path), allow_pickle, stack), parts)

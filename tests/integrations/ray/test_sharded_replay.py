@@ -749,13 +749,6 @@ def test_bad_calls_fail_at_the_sender(sharded):
     assert len(buffer) == 0
 
 
-def test_the_manual_runs(cluster, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/sharded-replay.md").read_text(), re.DOTALL)
-    assert blocks
-    run_script(tmp_path, "\n".join(blocks))
-
-
 def test_the_example_runs(cluster, tmp_path, monkeypatch):
     pytest.importorskip("torch")
     monkeypatch.setenv("RAY_ADDRESS", cluster.address)

@@ -37,6 +37,14 @@ class Dataset(Replay):
     With `append`, it also takes a buffer's place under a collector. Any number of processes may append at once. It
     shows the episodes that had ended when it was opened, and those that it adds itself. `seed` is for draws. No code
     in the folder runs unless `allow_pickle`.
+
+    Notes:
+    - Frames are encoded by a thread, in the actors where there are any. Under `Actors`, an episode's last step includes
+      the reset that follows it, and a seed repeats each env's episodes, but not their order.
+    - "exact" is Zstandard, of a frame or of what sets it apart from an earlier one, for arrays from 1 kB. "video" takes
+      any uint8 array of 3 channels, first or last, and at least 32 x 32.
+    - An info, an extra or a space that only pickle can hold needs `allow_pickle`. In an episode's record, such a value
+      is kept as its `repr`.
     """
 
     def __init__(

@@ -26,6 +26,11 @@ class RateLimiter:
     within `min_size * s` plus or minus `tolerance`. The default tolerance is the larger of a tenth of `min_size * s`
     and one add batch times s plus one sample batch. A sample that finds nothing to draw lets one add pass the ratio.
     A wait longer than `timeout` seconds (None: no limit) raises `RateLimited`, and the call has then changed nothing.
+
+    Notes:
+    - Under `max_adds_per_second` or `max_samples_per_second`, each call holds up the next until its steps are paid for.
+    - A `tolerance` too narrow for one add batch and one sample batch is a `ValueError`, as is a `min_size` above the
+      capacity, or `samples_per_insert` above `max_uses`.
     """
 
     samples_per_insert: float | None = None

@@ -41,6 +41,12 @@ class Hindsight:
 
     Both functions take a batch, as `(achieved_goal, desired_goal, info)`. `info` is the steps' `next_info`. Without
     `terminated_fn`, episodes end where they did. With it, it alone says which relabelled steps are terminal.
+
+    Notes:
+    - The goal is replaced in `obs` and `next_obs` alike, and a window ends at its first terminal step. Stored rows
+      never change, and infos are not recomputed. `info` has the keys of the buffer's `info_keys`.
+    - Each function is called once a batch, in the caller's process and outside the buffer's lock. A `terminated_fn`
+      that returns a single False, as Fetch's does, is accepted if it also says so of a goal that is reached.
     """
 
     reward_fn: GoalFunction

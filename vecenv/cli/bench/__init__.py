@@ -1,6 +1,10 @@
 """Measure vecenv beside a bare loop and the peers that are installed, taking turns in one run.
 
 With no ENV it runs the standard workloads. With one, it finds the fastest settings for that env.
+
+The JSON has each race under "workloads", or with several --conditions under "conditions" and the name of each. A race's
+"runners" have a "name", their "steps_per_second", that of each of their "turns", and "x_best_peer" with its "spread".
+With an ENV, "fastest" has the options that won, "make" the line, and "notes" the advice.
 """
 
 from __future__ import annotations

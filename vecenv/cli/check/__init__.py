@@ -1,6 +1,9 @@
 """Find what will go wrong with an env before a long run does. Exits with status 1 on a fault.
 
 The env runs only in worker processes, so one that hangs or crashes is reported like any other.
+
+On a slow env, checks that would take the run past about 45 seconds are left out and named, unless --steps is given. A
+native batch is checked as one env of it. --num-envs is how many envs share a process in the shared-state check.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Step envs into a replay buffer or a dataset. On Ctrl-C or SIGTERM, what was collected is reported and saved."""
+"""Step envs into a replay buffer or a dataset. On Ctrl-C or SIGTERM, what was collected is reported and saved.
+
+While it collects for --out, large observations wait in a scratch file beside FILE. Under --resume, FILE is a saved run,
+and a signal is answered once each env has taken up to 32 more steps, or under --episodes finished its episode. --minari
+is written by the run that finishes.
+"""
 
 from __future__ import annotations
 

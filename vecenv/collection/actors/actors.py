@@ -44,6 +44,19 @@ class Actors(Collecting):
     `make_policy(actor)` runs once in each, and returns a policy as `Collector` takes; `actor` has `index`, `seed` and
     `env_ids`. None acts at random. `env`, `backend` and `options` are as in `make`; `pass_context`,
     `initial_state` and `chunk` as in `Collector`.
+
+    Notes:
+    - The buffer's spaces must be the envs', except that a Box may have other bounds or another float dtype.
+    - A policy sees all of its actor's envs, except: under `chunk` those that need actions; in `run` those with a job;
+      of threaded or async envs those that are ready; and of a `Batched` those that are not resetting, in which case
+      `collect(steps=)` gives each actor its share, and not each env. `context.env_ids` names them.
+    - A worker's global random streams follow from `seed`, except on "dummy". `autoreset_mode` changes nothing.
+    - On "shmem", frames of 4 kB or more are written straight into the buffer, whose frames move to shared memory. Those
+      on their way enlarge it by two to four chunks an actor: 64 MB each at most, and a quarter of the capacity in all.
+      With `compress` the actor compresses them, and with `directory` this process writes them.
+    - After a restart, an env may get a few steps more than its share. Under `resumable`, envs that only shared a lost
+      process go on with their episodes, unless the policy changes as it acts.
+    - `stats.seconds_in` has the actors' mean, plus this process's time in the buffer and at the limiter.
     """
 
     _KIND = "Actors"
@@ -197,6 +210,11 @@ class Actors(Collecting):
         Rows made with them are stamped with the `buffer.version` of this moment. Under `max_staleness` that is
         raised by one first, if it has not changed since the last set. The first set is loaded before this returns.
         Later ones must have its names and shapes, and cost one copy.
+
+        Notes:
+        - Each policy gets a whole set, never a mix, and may keep it. Tensors arrive on the CPU, other arrays as
+          NumPy's.
+        - Weights that need pickle are loaded from a state only with `allow_pickle`; otherwise set them again.
         """
         if not self._weights.wanted:
             raise TypeError(

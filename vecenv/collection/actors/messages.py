@@ -19,10 +19,10 @@ from vecenv.data.packing import Packed
 
 @dataclass(frozen=True)
 class ActorInfo:
-    """The argument of `make_policy`."""
+    """The argument of `make_policy`: an actor's number, a seed of its own (another after a restart), and its envs."""
 
     index: int
-    seed: int  # its own, and another after a restart
+    seed: int
     env_ids: np.ndarray
 
 

@@ -28,6 +28,10 @@ def from_dataset(root: str | os.PathLike[str], path: str | os.PathLike[str], **o
 
     Observations are a Dict of the features named "observation.KEY", and other features are extras. A folder that
     `to_dataset` wrote comes back with its own spaces, last observations and records.
+
+    Notes:
+    - An episode is terminated where "next.done" or "next.success" says so, and else truncated. Depth videos are
+      refused.
     """
     source = _Source(Path(root))
     options |= {"observation_space": source.observations.space, "action_space": source.actions.space}

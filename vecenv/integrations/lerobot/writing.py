@@ -46,6 +46,10 @@ def to_dataset(
     `keys` gives features other names than the default ones, as in `{"pixels/top": "observation.images.front"}`.
     `images` is "exact" (PNG) or "video" (lossy), by default as in `data`. An episode's task is `options["task"]`, or
     else `task`.
+
+    Notes:
+    - Infos and extras are left out, with a warning. The spaces, records and last observations go in "meta/vecenv.json"
+      and "meta/vecenv_episodes.parquet", which LeRobot ignores.
     """
     if not isinstance(data, Dataset):
         raise TypeError(f"data must be a vecenv.Dataset, got {data!r}")

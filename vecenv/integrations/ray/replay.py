@@ -64,6 +64,19 @@ class ShardedReplay(Replay):
     - `actor_options`: Ray's, for every shard or as a list. By default shards reserve no CPU and spread over the nodes.
     - `chunk_size`: about how many steps a sender gathers for each shard before it sends them.
     - `timeout`: seconds to wait for a shard to start or answer, or None for no limit.
+
+    Notes:
+    - `chunk_size` is by default 1024 steps or 2 MiB. Each frame travels once, uncompressed. A writer sends when its
+      chunks are full or a second has passed, and waits once two rounds are unanswered. After a `TimeoutError` it has
+      lost nothing. A chunk that a shard refuses raises at the next wait, and its episodes go on as new segments.
+    - One `limiter` serves the whole. An add batch is a round of chunks, which an explicit `tolerance` must allow for. A
+      draw waits for steps on their way; those that have not come 10 s after the last add count as lost.
+    - A draw takes two round trips, or four with a limiter. Timesteps and `padding="none"` pass over every shard's rows.
+      New rows get the largest priority of any shard, as of the last draw or update.
+    - A background's failure is raised by the copy of the handle that it fills. Ray tasks report their own.
+    - After a shard's loss, reads and `save` cover the rest, `get` of its ids raises `ShardLost`, and its episodes go on
+      elsewhere, as segments. One that was only out of reach is used again when it answers, and first applies the
+      `version` and `clear` that it missed.
     """
 
     def __init__(
@@ -226,7 +239,14 @@ class ShardedReplay(Replay):
             self._gate.ask("reset", {})
 
     def save(self, path: Path) -> None:
-        """Write one file on this machine, atomically. Senders may go on meanwhile; a lost shard is left out."""
+        """Write one file on this machine, atomically. Senders may go on meanwhile; a lost shard is left out.
+
+        Notes:
+        - Each node needs temporary space for its shards' rows, in `directory` if that is set. Each shard is saved as of
+          a moment of its own. Of two saves that overlap, one or both may raise a `RuntimeError` and write nothing.
+        - `load` keeps the number of shards. One that was lost starts empty, with a warning, and gives out its ids
+          again.
+        """
         state = {
             "version": self.version,
             "annealing": None if self._annealing is None else self._annealing.state(),
