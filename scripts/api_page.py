@@ -33,8 +33,8 @@ FOR_OUR_OWN_MODULES = {"lineage", "loader", "paused", "recording", "started"}
 NOT_CONSTRUCTED = {f"vecenv.{name}" for name in f"VectorEnv {SECTIONS['Errors']}".split()}
 INTRODUCTION = """# API
 
-Generated from the docstrings by `scripts/api_page.py`. What the manual does not name is private. The `options` of runners
-and `Actors` are [in the reference](reference/runners.md#options). `GAMMA` is 0.99."""
+Generated from the docstrings by `scripts/api_page.py`. What the manual does not name is private. The `options` of
+runners and `Actors` are [in the reference](reference/runners.md#options). `GAMMA` is 0.99."""
 
 
 def signature(name, function):

@@ -28,7 +28,7 @@ import vecenv
 from tests.envs import Counter, Sampler, counters
 from tests.interrupts import each_interrupt
 from tests.ray_cluster import add_node, running_cluster
-from tests.support import ROOT, alive, assert_same, eventually, run_script
+from tests.support import ROOT, alive, assert_same, eventually
 
 ray = pytest.importorskip("ray")
 
