@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def traced_memory():
 
 def open_files_in(folder):
     """This process's, those without a name included. Only Linux says."""
-    targets = map(os.path.realpath, Path("/proc/self/fd").glob("*"))
+    targets = map(os.path.realpath, Path("/proc/self/fd").glob("*")) if sys.platform == "linux" else []
     return [target for target in targets if target.startswith(f"{folder}/")]
 
 

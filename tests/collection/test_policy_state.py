@@ -88,7 +88,7 @@ def test_the_last_action_has_the_spaces_nesting_and_the_reward_its_shape():
         (np.zeros(3), np.zeros(3), r"state has shape \(3,\), but must have \(2, 3\)"),
         ({"h": 0.0}, {"c": np.zeros(2)}, r"keys \['h'\]"),
         ((0.0, 0.0), np.zeros((2, 2)), "tuple or list of 2"),
-        (np.zeros(3, int), np.zeros((2, 3)), "dtype float64 where initial_state has int64"),
+        (np.zeros(3, np.int64), np.zeros((2, 3)), "dtype float64 where initial_state has int64"),
         (None, np.zeros(2), "only if you pass initial_state"),
         ({"h": "text"}, None, r"initial_state\['h'\] must be an array"),
         ({}, None, "holds no array"),

@@ -16,7 +16,7 @@ class Counters(gym.vector.VectorEnv):
         self.metadata = {} if mode is None else {"autoreset_mode": AutoresetMode(mode)}
         self.single_observation_space = gym.spaces.Box(0, 2**20, (3,), np.int64)
         self.single_action_space = gym.spaces.Discrete(100)
-        self.mode, self.episode, self.t = mode, np.zeros(len(ids), int), np.zeros(len(ids), int)
+        self.mode, self.episode, self.t = mode, np.zeros(len(ids), np.int64), np.zeros(len(ids), np.int64)
         self.ended = np.zeros(len(ids), bool)
 
     def _obs(self):
