@@ -4,6 +4,7 @@ import gymnasium as gym
 import pytest
 
 import vecenv
+from tests.systems import WINE
 from vecenv.cli import advice, main
 from vecenv.cli.bench import tuning
 from vecenv.cli.bench.envs import AsyncWaiting, Waiting, computing
@@ -78,6 +79,7 @@ def test_bench_races_what_it_advises(env, only, capsys):
     assert len(found["runners"]) == 1 + bool(only) and len(found["notes"]) == 1 and "Batched" not in found["make"]
 
 
+@pytest.mark.skipif(WINE, reason="Wine counts no context switches, which tell that an env waits")
 def test_an_env_too_slow_to_race_still_gets_its_line(monkeypatch, capsys):
     monkeypatch.setattr(tuning, "_SECONDS", 0.1)
     assert main(["bench", f"{__name__}:sleeping"]) == 0
