@@ -9,7 +9,7 @@ from pathlib import Path
 
 import griffe
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 PAGE = ROOT / "docs/api.md"
 
 # A member that several classes have is listed under the first of them.
@@ -28,13 +28,14 @@ SECTIONS = {
     "integrations.lerobot.from_dataset integrations.pettingzoo.Team integrations.ray.ShardedReplay "
     "integrations.ray.ShardLost",
 }
-MIRRORS = {"Actors": ["Collector", "VectorEnv"], "ShardedReplay": ["ReplayBuffer"]}  # which they are used as
-FOR_OUR_OWN_MODULES = {"lineage", "loader", "paused", "recording", "started"}
-NOT_CONSTRUCTED = {f"vecenv.{name}" for name in f"VectorEnv {SECTIONS['Errors']}".split()}
+MIRRORS = {"Actors": ["Collector", "VectorEnv"]}  # whose members of the same signature mean the same
+FOR_OUR_OWN_MODULES = {"lineage", "loader", "observer", "paused", "recording", "started"}
+DEFAULTS = {"GAMMA": "0.99", "reading.GAMMA": "0.99", "dict()": "{}"}
 INTRODUCTION = """# API
 
 Generated from the docstrings by `scripts/api_page.py`. What the manual does not name is private. The `options` of
-runners and `Actors` are [in the reference](reference/runners.md#options). `GAMMA` is 0.99."""
+runners and `Actors` are [in the reference](reference/runners.md#options). A buffer's `len()` is its rows. Runners,
+`Actors`, datasets, monitors and `ShardedReplay` are context managers."""
 
 
 def signature(name, function):
@@ -45,9 +46,19 @@ def signature(name, function):
         if stars := {kind.var_positional: "*", kind.var_keyword: "**"}.get(parameter.kind):
             words.append(stars + parameter.name)
         elif parameter.name not in {"self", "cls", *FOR_OUR_OWN_MODULES}:
-            default = "" if parameter.default is None else f"={parameter.default}"
-            words.append(parameter.name + default.replace("'", '"'))
+            default = str(parameter.default).replace("'", '"')
+            words.append(parameter.name + ("" if parameter.default is None else f"={DEFAULTS.get(default, default)}"))
     return f"{name}({', '.join(words)})"
+
+
+def declaration(thing, section):
+    if thing.is_function:
+        return signature(thing.name, thing)
+    if any(str(base).endswith(("Error", "Warning")) or str(base) == "Exception" for base in thing.bases):
+        return f"class {thing.name}({', '.join(map(str, thing.bases))})"
+    if section == "What you are handed":
+        return ", ".join(name for name, one in thing.members.items() if one.is_attribute and one.annotation)
+    return "" if thing.path == "vecenv.runner.vector_env.VectorEnv" else signature(thing.name, thing["__init__"])
 
 
 def described(thing, with_notes):
@@ -55,8 +66,8 @@ def described(thing, with_notes):
     if not notes:
         return text
     if with_notes:
-        return f"{text}\n\n{notes}"
-    return f"{text} [Notes](../{thing.filepath.relative_to(ROOT).as_posix()})."
+        return f"{text}\n\nNotes:\n\n{notes}"
+    return f"{text}\n\n[Notes](../{thing.filepath.relative_to(ROOT).as_posix()})."
 
 
 def members(cls):
@@ -69,33 +80,21 @@ def members(cls):
     return found
 
 
-def entry(title, thing, listed, with_notes):
-    name = title.rpartition(".")[2]
-    yield f"### {title}"
-    fields = [one for one in thing.members.values() if one.is_attribute and one.annotation and not one.docstring]
-    if thing.is_function:
-        yield code(signature(name, thing))
-    elif "dataclass" in thing.labels and not title.startswith("vecenv."):
-        yield code(", ".join(field.name for field in fields))
-    elif title.startswith("vecenv.") and "__init__" in thing.all_members and title not in NOT_CONSTRUCTED:
-        yield code(signature(name, thing.all_members["__init__"]))
-    yield described(thing, with_notes)
+def member_entries(cls, listed, with_notes):
+    """`listed` says under which class each member so far stands, by its path and by (class, signature)."""
     shared = {}
-    for member_name, member in (members(thing) if thing.is_class else {}).items():
-        head = signature(member_name, member) if member.is_function else member_name
-        mirrored = [other for other in MIRRORS.get(name, ()) if (other, head) in listed and not with_notes]
-        if other := listed.get(member.path) or next(iter(mirrored), None):
-            shared.setdefault(other, []).append(f"`{member_name}`")
+    for name, member in members(cls).items():
+        owner = f"{cls.name}." if member.labels & {"classmethod", "staticmethod"} else ""
+        head = signature(owner + name, member) if member.is_function else name
+        mirrored = next((other for other in MIRRORS.get(cls.name, ()) if (other, head) in listed), None)
+        if other := listed.get(member.path) or mirrored:
+            shared.setdefault(other, []).append(f"`{name}`")
         else:
-            listed[member.path] = listed[name, head] = name
+            listed[member.path] = listed[cls.name, head] = cls.name
             yield f"**`{head}`**: " + re.sub(r"\n\n(?!- )", "\n", described(member, with_notes))
     for other, names in shared.items():
-        if other not in (base.name for base in thing.mro()):
+        if other not in (base.name for base in cls.mro()):
             yield f"As in `{other}`: {', '.join(names)}."
-
-
-def code(line):
-    return "```text\n" + "\n".join(textwrap.wrap(line, 100, subsequent_indent="    ")) + "\n```"
 
 
 def render(with_notes=False):
@@ -103,9 +102,12 @@ def render(with_notes=False):
     for section, names in SECTIONS.items():
         parts.append(f"## {section}")
         for name in names.split():
-            thing = package[name]
-            title = thing.name if section == "What you are handed" else f"vecenv.{name}"
-            parts += entry(title, thing.final_target if thing.is_alias else thing, listed, with_notes)
+            thing = package[name].final_target if package[name].is_alias else package[name]
+            parts.append(f"### {thing.name}" if section == "What you are handed" else f"### vecenv.{name}")
+            if lines := textwrap.wrap(declaration(thing, section), 100, subsequent_indent="    "):
+                parts.append("\n".join(["```text", *lines, "```"]))
+            parts.append(described(thing, with_notes))
+            parts += member_entries(thing, listed, with_notes) if thing.is_class else []
     return "\n\n".join(parts) + "\n"
 
 

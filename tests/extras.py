@@ -8,7 +8,7 @@ OPTIONAL = {
     *("numba", "lz4", "h5py", "torch", "jax", "ml_dtypes", "ray", "matplotlib", "scipy", "tensorboard"),
     *("stable_baselines3", "tianshou", "minari", "pettingzoo", "build", "jupyter_client"),
     *("ale_py", "mujoco", "minigrid", "cv2", "pygame", "gymnasium_robotics", "mo_gymnasium", "mpe2"),
-    *("array_api_compat", "av", "pyarrow", "envpool", "shimmy", "supersuit"),
+    *("array_api_compat", "av", "pyarrow", "envpool", "shimmy", "supersuit", "griffe"),
 }
 
 

@@ -67,3 +67,8 @@ def test_the_api_page_is_that_of_the_docstrings_and_has_every_export():
 def test_the_manual_stays_short():
     prose = [re.sub(r"```.*?```", "", text, flags=re.DOTALL) for path, text in PAGES.items() if path.parent != ROOT]
     assert sum(len(text.split()) for text in prose) < 18_000
+
+
+def test_every_example_is_linked():
+    linked = {name for text in PAGES.values() for name in re.findall(r"examples/(\w+\.py)\)", text)}
+    assert linked == {path.name for path in ROOT.glob("examples/*.py")}
