@@ -50,6 +50,9 @@ class WorkerTraceback(Exception):
 class Failure:
     """An exception, with the envs and the phase it belongs to. It always pickles, whatever the exception holds."""
 
+    topic = ""  # of one that many envs may report, and that the user is to hear of once
+    mild = False  # from `close`: it is only ever a warning
+
     def __init__(self, error: BaseException, env_ids: list[int], phase: str, doing: str = "", ours: bool = False):
         self.env_ids, self.phase = env_ids, phase
         self.ours = ours  # vecenv raised it about the env's results: it names the env already, and no restart helps

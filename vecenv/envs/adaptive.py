@@ -115,7 +115,6 @@ class AdaptiveGroup:
         self.ids, self._rules, self._status, self._remote = ids, rules, status, remote
         self._builder, self._chosen = Builder(ids, factories, rules, remote), False
         self._attached: tuple[ResultBlock, slice] | None = None
-        self.advice: str | None = None
         self._use(self._builder.list_of(ids, status))
         if rules.may_fork and remote and len(ids) > 1 and not rules.threaded and system.FORKS_SAFELY:
             self._bindings, self._watched, self._waits = bindings.Bindings(lambda: self._group.envs), 0, 0
@@ -126,7 +125,7 @@ class AdaptiveGroup:
 
     def _use(self, group: Any) -> None:
         """What every step uses is kept at hand."""
-        self._group, self.concurrent = group, group.concurrent
+        self._group, self.concurrent, self.advice = group, group.concurrent, group.advice
         self.step, self.reset, self.new_journal_entries = group.step, group.reset, group.new_journal_entries
 
     def build(self) -> Result:
@@ -189,12 +188,12 @@ class AdaptiveGroup:
         reason = "resumable is combined with max_restarts" if copied else bound.reason()
         if reason is None:
             try:
-                self._use(waiting.forked(self._group, bound.files, self._builder.list_of, rules, self._status))
+                self._use(waiting.forked(self._group, bound, self._builder.list_of, rules, self._status))
             except OSError as error:
                 reason = f"the system refuses ({error})"
             else:
                 return self._group.attach(*self._attached, moved=True)  # type: ignore[misc, no-any-return]
-        self.advice = (
+        self.advice["waiting"] = (
             f"{name_envs(self.ids)} wait for {wait * 1000:.1f} ms of each step, one after another. They cannot be "
             f"moved to processes of their own, since {reason}. To have them wait side by side, pass threaded=True, "
             "or num_workers= as many as there are envs"

@@ -41,7 +41,7 @@ class Result(NamedTuple):
     failures: tuple[Failure, ...] = ()
     finished: float = 0.0  # by `time.perf_counter`
     journal: Any = None  # its new entries, where the parent keeps a copy
-    advice: str | None = None  # for the user, once
+    advice: Mapping[str, str] | None = None  # warnings by topic, of which the user gets each once
 
 
 class Description(NamedTuple):

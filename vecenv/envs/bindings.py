@@ -33,18 +33,18 @@ class Bindings:
 
     def __init__(self, envs: Callable[[], Sequence[Any]]) -> None:
         self._envs = envs
-        self._common: CommonState | None = None
+        self.common: CommonState | None = None
         self._before = system.own_files()
         self._drew = False
         self.files: list[set[int]] = []  # the descriptors of each env, once `reason` has found none
 
     def watch(self, move: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Reset or step, and see whether that draws from a global stream."""
-        if self._common is None:
-            self._common = CommonState([[*layers_of(env)] for env in self._envs()[:_MOST_FORKS]])
-        before = _positions()
+        if self.common is None:
+            self.common = CommonState([[*layers_of(env)] for env in self._envs()[:_MOST_FORKS]])
+        before = stream_positions()
         result = move(*args, **kwargs)
-        self._drew |= any(now not in (then, _UNDRAWN) for now, then in zip(_positions(), before, strict=True))
+        self._drew |= bool(drawn_since(before))
         return result
 
     def reason(self) -> str | None:
@@ -54,9 +54,9 @@ class Bindings:
             return "there are too many"
         if process.num_threads() > 1 or process.children():
             return "their process has started a thread or a process"
-        if self._drew or self._common is None or self._common.has_stream():
+        if self._drew or self.common is None or self.common.has_stream():
             return "they draw from a global random stream"
-        if self._common.changed():
+        if self.common.changed():
             return "they change an object that they share"
         if system.holds_lock_or_timer():
             return "their process holds a file lock or a timer"
@@ -81,8 +81,14 @@ def layers_of(env: Any) -> Iterator[Any]:
         yield (env := env.env)
 
 
-def _positions() -> tuple[int, int, int]:
-    return random.getstate()[1][-1], np.random.get_state(legacy=False)["state"].get("pos", 0), _torch_position()
+def stream_positions() -> dict[str, int]:
+    numpy = np.random.get_state(legacy=False)["state"].get("pos", 0)
+    return {"random": random.getstate()[1][-1], "NumPy": numpy, "torch": _torch_position()}
+
+
+def drawn_since(before: dict[str, int]) -> list[str]:
+    """The global streams that have moved on, other than by being seeded."""
+    return [name for name, now in stream_positions().items() if now not in (before[name], _UNDRAWN)]
 
 
 def _torch_position() -> int:

@@ -5,23 +5,32 @@ that two of them hold. Forks would each get a copy of it, so envs that change it
 from __future__ import annotations
 
 import contextlib
-import dis
+import functools
+import itertools
 import pickle
 import random
 import sys
 import threading
 import warnings
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-_STREAMS = (random.Random, np.random.RandomState, np.random.Generator)
+from vecenv.resume.outside import dotted_names
+
+STREAMS = (random.Random, np.random.RandomState, np.random.Generator)
 _BY_IDENTITY = (type, FunctionType, ModuleType, type(threading.Lock()), type(threading.RLock()))
 _MOST_PARTS, _MOST_BYTES = 10_000, 2**20  # that are compared of one value
 _NOT_THE_USERS = sys.stdlib_module_names | {"gymnasium", "vecenv"}
+
+
+class Name(NamedTuple):
+    text: str
+    owner: int  # the `id` of what has it, since two classes may be called the same
+    of_library: bool = False  # as `sys.path` is
 
 
 class CommonState:
@@ -32,45 +41,69 @@ class CommonState:
         owners: dict[int, int] = {}
         common = {}
         for row, layers in enumerate(envs):
-            for value in (value for layer in layers for value in getattr(layer, "__dict__", {}).values()):
-                if owners.setdefault(id(value), row) != row:
-                    common[id(value)] = value
-        self._roots, self._packages = [*kinds, *common.values()], {_package(kind) for kind in kinds}
-        self._first = [*map(_digest, self._values())]
+            for layer in layers:
+                for name, value in getattr(layer, "__dict__", {}).items():
+                    if owners.setdefault(id(value), row) != row:
+                        common[id(value)] = Name(f"{type(layer).__name__}.{name}", id(value)), value
+        self._roots, self._packages = [*map(_named_class, kinds), *common.values()], {*map(_package, kinds)}
+        self._first = self._digests()
 
     def changed(self) -> bool:
-        return [*map(_digest, self._values())] != self._first
+        return self._digests() != self._first
 
     def has_stream(self) -> bool:
         """Whether their code could draw from a common generator, though it may not have so far."""
-        return any(map(_is_stream, self._values(built=True)))
+        return any(map(_is_stream, self.values(built=True).values()))
 
-    def _values(self, built: bool = False) -> list[Any]:
+    def values(self, built: bool = False) -> dict[Name, Any]:
         """With `built`, what only constructors name is left out."""
-        values, seen = list(self._roots), set()
-        for value in values:
-            if not issubclass(type(value), type | FunctionType) or id(value) in seen or not self._is_users(value):
-                continue
-            seen.add(id(value))
-            if isinstance(value, type):
-                members = [one for name, one in vars(value).items() if not name.startswith("__")]
-                members += [] if built else [vars(value).get("__init__")]
-                values += [*value.__bases__, *map(_function_of, members)]
-            else:
-                values += [*_named_by(value.__code__, value.__globals__), *(value.__defaults__ or ())]
-                with contextlib.suppress(ValueError):  # an empty cell
-                    values += [cell.cell_contents for cell in value.__closure__ or ()]
-        return values
+        found, seen = list(self._roots), set()
+        for _, value in found:
+            if issubclass(type(value), type | FunctionType) and id(value) not in seen:
+                seen.add(id(value))
+                if self._is_users(_package(value)):
+                    found += _of_class(value, built) if isinstance(value, type) else self._of_function(value)
+        return dict(found)
 
-    def _is_users(self, code: Any) -> bool:
+    def _digests(self) -> dict[Name, int]:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return {name: digest(value) for name, value in self.values().items()}
+
+    def _of_function(self, function: FunctionType) -> Iterator[tuple[Name, Any]]:
+        """Globals are followed through modules: `np.random.rand` is one value."""
+        for name, *attributes in _globals_in(function.__code__):
+            space = function.__globals__
+            while attributes and issubclass(type(space.get(name)), ModuleType):
+                space, name = vars(space[name]), attributes.pop(0)
+            if space.get(name) is not None:
+                module = str(space.get("__name__"))
+                yield Name(f"{module}.{name}", id(space), not self._is_users(module.partition(".")[0])), space[name]
+        for k, default in enumerate(function.__defaults__ or ()):
+            yield Name(f"{function.__qualname__}.__defaults__[{k}]", id(function)), default
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with contextlib.suppress(ValueError):  # an empty cell
+                yield Name(f"{function.__qualname__}'s {name}", id(function)), cell.cell_contents
+
+    def _is_users(self, package: str) -> bool:
         """The envs' own packages count as the user's, and no other that is installed."""
-        package = _package(code)
         installed = "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
         return package not in _NOT_THE_USERS and (package in self._packages or not installed)
 
 
 def _package(code: Any) -> str:
     return str(getattr(code, "__module__", "builtins")).partition(".")[0]
+
+
+def _named_class(kind: type) -> tuple[Name, Any]:
+    return Name(kind.__name__, id(kind)), kind
+
+
+def _of_class(kind: type, built: bool) -> Iterator[tuple[Name, Any]]:
+    yield from map(_named_class, kind.__bases__)
+    for name, member in list(vars(kind).items()):
+        if not name.startswith("__") or (name == "__init__" and not built):
+            yield Name(f"{kind.__name__}.{name}", id(kind)), _function_of(member)
 
 
 def _function_of(member: Any) -> Any:
@@ -83,47 +116,39 @@ def _is_stream(value: Any) -> bool:
     """Or a method that draws from one, as the functions of `random` and `np.random` are."""
     if issubclass(type(value), MethodType | BuiltinMethodType) and getattr(value, "__name__", "") != "seed":
         value = getattr(value, "__self__", None)
-    return issubclass(type(value), _STREAMS)
+    return issubclass(type(value), STREAMS)
 
 
-def _named_by(code: CodeType, names: dict[str, Any]) -> Iterator[Any]:
-    """The globals that it loads, through modules: `np.random.rand` is one value."""
-    value = None
-    for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and issubclass(type(value), ModuleType):
-            value = vars(value).get(instruction.argval)
-        elif instruction.opname != "EXTENDED_ARG":
-            if value is not None:
-                yield value
-            value = names.get(instruction.argval) if instruction.opname in ("LOAD_GLOBAL", "STORE_GLOBAL") else None
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _named_by(constant, names)
+@functools.cache
+def _globals_in(code: CodeType) -> list[list[str]]:
+    return [names for is_global, names in dotted_names(code, ("LOAD_GLOBAL", "STORE_GLOBAL")) if is_global]
 
 
 class _Digest(pickle.Pickler):
-    """A checksum of as much of a value as pickles."""
-
-    def __init__(self) -> None:
-        self.sum = self._parts = 0
+    def __init__(self, skipped: Collection[int]) -> None:
+        self.sum, self._parts, self._skipped = 0, 0, skipped
         super().__init__(self, protocol=5)
 
     def write(self, data: Any) -> None:
         self.sum = zlib.crc32(pickle.PickleBuffer(data).raw()[:_MOST_BYTES], self.sum)
 
-    def persistent_id(self, value: Any) -> int | None:
+    def persistent_id(self, value: Any) -> int | str | None:
         self._parts += 1
         if self._parts > _MOST_PARTS:
             raise OverflowError
         # What the pickler has buffered is lost if it stops early, so the plainest parts are counted as they come.
         if type(value) in (int, float, bool, list, dict, set):
             self.write(b"%d" % (hash(value) if type(value).__hash__ is not None else len(value)))
-        return id(value) if issubclass(type(value), _BY_IDENTITY) else None
+        if type(value) is itertools.count:  # which does not pickle from Python 3.14 on
+            return repr(value)
+        return id(value) if issubclass(type(value), _BY_IDENTITY) or id(value) in self._skipped else None
 
 
-def _digest(value: Any) -> int:
-    digest = _Digest()
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        digest.dump(value)
-    return digest.sum
+def digest(value: Any, skipped: Collection[int] = ()) -> int:
+    """A checksum of as much of a value as pickles, but for the insides of the objects that have these ids."""
+    if issubclass(type(value), _BY_IDENTITY):
+        return id(value)
+    pickler = _Digest(skipped)
+    with contextlib.suppress(Exception):
+        pickler.dump(value)
+    return pickler.sum

@@ -26,7 +26,6 @@ class Group(ABC):
 
     batched = False  # whether its envs can only be reset and stepped all together
     concurrent = False  # whether they run side by side. It then has the `start` and `wait` of a `WaitingGroup`
-    advice: str | None = None  # on how to make them faster, until it has been reported
 
     def __init__(self, ids: range, rules: Rules, status: Any, remote: bool) -> None:
         """`status[0]` gets the mark of the env and phase that it is in. `remote`: this process is not the caller's."""
@@ -35,6 +34,7 @@ class Group(ABC):
         self.copies_journal = rules.keep_going and rules.most_steps > 0  # to the parent, with each reply
         self._pack: Packer = pack_for_parent if remote and not rules.hosted_policy else pack_copy
         self._pack_value: Packer = pack_for_parent if remote else pack_data
+        self.advice: dict[str, str] = {}  # warnings for the user, by topic, until they have been reported
 
     @abstractmethod
     def build(self) -> Result:

@@ -73,8 +73,9 @@ class GroupHost:
 
     def reported(self, result: Result | None) -> Result | None:
         """With the journal's new entries, so that the parent's copy of it outlives this worker."""
-        if self.group.advice:
-            result, self.group.advice = (result or Result())._replace(advice=self.group.advice), None
+        if advice := self.group.advice:
+            result = (result or Result())._replace(advice=advice.copy())
+            advice.clear()
         entries = self.group.new_journal_entries()
         return (result or Result())._replace(journal=entries) if entries else result
 

@@ -14,7 +14,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from vecenv.data import infos
 from vecenv.data.packing import Packed, unpack
 from vecenv.envs import bindings
 from vecenv.envs.arguments import ActionPart, Call, Ids, RebuildSpec, ResetArgs, Result, Rules
+from vecenv.envs.common_state import CommonState
+from vecenv.envs.copies import Copies
 from vecenv.envs.env_list import EnvList
 from vecenv.envs.group import Group, seed_global_streams
 from vecenv.envs.results import SPARE, BlockPlan, Kind, ResultBlock
@@ -56,19 +58,20 @@ def in_process(ids: range, list_of: ListOf, rules: Rules, status: Any, remote: b
     return WaitingGroup(ids, pool, seat, rules, status, remote)
 
 
-def forked(envs: EnvList, files: list[set[int]], list_of: ListOf, rules: Rules, status: Any) -> WaitingGroup:
-    """Each env of the list goes on in a fork of this process, with its own `files`."""
+def forked(envs: EnvList, bound: bindings.Bindings, list_of: ListOf, rules: Rules, status: Any) -> WaitingGroup:
+    """Each env of the list goes on in a fork of this process, with its own files."""
+    files, common = bound.files, cast(CommonState, bound.common)
     every, stream = set().union(*files), zlib.crc32(np.random.get_state()[1].tobytes())  # type: ignore[index, union-attr]
     moving = True
 
     def seat(ids: range, status: Any, remote: bool) -> Seat:
         if not moving:  # in place of one that was lost
-            return _ForkedSeat(list_of(ids, status))
+            return _ForkedSeat(list_of(ids, status), 0, Copies(common, ids.start, len(files)))
         row = ids.start - envs.ids.start
         bindings.let_go(every - files[row])
         seed_global_streams(stream + row)
         envs.keep(row, status)
-        return _ForkedSeat(envs, row)
+        return _ForkedSeat(envs, row, Copies(common, ids.start, len(files)))
 
     pool = ProcessPool(PoolOptions(len(envs.ids), rules.timeout, None, "fork", nested=True))
     try:
@@ -110,10 +113,40 @@ class Seat:
 
 
 class _ForkedSeat(Seat):
+    """It looks for changes to what the env had in common with the others, and reports them with a reset or a step."""
+
+    def __init__(self, group: EnvList, row: int, copies: Copies) -> None:
+        super().__init__(group, row)
+        self._copies, self._make = copies, group.make
+        group.make = self._make_excused
+
+    def _make_excused(self, env_id: int, factory: Any) -> Any:
+        self._copies.excuse()
+        return self._make(env_id, factory)
+
+    def ask(self, method: str, *args: Any) -> tuple[Any, bytes | None, Any, bool]:
+        copies = self._copies
+        if method == "reset":
+            copies.note_draws()
+        elif method != "step":
+            copies.look_if_due(urgent=True)
+            copies.excuse()
+        value, row, entries, normalised = super().ask(method, *args)
+        copies.look_if_due(urgent=method != "step")
+        if method in _MOVES and (failures := copies.failures(method)):
+            value = (value or Result())._replace(failures=tuple(failures))  # an env's own may be a consequence
+        elif method in _MOVES and (advice := copies.take_advice()):
+            value = (value or Result())._replace(advice=advice)
+        return value, row, entries, normalised
+
     def close(self) -> list[Failure]:
-        env, failures = self.group.envs[self._row], super().close()
+        self._copies.look()
+        env, failures = self.group.envs[self._row], self._copies.failures("close") + super().close()
         if env is not None:
             bindings.flush_files(env)
+        for topic, text in self._copies.take_advice().items():
+            failures.append(warning := Failure(RuntimeWarning(text), [self.group.ids[self._row]], "close"))
+            warning.topic, warning.mild = topic, True
         return failures
 
 
@@ -308,6 +341,8 @@ class WaitingGroup(Group):
                 _fill(self._fields(asked.slot, at := self._first_row + i), row)
                 if value and value.objects and self._rules.hosted_policy:
                     self._block.absorb_objects(asked.slot, [at], value.objects)
+                if value and value.advice:
+                    self.advice.update(value.advice)
             self._entries += entries or ()
             if normalised:
                 self._normalised.add(i - self.ids.start)

@@ -110,7 +110,7 @@ def _variables(code: Any) -> dict[str, Callable[[], Any]]:
     members = [one.fget if isinstance(one, property) else inspect.unwrap(one) for one in members if _is_code(one)]
     functions = [one for one in members if inspect.isfunction(one)]
     for function in functions:  # which grows
-        for is_global, names in _dotted_names(function.__code__):
+        for is_global, names in dotted_names(function.__code__):
             owners = [(f"{base.__name__}.", vars(base)) for base in bases if names[0] in vars(base)]
             for prefix, space in [("", function.__globals__)] if is_global else owners:
                 depth, value = _resolved(space, names)
@@ -128,7 +128,7 @@ def _is_code(member: Any) -> bool:
     return isinstance(member, (types.FunctionType, staticmethod, classmethod, property))
 
 
-def _dotted_names(code: types.CodeType) -> Iterator[tuple[bool, list[str]]]:
+def dotted_names(code: types.CodeType, uses: Collection[str] = ("LOAD_GLOBAL",)) -> Iterator[tuple[bool, list[str]]]:
     """Each `a.b.c` that begins with a global variable, and each attribute that is read of anything else."""
     chain: list[str] = []
     for step in dis.get_instructions(code):
@@ -137,9 +137,9 @@ def _dotted_names(code: types.CodeType) -> Iterator[tuple[bool, list[str]]]:
             chain.append(step.argval)
         elif step.opname != "EXTENDED_ARG":
             yield from [(True, chain)] if chain else [(False, [step.argval])] if attribute else []
-            chain = [step.argval] if step.opname == "LOAD_GLOBAL" else []
+            chain = [step.argval] if step.opname in uses else []
     for inner in filter(inspect.iscode, code.co_consts):
-        yield from _dotted_names(inner)
+        yield from dotted_names(inner, uses)
 
 
 def _resolved(space: Any, names: list[str]) -> tuple[int, Any]:

@@ -56,7 +56,8 @@ class Dispatcher:
         self.pool, self.options, self.num_envs, self._owner, self._pid = pool, options, num_envs, owner, os.getpid()
         self.restarts = Restarts(pool, options, num_envs)
         self.turns, self._stopping = Turns(), new_lock()
-        self.closed = self._stopped = self._advised = False
+        self.closed = self._stopped = False
+        self._told: set[str] = set()  # the topics that the user has heard of
         self._state = _READY
         self._failure: tuple[type[VecEnvError], str, list[int], str]  # as text: no frames are kept alive
         self._unfinished: Job | None = None  # one that is to reach all of its envs or none
@@ -322,15 +323,21 @@ class Dispatcher:
         result = result or _NOTHING_TO_SAY
         if result.journal:
             self.restarts.follow(result.journal)
-        if result.advice and not self._advised:
-            self._advised = True
-            warnings.warn(result.advice, RuntimeWarning, stacklevel=2)
+        if result.advice:
+            for topic in filter(self._is_news, result.advice):
+                warnings.warn(result.advice[topic], RuntimeWarning, stacklevel=2)
         if result.values:
             job.values.append((worker.ids.start, result.values))
         job.receive(worker, request, result, rows)
         if self._in_flight and not job.waiting and job.ids and self._in_flight.get(job.ids[0]) is job:
             job.finished = result.finished
             self._arrived.append(job)
+
+    def _is_news(self, topic: str) -> bool:
+        """True once for each topic, and always for none."""
+        news = not topic or topic not in self._told
+        self._told.add(topic)
+        return news
 
     def charge(self, failure: Failure) -> None:
         """`fail`, unless a restart may answer it."""
@@ -339,6 +346,7 @@ class Dispatcher:
 
     def fail(self, failure: Failure) -> NoReturn:
         """Raise it, and refuse all later calls."""
+        self._told.add(failure.topic)
         self._failure, self._state = (EnvError, str(failure), failure.env_ids, failure.phase), _FAILED
         raise failure.exception() if failure.ours else self._counted(failure.exception())
 
@@ -414,8 +422,9 @@ class Dispatcher:
             failures, complaints = self.pool.stop(grace)
             self._let_go()
             self._stopped = True
-        first = failures.pop(0) if failures and raising else None
-        for text in [*complaints, *map(str, failures)]:
+        failures = [failure for failure in failures if self._is_news(failure.topic)]
+        first = next((failure for failure in failures if raising and not failure.mild), None)
+        for text in [*complaints, *(str(failure) for failure in failures if failure is not first)]:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
         if first:
             raise first.exception()
