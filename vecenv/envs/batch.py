@@ -31,15 +31,14 @@ from vecenv.envs.arguments import (
     Rules,
 )
 from vecenv.envs.batch_calls import answer
-from vecenv.envs.group import Group, seed_global_streams
+from vecenv.envs.group import Group, Refusal, seed_global_streams
 from vecenv.envs.libraries import Info
 from vecenv.envs.results import SPARE, Kind, ResultBlock
-from vecenv.failures import Failure, Phase
+from vecenv.failures import SEVERAL, Failure, Phase
 from vecenv.resume.journal import NEVER_RESET
 from vecenv.resume.recorder import Resumption
 from vecenv.resume.tracked import opened
 
-_ALL = -1  # in a mark, in place of an env's id
 _UNSAVED = "is in a native batch, whose state cannot be saved"
 
 
@@ -195,12 +194,12 @@ class BatchGroup(Group):
 
     def _enter(self, phase: Phase) -> Any:
         if self._batch is None:
-            self._status[0] = Phase.CONSTRUCT.mark(_ALL)
+            self._status[0] = Phase.CONSTRUCT.mark(SEVERAL)
             self._batch = self._checked(self._construct())
             for name, (assign, value) in self._spec.attributes.items() if self._spec else ():
                 call = Call(Phase.CALL, name, ((assign, (name,)),), dict.fromkeys(self.ids, value), assign)
                 answer(self._batch.envs, self.ids, self.ids, call)
-        self._status[0] = phase.mark(_ALL)
+        self._status[0] = phase.mark(SEVERAL)
         return self._batch
 
     def _construct(self) -> Any:
@@ -261,7 +260,7 @@ class BatchGroup(Group):
         actions = self.actions.unflatten([np.asarray(one) if leaf.fixed else tuple(one) for leaf, one in columns])
         obs, reward, terminated, truncated, info = result = batch.step(actions)
         if terminated.shape != self._terminated.shape or truncated.shape != terminated.shape:
-            raise _Refusal(f"terminated and truncated must have shape {self._terminated.shape}, got {terminated.shape}")
+            raise Refusal(f"terminated and truncated must have shape {self._terminated.shape}, got {terminated.shape}")
         self._rewards[:] = rewards.conformed(reward, self._rewards.shape)
         self._terminated[:], self._truncated[:], self._kinds[:] = terminated, truncated, batch.kinds(result)
         if batch.taps:
@@ -272,7 +271,7 @@ class BatchGroup(Group):
             return self._reset_ended(slot, obs, self._columns_of(info), ended)
         info = dict(info)
         if (key := libraries.final_obs_key(info)) is None:
-            raise _Refusal("the batch says that it resets in the same step, but its info has no 'final_obs'")
+            raise Refusal("the batch says that it resets in the same step, but its info has no 'final_obs'")
         final, _ = info.pop(key), info.pop(f"_{key}", None)
         final = libraries.final_rows(self.observations, final, np.flatnonzero(ended))
         info = self._columns_of(info)
@@ -312,8 +311,7 @@ class BatchGroup(Group):
         return self._show(slot, obs, info | final | self._final_obs(last, everyone), True)
 
     def _failed(self, slot: int, error: Exception, phase: str) -> Result:
-        failure = Failure.named(str(error), [*self.ids], phase) if type(error) is _Refusal else None
-        failures = [failure or self._failure(None, error)]
+        failures = [self._failure(None, error)]
         self._set_outcome(Kind.LOST)
         with contextlib.suppress(Misfit):  # the batch has spoilt the array that it last gave
             self._show(slot, self._last_obs, {})
@@ -358,10 +356,6 @@ class BatchGroup(Group):
 
     def _packed_infos(self, notes: Info) -> Any:
         return infos.Columns(self.ids, notes, self._pack) if notes else None
-
-
-class _Refusal(Exception):
-    """No restart would help."""
 
 
 @contextlib.contextmanager

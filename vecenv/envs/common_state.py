@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vecenv.resume.kinds import package_of
 from vecenv.resume.outside import dotted_names
 
 STREAMS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -45,7 +46,7 @@ class CommonState:
                 for name, value in getattr(layer, "__dict__", {}).items():
                     if owners.setdefault(id(value), row) != row:
                         common[id(value)] = Name(f"{type(layer).__name__}.{name}", id(value)), value
-        self._roots, self._packages = [*map(_named_class, kinds), *common.values()], {*map(_package, kinds)}
+        self._roots, self._packages = [*map(_named_class, kinds), *common.values()], {*map(package_of, kinds)}
         self._first = self._digests()
 
     def changed(self) -> bool:
@@ -61,7 +62,7 @@ class CommonState:
         for _, value in found:
             if issubclass(type(value), type | FunctionType) and id(value) not in seen:
                 seen.add(id(value))
-                if self._is_users(_package(value)):
+                if self._is_users(package_of(value)):
                     found += _of_class(value, built) if isinstance(value, type) else self._of_function(value)
         return dict(found)
 
@@ -89,10 +90,6 @@ class CommonState:
         """The envs' own packages count as the user's, and no other that is installed."""
         installed = "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
         return package not in _NOT_THE_USERS and (package in self._packages or not installed)
-
-
-def _package(code: Any) -> str:
-    return str(getattr(code, "__module__", "builtins")).partition(".")[0]
 
 
 def _named_class(kind: type) -> tuple[Name, Any]:

@@ -129,7 +129,9 @@ class Group(ABC):
         if keys is not None:
             info = {key: value for key, value in info.items() if key in keys}
         if self._rules.keep_going and "restarted" in info:
-            raise _Reserved
+            raise Refusal(
+                "info['restarted'] is how max_restarts marks a rebuilt env. Rename it, or drop it with info_keys"
+            )
         return info  # type: ignore[no-any-return]
 
     def _each(self, rows: Sequence[int], work: Callable[[int], Any], what: str, doing: str = "") -> Result:
@@ -167,17 +169,16 @@ class Group(ABC):
         ids, phase = [*self.ids] if k is None else [self.ids[k]], read_mark(self._status[0])[1].label
         if isinstance(error, Unsendable):
             return Failure.unsendable(error, phase)
-        if isinstance(error, _Reserved):
-            advice = "info['restarted'] is how max_restarts marks a rebuilt env. Rename it, or drop it with info_keys"
-            return Failure.named(advice, ids, phase)
+        if isinstance(error, Refusal):
+            return Failure.named(str(error), ids, phase)
         if isinstance(error, Misfit):
             what = "reward" if isinstance(error, rewards.RewardMisfit) else "observation"
             return Failure(error.named(what, ids, phase), ids, phase, ours=True)
         return Failure(error, ids, phase, doing)
 
 
-class _Reserved(Exception):
-    pass
+class Refusal(Exception):
+    """Of an env's result. It becomes an `EnvError` with this text, since no restart would help."""
 
 
 def seed_global_streams(seed: int) -> None:
