@@ -95,8 +95,11 @@ class TrackedEnv:
     ) -> list[str]:
         """`seed` is None if the env was yet to be reset. Returns the paths of what failed to come back."""
         for call in assignments:
-            with contextlib.suppress(*[Exception] * (call.kind == "call")):  # it may need an episode under way
+            try:
                 self.repeat(call)
+            except Exception:
+                if call.kind != "call":  # which may need an episode under way
+                    raise
         if seed is not None and self._needs_reset(snapshot):
             with contextlib.suppress(Exception):  # it may need options, which only its wrappers know
                 self.reset(self.inner, seed)

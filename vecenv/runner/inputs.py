@@ -166,9 +166,10 @@ def spread(what: str, values: Any, ids: list[int], broadcast: bool) -> dict[int,
     if broadcast or not isinstance(values, (list, tuple)):
         return dict.fromkeys(ids, values)
     if len(values) != len(ids):
+        hint = " To give every env all of it, pass broadcast=True" if what == "values" else ""
         raise ValueError(
             f"{what} is a list or tuple, so it needs one item for each of {len(ids)} envs, but it has "
-            f"{len(values)}.{' To give every env all of it, pass broadcast=True' * (what == 'values')}"
+            f"{len(values)}.{hint}"
         )
     return dict(zip(ids, values, strict=True))
 

@@ -157,7 +157,8 @@ class Restarts:
         """Have these envs rebuilt, and ask again for what they still owe."""
         journal = self._journal
         spared = [] if journal is None else [i for i in ids if i not in culprits and not journal[i].unresumable_reason]
-        self.count += announce * (len(ids) - len(spared))
+        if announce:
+            self.count += len(ids) - len(spared)
         specs = {i: self._spec(i, announce, i in spared) for i in ids}
         _Preparing(()).post(self._pool, [(worker, Request("rebuild", (specs,)))])
         for job, request in again:
