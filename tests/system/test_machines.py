@@ -17,7 +17,7 @@ import pytest
 
 from tests.envs import Parent
 from tests.support import ROOT, alive, eventually, run_script, start_script
-from tests.systems import KILL, WINDOWS
+from tests.systems import KILL, WINDOWS, WINE
 from vecenv import system
 from vecenv.system import sockets
 from vecenv.system.features import LINUX
@@ -113,11 +113,12 @@ def test_a_channel_opens_on_a_socket_that_takes_no_more_options():
         Channel(end, *(memoryview(bytearray(MAILBOX_SIZE)) for _ in range(2))).receive()
 
 
-@pytest.mark.posix
+@pytest.mark.skipif(WINE, reason="Wine gives the caller's own processor time for every process")
 def test_a_busy_process_is_told_from_one_that_sleeps_where_all_are_called_running(monkeypatch):
     monkeypatch.setattr(system.activity, "LINUX", False)
     monkeypatch.setattr(psutil.Process, "status", lambda process: psutil.STATUS_RUNNING)
-    with subprocess.Popen([sys.executable, "-S", "-c", "input()\nwhile True: pass"], stdin=subprocess.PIPE) as one:
+    command = [sys._base_executable, "-S", "-c", "input()\nwhile True: pass"]  # on Windows, a venv's only launches it
+    with subprocess.Popen(command, stdin=subprocess.PIPE) as one:
         try:
             processes = [psutil.Process(one.pid)]
             assert eventually(lambda: not system.any_computing(processes))

@@ -1,6 +1,5 @@
 """What only Windows does: job objects, console events, exit statuses, a venv's launcher, and files that are in use."""
 
-import ctypes
 import os
 import subprocess
 import sys
@@ -9,7 +8,6 @@ import threading
 import venv
 from pathlib import Path
 
-import psutil
 import pytest
 
 import vecenv
@@ -17,7 +15,7 @@ from tests.buffers.support import filled
 from tests.envs import Counter, counters
 from tests.support import ROOT, alive, eventually, start_script
 from tests.systems import SLEEPER, WINDOWS
-from vecenv import ReplayBuffer, system
+from vecenv import ReplayBuffer
 
 pytestmark = pytest.mark.skipif(not WINDOWS, reason="needs Windows")
 
@@ -132,21 +130,6 @@ def test_the_temporary_folder_may_have_any_name(build, tmp_path, monkeypatch):
     with build("shmem", [Counter]) as envs:
         assert envs.reset()[0].tolist() == [[0, 0, 0]] and len(os.listdir(folder)) == 2
     assert not os.listdir(folder)
-
-
-def test_a_busy_process_is_told_from_one_that_sleeps():
-    if hasattr(ctypes.windll.ntdll, "wine_get_version"):
-        pytest.skip("Wine gives the caller's own processor time for every process")
-    with subprocess.Popen(
-        [sys._base_executable, "-S", "-c", "input()\nwhile True: pass"], stdin=subprocess.PIPE
-    ) as one:
-        try:
-            processes = [psutil.Process(one.pid)]
-            assert eventually(lambda: not system.any_computing(processes))
-            os.write(one.stdin.fileno(), b"\n")
-            assert eventually(lambda: system.any_computing(processes))
-        finally:
-            one.kill()
 
 
 def test_a_save_waits_for_a_program_that_has_the_file_open_for_a_moment(tmp_path):
