@@ -52,7 +52,7 @@ def name_of(cls: type) -> str:
 
 
 def package_of(cls: Any) -> str:
-    return str(cls.__module__).partition(".")[0]
+    return str(getattr(cls, "__module__", "builtins")).partition(".")[0]
 
 
 @_cached
