@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from vecenv import __version__
+from vecenv.cli import common
 from vecenv.cli.targets import UsageError
 
 # Each is a module with `configure(parser)` and `run(args) -> exit status`.
@@ -35,7 +36,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    parser = build_parser()
+    with common.printing():  # for --help
+        args = parser.parse_args(argv)
     sys.path.insert(0, os.getcwd())  # so that module:factory finds the user's own files, as `python -m` would
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale cannot spell must not cost the results
         sys.stdout.reconfigure(errors="backslashreplace")

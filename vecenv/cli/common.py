@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import errno
 import math
 import os
 import sys
@@ -12,6 +13,7 @@ from typing import Any
 
 # Far past any real run, and far below where a count leaves int64 or a timeout overflows the system's clock.
 MOST_STEPS, MOST_ENVS, MOST_SECONDS = 10**15, 10**6, 10**6
+_READER_GONE = 141  # the status that a shell gives a command which SIGPIPE has ended
 
 
 def add_env_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
@@ -51,3 +53,23 @@ def only_results_on_stdout(enabled: bool) -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, 1)
         os.close(saved)
+
+
+@contextlib.contextmanager
+def printing() -> Iterator[None]:
+    """Exit quietly if the reader of stdout has left, as `head` does. No env may run within: its pipes are its own."""
+    try:
+        try:
+            yield
+        finally:
+            print(end="", flush=True)
+    except OSError as error:
+        if error.errno not in (errno.EPIPE, errno.EINVAL):  # the second is Windows's word for it
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain of its last flush
+        raise SystemExit(_READER_GONE) from None
+
+
+def say(text: object) -> None:
+    with printing():
+        print(text)

@@ -78,7 +78,8 @@ def run(args: argparse.Namespace) -> int:
     except BaseException as error:
         if finished := getattr(error, "report", None):
             print(f"stopped after {len(finished):,} episodes", file=sys.stderr)
-            _print(finished, args, complete=False)
+            with contextlib.suppress(SystemExit):  # a reader that has left must not hide the failure
+                _print(finished, args, complete=False)
         raise
     _print(report, args, complete=True)
     return 0
@@ -209,8 +210,8 @@ def _print(report: Report, args: argparse.Namespace, complete: bool) -> None:
         groups = report.by(*args.by) if args.by else None
     if args.json:
         rows = [{"value": plain(value), **group.summary()} for value, group in (groups or {}).items()]
-        print(json.dumps({"env": args.env, "complete": complete, "groups": rows, **report.to_dict()}))
+        common.say(json.dumps({"env": args.env, "complete": complete, "groups": rows, **report.to_dict()}))
         return
-    print(groups or report)
+    common.say(groups or report)
     if args.video:
-        print(f"{sum(map(bool, report.videos)):,} videos in {args.video}")
+        common.say(f"{sum(map(bool, report.videos)):,} videos in {args.video}")

@@ -21,7 +21,7 @@ from vecenv.buffers.checkpoint.preview import Preview
 from vecenv.buffers.columns.memory import spans
 from vecenv.buffers.config import Config
 from vecenv.buffers.dataset import Dataset
-from vecenv.cli.common import between
+from vecenv.cli.common import between, say
 from vecenv.cli.targets import UsageError
 from vecenv.data.episodes import Episode
 from vecenv.data.video import VideoWriter, image_leaves, side_by_side
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     except (OSError, ValueError, ImportError) as error:
         raise UsageError(str(error).replace("allow_pickle=True", "--allow-pickle")) from error
     description = _describe(stored)
-    print(json.dumps(plain(description)) if args.json else _text(args.path, description))
+    say(json.dumps(plain(description)) if args.json else _text(args.path, description))
     for written in filter(None, (args.plot, args.video)):
         print(f"wrote {written}", file=sys.stderr)
     return 0

@@ -142,7 +142,7 @@ def run(args: argparse.Namespace) -> int:
     except Failed as error:
         print(f"vecenv bench: error: {error}", file=sys.stderr)
         return 1
-    print(json.dumps({"setup": setup, **found}) if args.json else text)
+    common.say(json.dumps({"setup": setup, **found}) if args.json else text)
     return 0
 
 
@@ -210,7 +210,7 @@ def _setup(args: argparse.Namespace, plan: Plan) -> dict[str, Any]:
         text = "{cores} cores, {system}. Medians of {rounds} turns of {seconds:g} s"
         if args.policy_ms:
             text += ", with {policy_ms:g} ms of {policy} inference a step"
-        print(f"{text.format(**setup)}.\n{', '.join(map(' '.join, versions.items()))}\n", flush=True)
+        common.say(f"{text.format(**setup)}.\n{', '.join(map(' '.join, versions.items()))}\n")
     return setup | {"conditions": [condition.name for condition in plan.conditions]}
 
 
@@ -228,7 +228,7 @@ def _measure(suite: Suite, plan: Plan, args: argparse.Namespace) -> tuple[dict[s
                 conditions[condition][title] = result
                 if not (args.json or args.markdown):
                     heading = title if plan.conditions == (Condition(),) else f"{title}, {condition}"
-                    print(f"{report.text(heading, result)}\n", flush=True)
+                    common.say(f"{report.text(heading, result)}\n")
         except (ImportError, gym.error.DependencyNotInstalled) as error:  # from its env; a contender's is a `Failed`
             skipped[title] = " ".join(str(error).split())
     first = conditions[plan.conditions[0].name]

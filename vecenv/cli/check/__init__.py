@@ -40,7 +40,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with common.only_results_on_stdout(args.json):
         result = trial.run(Target(args.env, args.kwargs), args.num_envs, args.steps, args.timeout, args.strict)
-    print(json.dumps(result) if args.json else _render(result))
+    common.say(json.dumps(result) if args.json else _render(result))
     return 0 if result["ok"] else 1
 
 

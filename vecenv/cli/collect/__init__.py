@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         result = _collect(Job(args))
     result["out"] = str(args.out) if args.out and result["stored_steps"] else None
     result["dataset"] = args.dataset and str(args.dataset)
-    print(json.dumps(result) if args.json else _render(result))
+    common.say(json.dumps(result) if args.json else _render(result))
     return 128 + getattr(signal, result["interrupted"]) if result["interrupted"] else 0
 
 
