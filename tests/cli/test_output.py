@@ -8,6 +8,7 @@ import pytest
 
 import vecenv
 from tests.datasets.support import ACTION, OBS
+from vecenv.cli import main
 
 SEVERED = """
 import errno, gymnasium
@@ -57,3 +58,11 @@ def test_an_envs_own_broken_pipe_is_still_shown(tmp_path, line):
     (tmp_path / "severed.py").write_text(SEVERED)
     status, err = unread(tmp_path, f"{line} severed.py:Severed --num-envs 1 --backend dummy")
     assert status == 1 and "the simulator has gone" in err
+
+
+def test_help_keeps_its_paragraphs_apart(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["check", "--help"])
+    _, *paragraphs = capsys.readouterr().out.split("\n\n")
+    assert [one.split()[0] for one in paragraphs[:3]] == ["Find", "The", "On"]
+    assert max(len(line) for one in paragraphs[:3] for line in one.splitlines()) < 80

@@ -7,6 +7,7 @@ import importlib
 import io
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from vecenv import __version__
@@ -29,7 +30,11 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         module = importlib.import_module(f"vecenv.cli.{name}")
-        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        paragraphs = (module.__doc__ or "").split("\n\n")
+        text = "\n\n".join(textwrap.fill(one, 78, break_on_hyphens=False) for one in paragraphs)
+        command = commands.add_parser(
+            name, help=summary, description=text, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
         module.configure(command)
         command.set_defaults(run=module.run)
     return parser
