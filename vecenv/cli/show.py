@@ -86,7 +86,7 @@ def _dataset(args: argparse.Namespace) -> Stored:
         store, ids = data.core.store, np.asarray(episode.ids)
         first = store.rows.field["obs0"][ids[:1]].item()
         for low, high in spans(first, first + len(ids) + 1, config.observations.nbytes):
-            yield from store.index.column(place, np.arange(low, high))
+            yield from store.index.column(place, np.arange(low, high, dtype=np.int64))
 
     return Stored(f"dataset, {data.images} images", config, len(data), data.disk_bytes, episodes, frames)
 

@@ -104,7 +104,7 @@ class Finished:
             np.array(totals, np.float64) if rows else np.zeros((0, *reward_shape)),
             np.array(terminated, bool),
             object_array(origins),
-            np.full(len(rows), -1),
+            np.full(len(rows), -1, np.int64),
             [Ending(len(rows), list(final_infos))],
         )
 

@@ -119,7 +119,7 @@ class JobSchedule(FirstReady):
     ) -> None:
         super().__init__(envs, transitions, decider, wait_num)
         self.jobs = jobs
-        self._index = np.full(envs.num_envs, -1)  # of each env's job
+        self._index = np.full(envs.num_envs, -1, np.int64)  # of each env's job
         self._kept = _Kept(envs, transitions.recorder.buffer) if jobs.keep else None
         self._stepper.settle()
         envs.watch.claim()

@@ -176,7 +176,7 @@ class Recorder:
     def links(self) -> np.ndarray:
         """The row that each env's next goes on from, or a negative number."""
         if not isinstance(self._writer, Writer):
-            return np.full(len(self.unstarted), -1)
+            return np.full(len(self.unstarted), -1, np.int64)
         return saved_streams(self._writer, len(self.unstarted), False)["previous"]  # type: ignore[no-any-return]
 
     def saved(self) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class Goal(NamedTuple):
         if isinstance(self.episodes, np.ndarray):
             return self.episodes.copy()
         each, extra = divmod(self.episodes or 0, num_envs)
-        return each + (np.arange(num_envs) < extra)
+        return np.full(num_envs, each, np.int64) + (np.arange(num_envs) < extra)
 
 
 class Totals:

@@ -16,7 +16,8 @@ from vecenv.collection.stats import Goal, Totals
 
 class Tally:
     def __init__(self, num_envs: int, first_env: int, reward_shape: tuple[int, ...]) -> None:
-        self.everyone, self._first_env = np.arange(num_envs), first_env  # as `ids`, this very array is the quickest
+        self.everyone = np.arange(num_envs, dtype=np.int64)  # as `ids`, this very array is the quickest
+        self._first_env = first_env
         self._returns = np.zeros((num_envs, *reward_shape))
         self._lengths = np.zeros(num_envs, np.int64)
         self.origins = np.empty(num_envs, object)  # see `Finished.origin`
@@ -31,7 +32,7 @@ class Tally:
         self.target = math.inf if goal.steps is None else totals.steps + goal.steps
         self.episodic = goal.episodes is not None
         self.owed = goal.shares(len(self._lengths))  # episodes
-        self.steps_left = None if goal.each is None else np.full(len(self._lengths), goal.each)
+        self.steps_left = None if goal.each is None else np.full_like(self._lengths, goal.each)
         totals.reward_shape = self.reward_shape or totals.reward_shape
 
     def reached(self, in_flight: int = 0) -> bool:

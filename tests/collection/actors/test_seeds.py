@@ -40,3 +40,15 @@ def test_a_seed_repeats_a_policy_that_imports_torch_as_it_is_made():
 
     first, second = (rows.extras["drawn"] for rows in runs(make_policy, "CartPole-v1", (1, 1), num_workers=1))
     assert_same(first, second)
+
+
+def test_env_ids_are_int64_whatever_numpys_own_integer_is():
+    def make_policy(actor):
+        def policy(obs, context):
+            assert actor.env_ids.dtype == context.env_ids.dtype == np.int64
+            return np.zeros(len(obs), int)
+
+        return policy
+
+    (rows,) = runs(make_policy, "CartPole-v1", [0], backend="dummy", pass_context=True)
+    assert len(rows) == 6

@@ -19,7 +19,7 @@ class Policy:
     def __init__(self, job: Job, make_policy: Callable[[Any], Any]) -> None:
         if job.seed is not None:  # apart from the streams that the envs get from the same seed
             randomness.seed_globals(int(np.random.SeedSequence([job.seed, 1]).generate_state(1)[0]))
-        info = ActorInfo(0, job.seed or 0, np.arange(job.num_envs))
+        info = ActorInfo(0, job.seed or 0, np.arange(job.num_envs, dtype=np.int64))
         self._hosted = HostedPolicy(pack_for_worker(make_policy), info, own_process=False, watched=False)
         self._streams = randomness.GlobalStreams(own_process=True)
         self.whole = True  # False once it has loaded a state that lacks some of it

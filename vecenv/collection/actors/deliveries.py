@@ -134,7 +134,7 @@ class Deliveries:
 
     def load(self, saved: Mapping[str, Any], same_buffer: bool) -> list[str]:
         """Returns any warning. Unless `same_buffer`, no env's next row goes on from one in the buffer."""
-        links, held = np.full(self._sources[-1].ids.stop, -1), saved.get("held")
+        links, held = np.full(self._sources[-1].ids.stop, -1, np.int64), saved.get("held")
         if same_buffer and len(saved["previous"]):
             links = saved["previous"]
             self.versions.load(saved)
@@ -158,7 +158,7 @@ class Deliveries:
     def _links(self) -> np.ndarray:
         """The row that each env's next goes on from, or a negative number."""
         if self.destination is None:
-            return np.full(self._sources[-1].ids.stop, -1)
+            return np.full(self._sources[-1].ids.stop, -1, np.int64)
         return np.concatenate([one.receiver.links(len(one.ids)) for one in self._loaded or self._sources])
 
     def _link(self, sources: Sequence[Source], links: np.ndarray) -> None:

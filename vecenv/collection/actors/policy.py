@@ -50,7 +50,7 @@ class ActorPolicy:
             return
         if self.hosted is None:
             self._status[0] = Phase.MAKE_POLICY.mark(self._ids.start)
-            info = ActorInfo(index, randomness.derived(self.seed, index, 0), np.array(self._ids))
+            info = ActorInfo(index, randomness.derived(self.seed, index, 0), np.array(self._ids, np.int64))
             self.hosted = HostedPolicy(self._make, info, self._own_process, self._watched)
             self.streams = randomness.GlobalStreams(self._own_process)
         if weights is not None and not self.has(weights.number):
