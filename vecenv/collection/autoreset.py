@@ -9,7 +9,6 @@ import numpy as np
 from vecenv.data import infos
 from vecenv.data.layout import Layout, object_array
 from vecenv.data.packing import snapshot
-from vecenv.envs.libraries import final_obs_key as final_obs_key
 from vecenv.envs.libraries import final_rows
 
 

@@ -232,9 +232,10 @@ class Collecting:
         raise NotImplementedError
 
     def _store_steps_in_hand(self) -> None:
-        """Past the limiter, as `stop` does. The next `poll` counts them."""
-        self._start(stopping=True)
-        self.stop()
+        """Past the limiter, as `stop` does, into the buffer that they were collected for. `poll` counts them."""
+        with contextlib.suppress(RateLimited):  # that buffer has been closed
+            self._start(stopping=True)
+            self.stop()
 
     def _hand_on(self, totals: Totals) -> None:
         """Have `totals` report the episodes of a call that a limiter cut short."""
@@ -280,6 +281,13 @@ class Collecting:
             self.stop()
         if self._background is not None:
             raise RuntimeError(f"cannot {verb}: this {type(self).__name__} runs in the background. Call stop() first")
+
+
+def checked_reset_seed(seed: int | None, options: Any) -> int | None:
+    """It also refuses options that would reset only some of the envs."""
+    if isinstance(options, dict) and "reset_mask" in options:
+        raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
+    return None if seed is None else arguments.integer("seed", seed, 0)
 
 
 class _TorchMode:

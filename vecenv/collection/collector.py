@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -13,10 +12,9 @@ from gymnasium.vector import AutoresetMode
 
 from vecenv import arguments
 from vecenv.collection import memory, probing, resuming
-from vecenv.collection.base import Collecting
+from vecenv.collection.base import Collecting, checked_reset_seed
 from vecenv.collection.driver import Driver
 from vecenv.data.packing import snapshot
-from vecenv.errors import RateLimited
 from vecenv.runner import VectorEnv
 
 _CHECK_SECONDS = 0.05  # between two of `poll`'s checks that the workers live
@@ -122,16 +120,13 @@ class Collector(Collecting):
             raise TypeError(f"buffer must be a vecenv.ReplayBuffer, a vecenv.RolloutBuffer or None, got {buffer!r}")
         with self.paused():
             if self._driver.recorder.holds_steps:
-                with contextlib.suppress(RateLimited):  # from a closed buffer
-                    self._store_steps_in_hand()
+                self._store_steps_in_hand()
             self._driver.buffer = buffer
             self._warned = self._warned or probing.warn_of_old_scales(self.envs, buffer)
 
     def reset(self, seed: int | None = None, options: Any = None) -> None:
         """Start fresh episodes in all envs. The episodes under way stay in the buffer, cut where they are."""
-        if isinstance(options, dict) and "reset_mask" in options:
-            raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
-        seed = None if seed is None else arguments.integer("seed", seed, 0)
+        seed = checked_reset_seed(seed, options)
         self._require_own_envs("reset")
         probing.require_seedable(self.envs, seed)
         recorded = [options] * self.envs.num_envs if isinstance(options, dict) else options

@@ -199,7 +199,7 @@ class Driver:
         envs, everyone, began = self._envs, self._tally.everyone, perf_counter()
         seed = self._seed if seed is None else seed
         if seed is not None:
-            seed = self._claim(seed)
+            seed = claim_seeds(self.buffer, seed, envs.num_envs)
         obs, info = envs.reset(seed, options)
         self._tally.totals.seconds_in["envs"] += perf_counter() - began
         self._transitions.abandon(everyone)
@@ -219,18 +219,11 @@ class Driver:
         self._schedule.restart(Ready(everyone, obs, info))
         self._seed, self._decider.unasked = None, False
 
-    def _claim(self, seed: int) -> int:
-        """`seed`, or the next whose episodes a loaded buffer has not had."""
-        if (seeds := getattr(self.buffer, "seeds", None)) is not None:
-            seed = seeds.unseen(seed, self._envs.num_envs)
-            seeds.note(seed, self._envs.num_envs)
-        return seed
-
     def _claim_seed_again(self) -> None:
         """The buffer may have been given or loaded after the reset."""
         if self._unplayed is not None:
             seed, options, recorded = self._unplayed
-            if (unseen := self._claim(seed)) != seed:
+            if (unseen := claim_seeds(self.buffer, seed, self._envs.num_envs)) != seed:
                 self._reset(unseen, options, recorded)
 
     # Saving and loading, between two runs
@@ -321,3 +314,11 @@ class Driver:
         self._schedule.restart(Ready(everyone, obs, info, ended if ended.any() else None))
         self._schedule.begin_with(turn["first"] if turn else 0)
         self._whole, self._fresh = True, all(one["fresh"] for one in progress)
+
+
+def claim_seeds(buffer: Any, seed: int, num_envs: int) -> int:
+    """`seed`, or the next whose episodes a loaded buffer has not had."""
+    if (seeds := getattr(buffer, "seeds", None)) is not None:
+        seed = seeds.unseen(seed, num_envs)
+        seeds.note(seed, num_envs)
+    return seed

@@ -18,6 +18,7 @@ from vecenv.collection.recorder import Recorder, Steps
 from vecenv.collection.tally import Tally
 from vecenv.data import infos
 from vecenv.data.packing import snapshot
+from vecenv.envs.libraries import final_obs_key
 from vecenv.envs.results import Kind
 
 
@@ -160,7 +161,7 @@ class Transitions:
 
     def _split_final(self, obs: Any, info: Info, over: np.ndarray, count: int) -> tuple[Any, ...]:
         """Under SAME_STEP: the batch and info that end the steps, the last infos, and the resets' info."""
-        if (key := autoreset.final_obs_key(info)) is None:
+        if (key := final_obs_key(info)) is None:
             raise ValueError(f"{self._envs.envs} says that it resets in the same step, but its info has no 'final_obs'")
         names = [name for one in self._envs.traits.summary_keys for name in (one, f"_{one}")]
         summary = {name: info[name] for name in names if name in info}

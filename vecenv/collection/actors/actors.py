@@ -21,11 +21,11 @@ from vecenv.collection.actors.requests import ask_each
 from vecenv.collection.actors.resuming import ActorStates
 from vecenv.collection.actors.scheduler import Scheduler
 from vecenv.collection.actors.weights import WeightStore
-from vecenv.collection.base import Collecting
+from vecenv.collection.base import Collecting, checked_reset_seed
 from vecenv.data.layout import Layout
 from vecenv.data.packing import pack_for_worker
 from vecenv.envs.host import hosts_of
-from vecenv.errors import EnvError, RateLimited, SpaceMismatch
+from vecenv.errors import EnvError, SpaceMismatch
 from vecenv.runner import calls, inputs
 from vecenv.runner.backends import EnvSource, env_factories, pool_of
 from vecenv.runner.dispatcher import Dispatcher, grace_of
@@ -156,10 +156,8 @@ class Actors(Collecting):
             self._warned = self._warned or probing.warn_of_old_scales(self, buffer)
 
     def _put_down_steps(self) -> None:
-        """Those that a limiter held back go past it, into the buffer that they were collected for."""
         if self._scheduler.has_steps_in_hand():
-            with contextlib.suppress(RateLimited):  # that buffer has been closed
-                self._store_steps_in_hand()
+            self._store_steps_in_hand()
 
     def _require_fit(self, buffer: Any) -> None:
         if buffer is None:
@@ -180,9 +178,7 @@ class Actors(Collecting):
 
         `options` is a dict for all envs, or a list with one for each.
         """
-        if isinstance(options, dict) and "reset_mask" in options:
-            raise ValueError("options['reset_mask'] cannot be used here: a collector resets all of its envs")
-        seed = None if seed is None else arguments.integer("seed", seed, 0)
+        seed = checked_reset_seed(seed, options)
         ids, pack = range(self.num_envs), self._dispatcher.pool.pack
         if (each := inputs.options_by_env(options, ids)) is None:
             if not isinstance(options, Mapping | None):

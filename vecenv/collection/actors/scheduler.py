@@ -21,6 +21,7 @@ from vecenv.collection.actors.jobs import Dealer, Feed
 from vecenv.collection.actors.messages import Collect, CollectResult, Quota, Reset
 from vecenv.collection.actors.requests import ChunkJob, watching
 from vecenv.collection.actors.weights import WeightSet, WeightStore
+from vecenv.collection.driver import claim_seeds
 from vecenv.collection.stats import Goal, Totals
 from vecenv.data.packing import pack_for_worker, unpack
 from vecenv.errors import RateLimited
@@ -201,13 +202,11 @@ class Scheduler:
 
     def _take_reset(self) -> Reset | None:
         """With a seed whose episodes a loaded buffer has not had. That buffer may have come after the last reset."""
-        count, seeds = self._dispatcher.num_envs, getattr(self.buffer, "seeds", None)
+        count = self._dispatcher.num_envs
         reset = self._reset or self._unplayed or Reset()
         due = self._reset is not None or self.seed is not None
         if (asked := self.seed if reset.seed is None else reset.seed) is not None:
-            seed = asked if seeds is None else seeds.unseen(asked, count)
-            if seeds is not None:
-                seeds.note(seed, count)
+            seed = claim_seeds(self.buffer, asked, count)
             due |= seed != asked
             if due and seed != self.seed:
                 self._dispatcher.restarts.note_seeds({i: seed + i for i in range(count)})
