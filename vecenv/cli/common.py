@@ -11,6 +11,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from vecenv.runner.backends import BACKENDS
+
 # Far past any real run, and far below where a count leaves int64 or a timeout overflows the system's clock.
 MOST_STEPS, MOST_ENVS, MOST_SECONDS = 10**15, 10**6, 10**6
 _READER_GONE = 141  # the status that a shell gives a command which SIGPIPE has ended
@@ -22,6 +24,14 @@ def add_env_arguments(parser: argparse.ArgumentParser, optional: bool = False) -
     parser.add_argument("--kwargs", metavar="JSON", help="arguments for the env, such as '{\"g\": 3.7}'")
     parser.add_argument("--num-envs", type=between(1, MOST_ENVS), metavar="N", help="how many envs to run")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_policy_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--policy", metavar="MODULE:NAME", help="or FILE.py:NAME, a function that acts; else random")
+    add("--backend", choices=list(BACKENDS), default="shmem")
+    add("--num-workers", type=between(1, MOST_ENVS), metavar="N", help="over which the envs are split (by the cores)")
+    add("--actors", action="store_true", help="run the policy in every worker, beside its envs")
 
 
 def between(minimum: float, maximum: float, kind: type = int) -> Callable[[str], Any]:

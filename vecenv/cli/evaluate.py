@@ -21,13 +21,12 @@ from typing import Any
 
 import vecenv
 from vecenv.cli import common
-from vecenv.cli.common import MOST_ENVS, between
-from vecenv.cli.targets import Reference, Target, UsageError
+from vecenv.cli.common import between
+from vecenv.cli.targets import Reference, Target, UsageError, policy_maker
 from vecenv.data.episodes import Job
 from vecenv.evaluation import Report
 from vecenv.evaluation.filming import Filming
 from vecenv.evaluation.report import plain
-from vecenv.runner.backends import BACKENDS
 
 _DEFAULT_ENVS, _DEFAULT_EPISODES, _MOST_JOBS = 8, 100, 10**7
 _EXAMPLE = '{"seed": 0, "options": {"task": 1}}'
@@ -41,12 +40,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--jobs", type=Path, metavar="FILE", help=f"JSON Lines, each such as {_EXAMPLE}")
     add = parser.add_argument
     add("--seed", type=between(0, sys.maxsize), metavar="S", help="the first seed of --episodes (0)")
-    add("--policy", metavar="MODULE:NAME", help="or FILE.py:NAME, a function that acts; else random")
+    common.add_policy_arguments(parser)
     add("--chunk", type=between(1, 10**6), metavar="K", help="the policy gives K actions at a time")
     add("--by", nargs="+", metavar="OPTION", help="a row of the table for each value of these options, or of env")
-    add("--backend", choices=list(BACKENDS), default="shmem")
-    add("--num-workers", type=between(1, MOST_ENVS), metavar="N", help="over which the envs are split")
-    add("--actors", action="store_true", help="run the policy in every worker, beside its envs")
     add("--video", type=Path, metavar="DIR", help="write a video of each episode there")
     add("--video-episodes", type=_filmed, default="all", metavar="WHICH", help="all, failed, or N for the first N")
     add("--video-keys", nargs="+", metavar="KEY", help="film these images of the observation, and not render()")
@@ -96,11 +92,10 @@ def _evaluate(args: argparse.Namespace) -> Report:
     known = [*dict.fromkeys(name for job in jobs for name in job.options or ()), "seed", "env"]
     if unknown := [name for name in args.by or () if name not in known]:
         raise UsageError(f"--by {unknown[0]!r} is no option of the jobs. Choose from {', '.join(known)}")
-    named = args.policy and Reference("--policy", args.policy)
-    make_policy = (lambda actor: named.function("policy", "act")) if named else None  # so the policy need not pickle
+    make_policy = policy_maker(args.policy and Reference("--policy", args.policy))
     policy = make_policy(None) if make_policy else None  # under --actors too, so that a mistake is found here
     factory, count = factory_of(args.env), args.num_envs or min(max(_DEFAULT_ENVS, args.num_workers or 0), len(jobs))
-    options = {"backend": args.backend} | ({"num_workers": args.num_workers} if args.num_workers else {})
+    options = {"backend": args.backend, "num_workers": args.num_workers}
     chunk = {"chunk": args.chunk} if args.chunk else {}
     envs: Any
     with Target(args.env, args.kwargs).construction_errors():

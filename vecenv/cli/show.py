@@ -25,10 +25,9 @@ from vecenv.cli.common import between, say
 from vecenv.cli.targets import UsageError
 from vecenv.data.episodes import Episode
 from vecenv.data.video import VideoWriter, image_leaves, side_by_side
-from vecenv.evaluation.report import plain, success_of
+from vecenv.evaluation.report import SUCCESS_KEYS, plain, successes_of
 from vecenv.system.machine import describe_bytes
 
-_SUCCESS_KEYS = ("is_success", "success")
 _SHARDED = "vecenv.ShardedReplay"
 
 
@@ -79,7 +78,7 @@ def _dataset(args: argparse.Namespace) -> Stored:
     data = Dataset(args.path, allow_pickle=args.allow_pickle)
     config, episodes = data.core.config, []
     for episode in data.records():  # only what is shown is kept, since a last info may be large
-        episode.final_info = {key: value for key, value in episode.final_info.items() if key in _SUCCESS_KEYS}
+        episode.final_info = {key: value for key, value in episode.final_info.items() if key in SUCCESS_KEYS}
         episodes.append(episode)
 
     def frames(place: int, episode: Episode) -> Iterator[np.ndarray]:
@@ -102,7 +101,7 @@ def _checkpoint(args: argparse.Namespace) -> Stored:
     steps, episodes, shard_of = 0, list[Episode](), dict[int, int | None]()
     for shard in shards:
         with _preview(args, shard) as preview:
-            config, steps, found = preview.config, steps + preview.steps, [*preview.records(_SUCCESS_KEYS)]
+            config, steps, found = preview.config, steps + preview.steps, [*preview.records(SUCCESS_KEYS)]
         episodes += found
         shard_of |= dict.fromkeys(map(id, found), shard)
     kind = f"checkpoint of {len(shards)} shards" if kind == _SHARDED else f"checkpoint, capacity {config.capacity:,}"
@@ -130,8 +129,7 @@ def _preview(args: argparse.Namespace, shard: int | None) -> Iterator[Preview]:
 
 def _describe(stored: Stored) -> dict[str, Any]:
     config, episodes = stored.config, stored.episodes
-    successes = [success_of(episode) for episode in episodes]
-    known = any(success is not None for success in successes)
+    successes = successes_of(episodes)
     return {
         "kind": stored.kind,
         "observation_space": repr(config.observation_space),
@@ -142,10 +140,10 @@ def _describe(stored: Stored) -> dict[str, Any]:
         "episodes": len(episodes),
         "disk_bytes": stored.disk_bytes,
         "raw_bytes": stored.steps * (config.step_bytes + config.actions.nbytes),
-        "success_rate": float(np.mean([bool(success) for success in successes])) if known else None,
+        "success_rate": None if successes is None else float(successes.mean()),
         "returns": [episode.total_reward for episode in episodes],
         "lengths": [episode.length for episode in episodes],
-        "successes": [bool(success) for success in successes] if known else None,
+        "successes": None if successes is None else successes.tolist(),
     }
 
 

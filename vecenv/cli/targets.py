@@ -156,6 +156,11 @@ class Target:
             raise UsageError(f"ENV {self.env!r} could not be made: {type(error).__name__}: {error}") from error
 
 
+def policy_maker(named: Reference | None) -> Callable[[Any], Any] | None:
+    """--policy as a `make_policy`, so that the policy need not pickle. Of a file alone, its `policy` or `act`."""
+    return (lambda actor: named.function("policy", "act")) if named else None
+
+
 def _env_of(reference: Reference, module: ModuleType) -> str:
     """A file's factory, or else the id that it registers for its env, or else its env class."""
     own = _defined_in(module)

@@ -8,15 +8,13 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from vecenv.buffers.dataset import Dataset
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.data.episodes import Episode, Job
 from vecenv.errors import VecEnvError
 from vecenv.evaluation.filming import Filming
-from vecenv.evaluation.report import Report, success_of
+from vecenv.evaluation.report import Report, success_of, successes_of
 
 
 def evaluate(
@@ -109,7 +107,5 @@ def _noting_envs(jobs: Iterable[Any], named_envs: list[Any]) -> Iterator[Any]:
 
 def _report(episodes: list[Episode], named_envs: list[Any], filming: Filming | None) -> Report:
     episodes = sorted(episodes, key=operator.attrgetter("index"))
-    told = [success_of(episode) for episode in episodes]
-    successes = np.array([bool(one) for one in told]) if any(one is not None for one in told) else None
     videos = [None if filming is None else filming.video_of(episode) for episode in episodes]
-    return Report(episodes, successes, videos, [named_envs[episode.index] for episode in episodes])
+    return Report(episodes, successes_of(episodes), videos, [named_envs[episode.index] for episode in episodes])

@@ -13,13 +13,20 @@ import numpy as np
 from vecenv.data.episodes import Episode
 
 _Z = 1.959964  # of a 95% interval
+SUCCESS_KEYS = ("is_success", "success")
 
 
 def success_of(episode: Episode) -> bool | None:
-    for key in ("is_success", "success"):
+    for key in SUCCESS_KEYS:
         if episode.final_info.get(key) is not None:
             return bool(np.all(episode.final_info[key]))
     return None
+
+
+def successes_of(episodes: Sequence[Episode]) -> np.ndarray | None:
+    """As `Report.successes`."""
+    told = [success_of(episode) for episode in episodes]
+    return np.array([bool(one) for one in told]) if any(one is not None for one in told) else None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -26,13 +26,12 @@ from vecenv.cli.collect.job import Job
 from vecenv.cli.collect.policy import Policy
 from vecenv.cli.collect.recording import Recording
 from vecenv.cli.common import MOST_STEPS, between
-from vecenv.cli.targets import UsageError
+from vecenv.cli.targets import UsageError, policy_maker
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
-from vecenv.runner.backends import BACKENDS, make
+from vecenv.evaluation.report import plain
+from vecenv.runner.backends import make
 from vecenv.system.machine import process_tree_memory
-
-_POLICY_NAMES = ("policy", "act")  # what is looked for where --policy names only a file
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,11 +39,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     amount = parser.add_mutually_exclusive_group(required=True)
     amount.add_argument("--steps", type=between(1, MOST_STEPS), metavar="N", help="collect at least N steps")
     amount.add_argument("--episodes", type=between(1, MOST_STEPS), metavar="N", help="collect exactly N episodes")
-    parser.add_argument("--policy", metavar="MODULE:NAME", help="or FILE.py:NAME, a function that acts; else random")
+    common.add_policy_arguments(parser)
     parser.add_argument("--seed", type=between(0, math.inf), metavar="S", help="seeds the envs and the random policy")
-    parser.add_argument("--backend", choices=list(BACKENDS), default="shmem")
-    parser.add_argument("--num-workers", type=between(1, common.MOST_ENVS), metavar="N", help="default: by the cores")
-    parser.add_argument("--actors", action="store_true", help="run the policy in every worker, beside its envs")
     parser.add_argument("--capacity", type=between(1, MOST_STEPS), metavar="N", help="keep only the newest N steps")
     parser.add_argument("--out", metavar="FILE", type=Path, help="save the buffer, for ReplayBuffer.load")
     parser.add_argument("--dataset", metavar="DIR", type=Path, help="record a Dataset, and go on where it stopped")
@@ -66,12 +62,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _collect(job: Job) -> dict[str, Any]:
-    factory, named = job.target.factory(), job.policy
-    make_policy = (lambda actor: named.function(*_POLICY_NAMES)) if named else None  # so the policy need not pickle
+    factory, make_policy = job.target.factory(), policy_maker(job.policy)
     policy = Policy(job, make_policy) if make_policy else None  # under --actors too, so that a mistake is found here
     job.check()
-    options = {"backend": job.backend, "resumable": job.resume and not job.target.is_batched}
-    options |= {"num_workers": job.num_workers} if job.num_workers else {}
+    resumable = job.resume and not job.target.is_batched
+    options = {"backend": job.backend, "num_workers": job.num_workers, "resumable": resumable}
     with job.target.construction_errors():
         envs: Any = (
             Actors(factory, job.num_envs, make_policy, seed=job.seed, **options)
@@ -99,8 +94,8 @@ def _collect(job: Job) -> dict[str, Any]:
                 "seconds": seconds,
                 "steps_per_second": (recording.steps - before) / seconds if seconds else 0.0,
                 "episodes": len(recording.returns),
-                "mean_return": _finite(np.mean(recording.returns, axis=0)) if recording.returns else None,
-                "episode_returns": _finite(recording.returns),
+                "mean_return": plain(np.mean(recording.returns, axis=0)) if recording.returns else None,
+                "episode_returns": plain(recording.returns),
                 "episode_lengths": recording.lengths,
                 "stored_steps": len(buffer),
                 "buffer_bytes": 0 if job.dataset else buffer.nbytes,
@@ -124,11 +119,6 @@ def _write_dataset(job: Job, buffer: ReplayBuffer, recording: Recording) -> str 
     except ValueError as error:
         raise UsageError(f"--minari {job.minari!r} was not written: {error}") from error
     return str(job.minari)
-
-
-def _finite(value: Any) -> Any:
-    """Numbers, or lists of them. JSON has no NaN."""
-    return np.where(np.isfinite(value), np.asarray(value, object), np.array(None)).tolist()
 
 
 def _shown(value: Any) -> str:
