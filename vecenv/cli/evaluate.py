@@ -22,7 +22,7 @@ from typing import Any
 import vecenv
 from vecenv.cli import common
 from vecenv.cli.common import between
-from vecenv.cli.targets import Reference, Target, UsageError, policy_maker
+from vecenv.cli.targets import Reference, Target, UsageError, mistakes, policy_maker
 from vecenv.data.episodes import Job
 from vecenv.evaluation import Report
 from vecenv.evaluation.filming import Filming
@@ -105,10 +105,8 @@ def _evaluate(args: argparse.Namespace) -> Report:
             envs = vecenv.make(factory, count, **options)
     with contextlib.closing(envs):
         if args.video:
-            try:
+            with mistakes(ValueError, OSError, ImportError, lead="--video: "):
                 Filming(envs, args.video, args.video_episodes, args.video_keys, None)
-            except (ValueError, OSError, ImportError) as error:
-                raise UsageError(f"--video: {error}") from error
         video = {"video_episodes": args.video_episodes, "video_keys": args.video_keys}
         return vecenv.evaluate(envs, policy, jobs, args.video, **video, **chunk)
 

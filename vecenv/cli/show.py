@@ -22,7 +22,7 @@ from vecenv.buffers.columns.memory import spans
 from vecenv.buffers.config import Config
 from vecenv.buffers.dataset import Dataset
 from vecenv.cli.common import between, say
-from vecenv.cli.targets import UsageError
+from vecenv.cli.targets import UsageError, mistakes
 from vecenv.data.episodes import Episode
 from vecenv.data.video import VideoWriter, image_leaves, side_by_side
 from vecenv.evaluation.report import SUCCESS_KEYS, plain, successes_of
@@ -59,14 +59,12 @@ def run(args: argparse.Namespace) -> int:
     for flag, target in (("--plot", args.plot), ("--video", args.video)):
         if target and target.resolve() == args.path.resolve():
             raise UsageError(f"{flag} would replace {str(args.path)!r}. Name another file")
-    try:
+    with mistakes(OSError, ValueError, ImportError):
         stored = _dataset(args) if args.path.is_dir() else _checkpoint(args)
         if args.video:
             _film(stored, args)
         if args.plot:
             _plot(stored, args.plot)
-    except (OSError, ValueError, ImportError) as error:
-        raise UsageError(str(error).replace("allow_pickle=True", "--allow-pickle")) from error
     description = _describe(stored)
     say(json.dumps(plain(description)) if args.json else _text(args.path, description))
     for written in filter(None, (args.plot, args.video)):

@@ -30,6 +30,15 @@ class UsageError(Exception):
     """A mistake on the command line. It is shown as one line, with no traceback."""
 
 
+@contextlib.contextmanager
+def mistakes(*kinds: type[Exception], lead: str = "") -> Iterator[None]:
+    """Raise errors of these kinds as a `UsageError`, in the command line's words."""
+    try:
+        yield
+    except kinds as error:
+        raise UsageError(lead + str(error).replace("allow_pickle=True", "--allow-pickle")) from error
+
+
 @dataclass(frozen=True)
 class Reference:
     """`module:name`, `file.py:name` or `file.py`, as it was typed. Any process can resolve it, from any folder."""
@@ -62,10 +71,8 @@ class Reference:
     def module(self) -> ModuleType:
         if not self.place or (self.place.startswith(".") and not self.file()):
             raise UsageError(f"{self.what} must be module:name, file.py:name or file.py, got {self.text!r}")
-        try:
+        with mistakes(ImportError, lead=f"{self.what} {self.text!r} was not found: "):
             return _import_file(path) if (path := self.file()) else importlib.import_module(self.place)
-        except ImportError as error:
-            raise UsageError(f"{self.what} {self.text!r} was not found: {error}") from error
 
     def function(self, *usual_names: str) -> Callable[..., Any]:
         """Of a file alone: what it defines under one of the usual names, or else its only function."""
@@ -73,10 +80,8 @@ class Reference:
         own = _defined_in(module)
         usual = [name for name in usual_names if callable(getattr(module, name, None))]
         name = self.name or self.only(usual or [name for name in own if not isinstance(own[name], type)], "function")
-        try:
+        with mistakes(AttributeError, lead=f"{self.what} {self.text!r} was not found: "):
             found = functools.reduce(getattr, name.split("."), module)
-        except AttributeError as error:
-            raise UsageError(f"{self.what} {self.text!r} was not found: {error}") from error
         if not callable(found):
             raise UsageError(f"{self.what} {self.text!r} must be a function or a class, but it is {found!r}")
         return found
@@ -121,7 +126,8 @@ class Target:
     def factory(self) -> Callable[[], Any]:
         """A function that makes one env, or a `Batched`. `make` and `Actors` take either."""
         env = self.spelled_out()
-        try:
+        unknown = f"ENV {self.env!r} is neither a Gymnasium id nor module:factory nor file.py. "
+        with mistakes(gym.error.Error, ImportError, lead=unknown):
             if self.is_factory:
                 source: Any = Reference("ENV", env).function()
             else:
@@ -130,10 +136,6 @@ class Target:
             if self.env.startswith(_BATCHED) and not isinstance(source, Batched):
                 source = Batched(source)
             return env_factory(source, env_kwargs=self.env_kwargs())
-        except (gym.error.Error, ImportError) as error:
-            raise UsageError(
-                f"ENV {self.env!r} is neither a Gymnasium id nor module:factory nor file.py. {error}"
-            ) from error
 
     @property
     def is_batched(self) -> bool:

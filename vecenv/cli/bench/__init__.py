@@ -38,7 +38,7 @@ from vecenv.cli.bench import (
 from vecenv.cli.bench.hosts import Failed
 from vecenv.cli.bench.task import Condition, Inference, Plan, Suite, installed
 from vecenv.cli.common import MOST_SECONDS, between
-from vecenv.cli.targets import UsageError
+from vecenv.cli.targets import UsageError, mistakes
 from vecenv.system.machine import usable_cores
 
 _MOST_PROCESSES = 1024
@@ -191,10 +191,8 @@ def _require(choice: _Choice, plan: Plan, purpose: str) -> None:
         needs["torch"] = "torch"
     for module, extra in needs.items():
         if not installed(module):  # importing takes seconds, so it is tried only for its error
-            try:
+            with mistakes(ModuleNotFoundError):
                 arguments.require(module, extra, purpose)
-            except ModuleNotFoundError as error:
-                raise UsageError(str(error)) from error
 
 
 def _setup(args: argparse.Namespace, plan: Plan) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from vecenv.cli.bench.envs import camera, computing
 from vecenv.cli.bench.race import Result
 from vecenv.cli.bench.task import Plan, Race, Suite, Task
 from vecenv.cli.bench.workloads import STEPPING, SYNC
-from vecenv.cli.targets import UsageError
+from vecenv.cli.targets import mistakes
 from vecenv.system.machine import usable_cores
 
 _ENVS = 8
@@ -30,10 +30,8 @@ _LINES: dict[str, dict[str, Any]] = {
 
 def suite(args: argparse.Namespace, plan: Plan) -> Suite:
     folder = Path(args.charts).absolute()
-    try:
+    with mistakes(OSError, lead="--charts needs a folder that it can write to: "):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"--charts needs a folder that it can write to: {error}") from error
     sizes = {f"camera of {height}x{width}": partial(camera, height, width) for height, width in _SHAPES}
     costs = {f"steps of {1e6 * cost:g} us": partial(computing, cost) for cost in _COSTS}
 

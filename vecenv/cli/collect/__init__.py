@@ -26,7 +26,7 @@ from vecenv.cli.collect.job import Job
 from vecenv.cli.collect.policy import Policy
 from vecenv.cli.collect.recording import Recording
 from vecenv.cli.common import MOST_STEPS, between
-from vecenv.cli.targets import UsageError, policy_maker
+from vecenv.cli.targets import UsageError, mistakes, policy_maker
 from vecenv.collection.actors import Actors
 from vecenv.collection.collector import Collector
 from vecenv.evaluation.report import plain
@@ -114,10 +114,8 @@ def _write_dataset(job: Job, buffer: ReplayBuffer, recording: Recording) -> str 
     if not recording.lengths:
         raise UsageError(f"no episode finished, so {job.minari!r} was not written. Use --episodes")
     plain_id = job.target.env in gym.registry and not job.target.kwargs  # so that Minari can make the env again
-    try:
+    with mistakes(ValueError, lead=f"--minari {job.minari!r} was not written: "):
         to_dataset(buffer, str(job.minari), **({"env": job.target.env} if plain_id else {}))
-    except ValueError as error:
-        raise UsageError(f"--minari {job.minari!r} was not written: {error}") from error
     return str(job.minari)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from vecenv import arguments
 from vecenv.buffers.checkpoint.containers import is_hdf5
-from vecenv.cli.targets import Reference, Target, UsageError
+from vecenv.cli.targets import Reference, Target, UsageError, mistakes
 
 _DEFAULT_ENVS = 8
 
@@ -57,21 +57,17 @@ class Job(argparse.Namespace):
             raise UsageError("--info-keys would have no effect without --out, --dataset or --minari. Add one")
         if out and (out.is_dir() or not out.parent.is_dir() or not os.access(out.parent, os.W_OK)):
             raise UsageError(f"--out {str(out)!r} must name a file in a folder that exists and can be written to")
-        try:
+        with mistakes(ImportError, ValueError):
             if out and is_hdf5(str(out)):
                 arguments.require("h5py", "hdf5", "--out with this ending")
             if self.minari:
                 from vecenv.integrations.minari import check_new_id
 
                 check_new_id(self.minari)
-        except (ImportError, ValueError) as error:
-            raise UsageError(str(error)) from error
 
     def check_spaces(self, envs: Any) -> None:
         if self.minari:
             from vecenv.integrations.minari import check_spaces
 
-            try:
+            with mistakes(ValueError, lead=f"--minari {self.minari!r} cannot be written: "):
                 check_spaces(envs.single_observation_space, envs.single_action_space, envs.single_reward_space)
-            except ValueError as error:
-                raise UsageError(f"--minari {self.minari!r} cannot be written: {error}") from error

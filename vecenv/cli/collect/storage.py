@@ -14,7 +14,7 @@ from vecenv.buffers.config import Config, require_room
 from vecenv.buffers.core import ReplayCore
 from vecenv.buffers.dataset import Dataset
 from vecenv.cli.collect.job import Job
-from vecenv.cli.targets import UsageError
+from vecenv.cli.targets import UsageError, mistakes
 from vecenv.data.layout import Layout
 from vecenv.system.machine import available_memory
 from vecenv.system.replacing import replacing
@@ -45,16 +45,13 @@ def dataset(job: Job, envs: Any) -> Dataset:
     """Its folder also keeps the flags that say whose episodes these are."""
     path, flags = job.dataset / "collect.json", {name: job.settings()[name] for name in ("ENV", "--policy")}
     flags["--kwargs"] = repr(sorted(job.target.env_kwargs().items()))
-    try:
+    with mistakes(OSError, ValueError, ImportError, lead=f"--dataset {str(job.dataset)!r} cannot be recorded into: "):
         if path.exists() and (saved := json.loads(path.read_text())) != flags:
             raise ValueError(f"it was collected with {saved}, and this run has {flags}; name another folder")
         options: Any = _options(job, envs) | {"images": job.images or "exact", "allow_pickle": job.allow_pickle}
         found = Dataset.create(job.dataset, exist_ok=True, **options)
         with replacing(str(path)) as file:
             file.write(json.dumps(flags).encode())
-    except (OSError, ValueError, ImportError) as error:
-        why = str(error).replace("allow_pickle=True", "--allow-pickle")
-        raise UsageError(f"--dataset {str(job.dataset)!r} cannot be recorded into: {why}") from error
     return found
 
 
