@@ -98,8 +98,9 @@ def test_refused_steps_do_not_hold_up_the_next_buffer(way, closed):
         old.close()
         with pytest.raises(vecenv.RateLimited, match="closed"):
             collector.collect(steps=1)
-        with pytest.warns(UserWarning, match=r"did not take the last \d steps"):
+        with pytest.warns(UserWarning, match=r"did not take the last \d steps") as caught:
             collector.buffer = new
+        assert caught[0].filename == __file__
     else:
         collector.buffer = new
         assert len(old) == sum(collector.envs.get_attr("t")) == collector.poll().steps

@@ -169,7 +169,7 @@ class Recorder:
         count = sum(len(steps.ids) for steps in self._unstored)
         self.drop()
         if count:
-            warnings.warn(f"the closed buffer being replaced did not take the last {count} steps", stacklevel=6)
+            warnings.warn(f"the closed buffer being replaced did not take the last {count} steps", stacklevel=5)
 
     # Saving and loading
 
