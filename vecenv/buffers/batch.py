@@ -180,8 +180,8 @@ class Columns:
         batch.origins = frozenset().union(*origins)
         batch.extent = (sum(shape[0] for shape in shapes), *shapes[0][1:])
         if len(origins) > 1 and fields.get("id") is not None:
-            given = [(getattr(part, "origins", None), np.array(vars(part)["id"]).ravel()) for part in parts]
-            _joins.append((batch.origins, np.concatenate([ids for _, ids in given]).astype(np.int64), given))
+            given = [(getattr(part, "origins", None), np.array(vars(part)["id"], np.int64).ravel()) for part in parts]
+            _joins.append((batch.origins, np.concatenate([ids for _, ids in given]), given))
         return batch
 
 

@@ -177,7 +177,7 @@ class Core:
 
         def settle() -> None:  # safe to repeat
             if priorities is not None and rows.end > (low := max(start, rows.oldest)):
-                self.prioritize(np.arange(low, rows.end), priorities[low - start : rows.end - start])
+                self.prioritize(np.arange(low, rows.end, dtype=np.int64), priorities[low - start : rows.end - start])
             if gate is not None:
                 gate.added(inserts + rows.end - start - gate.inserts)
 
@@ -376,7 +376,7 @@ class ReplayCore(Core):
                     store.discard_unused()
                     return
                 stop = min(rows.oldest + piece, end)
-                self.evictions.hold(store, np.arange(rows.oldest, stop))
+                self.evictions.hold(store, np.arange(rows.oldest, stop, dtype=np.int64))
                 rows.evict(stop)
                 if self.gate is not None:
                     self.gate.wake()  # below `min_size`, a waiting add is admitted

@@ -154,10 +154,9 @@ def _for_sources(options: dict[str, Any]) -> dict[str, Any]:
 
 def _joined(parts: dict[int, Any]) -> Any:
     for index, part in parts.items():
-        part.source, part.origins = np.full(len(part), index), None
-        for name in ("id", "step_id"):
-            if (ids := getattr(part, name)) is not None:
-                setattr(part, name, ids := ids.astype(np.int64))  # NumPy 1's own integer on Windows is too short
+        part.source, part.origins = np.full(len(part), index, np.int64), None
+        for ids in (part.id, part.step_id):
+            if ids is not None:
                 ids[ids >= 0] |= (index + 1) << _SOURCE_BITS
     return type(part).concatenate(parts.values())
 

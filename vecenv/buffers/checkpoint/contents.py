@@ -190,7 +190,7 @@ class Import:
 
     def _fill_column(self, name: str, column: np.ndarray) -> None:
         for low, piece in self._read(name, self.count, column.shape[1:], column.dtype):
-            column[(self._oldest + low + np.arange(len(piece))) % len(column)] = piece
+            column[(self._oldest + low + np.arange(len(piece), dtype=np.int64)) % len(column)] = piece
 
     def _fill_sparse(self, name: str, table: SparseColumns, compact: bool) -> None:
         """A `compact` file has values only for the rows in their mask."""

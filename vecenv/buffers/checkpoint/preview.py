@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,7 +61,7 @@ class Preview:
         name, shape = f"frames/{place}", group.frame_shape(leaf)
         if not pool["lz4"][group.places.index(place)]:
             return self._picked(name, (pool["frames"], *shape), leaf.dtype, wanted)
-        size = int(np.prod(shape)) * leaf.dtype.itemsize
+        size = math.prod(shape) * leaf.dtype.itemsize
         blobs = self._blobs(name, pool["frames"], wanted)
         return [np.frombuffer(unpacked(blob, size), leaf.dtype).reshape(shape) for blob in blobs]
 

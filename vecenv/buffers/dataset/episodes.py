@@ -64,7 +64,7 @@ def add_episode(
         flat = joined([flat, _UNKNOWN], [(seen,), (1,)])
     terminated, truncated = [(np.arange(length) == length - 1) & flag for flag in ending]
     reward = np.zeros((length, *config.reward_shape), np.float32) if reward is None else reward
-    envs = np.full(length, env_id), [env_id] * length
+    envs = np.full(length, env_id, np.int64), [env_id] * length
     rest = StepValidator(_NO_OBS, config.actions, config.reward_shape, (), ())  # each piece gets its `next_obs` below
     steps = rest.steps(envs, action, reward, (), terminated, truncated, None, extras)
     steps.next_info = sliced(flat, slice(1, None))

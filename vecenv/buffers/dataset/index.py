@@ -56,7 +56,7 @@ class Index:
     def numbers(self, keys: np.ndarray) -> np.ndarray:
         """Of the episodes with these keys, or -1."""
         if not len(self.episodes):
-            return np.full(len(keys), -1)
+            return np.full(len(keys), -1, np.int64)
         found = self._by_key.take(self.episodes["key"].searchsorted(keys, sorter=self._by_key), mode="clip")
         return np.where(self.episodes["key"][found] == keys, found, -1)
 
@@ -119,7 +119,7 @@ class Index:
                 "an episode that ends in it began in a file that is gone"
             )
         for table, dtype, part, low, high in self._stretches(number):
-            rows = self._read(table, dtype, np.full(high - low, part), np.arange(low, high))
+            rows = self._read(table, dtype, np.full(high - low, part, np.int64), np.arange(low, high))
             for name in dtype.names or ():
                 for pointer in rows[name].tolist() if dtype[name] == files.POINTER else ():
                     self._blob(part, pointer)
@@ -149,7 +149,7 @@ class Index:
 
     def _read(self, table: str, dtype: np.dtype[Any], parts: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Each row is read once, and neighbours in one call."""
-        places, inverse = np.unique(parts.astype(np.int64) << 32 | rows, return_inverse=True)
+        places, inverse = np.unique(parts << 32 | rows, return_inverse=True)
         cuts, pieces = [0, *((places[1:] != places[:-1] + 1).nonzero()[0] + 1).tolist(), len(places)], []
         for low, high in itertools.pairwise(cuts if len(places) else ()):
             part, row = divmod(places.item(low), 1 << 32)

@@ -91,7 +91,7 @@ class Receiver:
         pass
 
     def links(self, num_envs: int) -> np.ndarray:
-        return np.full(num_envs, -1)
+        return np.full(num_envs, -1, np.int64)
 
     def link(self, previous: np.ndarray) -> None:
         pass

@@ -86,7 +86,8 @@ class DiskRows(Rows):
         header, episodes, starts = index.header, index.episodes, index.starts
         earlier = index.numbers(episodes["previous"])
         linked = ((earlier >= 0) & (earlier < np.arange(len(earlier))) & chosen & chosen[earlier]).nonzero()[0]
-        before, after = np.where(episodes["previous"] == MID_EPISODE, MID_EPISODE, -1), np.full(len(episodes), -1)
+        before, after = np.full((2, len(episodes)), -1, np.int64)
+        before[episodes["previous"] == MID_EPISODE] = MID_EPISODE
         before[linked], after[earlier[linked]] = starts[earlier[linked] + 1] - 1, starts[linked]
         fields: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {  # of ids, and their episodes' numbers
             "obs0": lambda ids, n: ids + n,

@@ -20,7 +20,8 @@ class Windows:
     def __init__(self, core: DatasetCore, obs: int, action: int) -> None:
         obs, action = integer("obs", obs), integer("action", action, 1, 1 << 24)
         require_readable(core.config, obs, {"obs": None})
-        self._core, self._behind, self._ahead = core, np.arange(1 - obs, 1), np.arange(1, action + 1)
+        self._core, self._behind = core, np.arange(1 - obs, 1, dtype=np.int64)
+        self._ahead = np.arange(1, action + 1, dtype=np.int64)
 
     def __len__(self) -> int:
         return len(self._core)

@@ -221,7 +221,8 @@ class ChunkReceiver:
             streams.field[pool.obs_field][places] = values[pool.next_field][last]
         streams.open[places] = ~(values["terminated"][last] | values["truncated"][last])
         self._added = chunk.number
-        records, ids = np.zeros(len(chunk), rows.record.dtype), np.arange(rows.end, rows.end + len(chunk))
+        records = np.zeros(len(chunk), rows.record.dtype)
+        ids = np.arange(rows.end, rows.end + len(chunk), dtype=np.int64)
         versions = values.pop("version", rows.version if version is None else version)
         records["version"] = np.minimum(versions, rows.version)
         rows.ordered &= bool((records["version"] == rows.version).all())

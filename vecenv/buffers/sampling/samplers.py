@@ -257,7 +257,7 @@ class TreeSampler(Sampler):
             self.tree.assign(slots, np.zeros(len(slots)))
         if not rows.ordered:
             for start, stop in self.staleness.holes(old_limit).T.tolist():
-                self.tree.assign(np.arange(start, stop) % rows.capacity, np.zeros(stop - start))
+                self.tree.assign(np.arange(start, stop, dtype=np.int64) % rows.capacity, np.zeros(stop - start))
         for _, slots in rows.chunks(max(old_end, low), rows.end):
             priorities = None if self._settings is None else self.priorities[slots]
             self.tree.assign(slots, self._masses(slots, priorities))
@@ -287,7 +287,7 @@ class TreeSampler(Sampler):
         span = self._span(within)
         if span.step == 1 and span:
             return self.tree.cover(self.rows.slot_ranges(span.start, span.stop))
-        return [(0, np.arange(span.start, span.stop, span.step) % self.rows.capacity)]
+        return [(0, np.arange(span.start, span.stop, span.step, dtype=np.int64) % self.rows.capacity)]
 
     def _has(self, count: int, cover: Cover | None) -> bool:
         """Whether `count` draws are possible: rows may repeat, but not past `max_uses`."""

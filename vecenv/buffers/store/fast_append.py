@@ -56,7 +56,7 @@ class FastAppend:
                 return None
             steady, places = None, streams.places(*envs)
         if not 0 <= (at := end - self._ids_from) <= len(self._ids) - count:
-            self._ids_from, self._ids, at = end, np.arange(end, end + max(count, 1024)), 0
+            self._ids_from, self._ids, at = end, np.arange(end, end + max(count, 1024), dtype=np.int64), 0
         frames, ids = self._allocate(count), self._ids[at : at + count]
         self._storage.put(frames, next_obs)
         try:

@@ -20,7 +20,7 @@ _ANY_SEED = (0, 2**30)  # what may have filled a checkpoint that does not say. A
 def fingerprint(store: Store, count: int = _ROWS) -> dict[str, int]:
     """Of what nothing changes once it is stored. The caller holds the lock, here and below."""
     rows = store.rows
-    ids = np.arange(max(rows.oldest, rows.end - count), rows.end)
+    ids = np.arange(max(rows.oldest, rows.end - count), rows.end, dtype=np.int64)
     slots = ids % rows.capacity
     columns = [column[slots] for column in (rows.field["env_id"], rows.field["reward"], *rows.actions)]
     observations: Any = False

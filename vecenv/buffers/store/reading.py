@@ -107,7 +107,7 @@ def _end_where_an_agent_leaves(store: Store, path: np.ndarray) -> None:
 
 def around(store: Store, ids: np.ndarray, length: int, burn_in: int, cross: bool) -> np.ndarray:
     """The ids of the sequences that have `ids` at time `burn_in`, with -1 where a stream has no row."""
-    rows, step_id = store.rows, np.full((len(ids), burn_in + length), -1)
+    rows, step_id = store.rows, np.full((len(ids), burn_in + length), -1, np.int64)
     ahead, behind = rows.walk(ids, length - 1, cross=cross), rows.walk(ids, burn_in, backward=True, cross=cross)
     step_id[:, burn_in : burn_in + len(ahead)] = ahead.T
     step_id[:, burn_in + 1 - len(behind) : burn_in + 1] = behind[::-1].T

@@ -40,8 +40,9 @@ def append(store: Store, streams: Streams, rounds: Rounds, version: int) -> np.n
     # Each of these has one more round in front, from the streams.
     frames = np.concatenate([drafted["obs0"][places], pool.put([flat(rounds.next_obs)], real.size)])
     first = np.concatenate([drafted["first"][places], ~real.ravel()])
-    newest = np.full((len(real) + 1, len(everyone)), MID_EPISODE)
-    newest[0], flat(newest[1:])[cells] = drafted["previous"][places], np.arange(rows.end, rows.end + len(cells))
+    newest = np.full((len(real) + 1, len(everyone)), MID_EPISODE, np.int64)
+    newest[0] = drafted["previous"][places]
+    flat(newest[1:])[cells] = np.arange(rows.end, rows.end + len(cells), dtype=np.int64)
     for before, after in itertools.pairwise(newest):
         np.maximum(before, after, out=after)
     columns = {

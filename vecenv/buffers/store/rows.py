@@ -152,7 +152,7 @@ class Rows:
     def chunks(self, start: int, stop: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """The ids and slots of a range of ids, a piece at a time."""
         for low, high in spans(start, stop):
-            ids = np.arange(low, high)
+            ids = np.arange(low, high, dtype=np.int64)
             yield ids, ids % self.capacity
 
     def grow(self, capacity: int) -> None:

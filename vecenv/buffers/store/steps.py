@@ -78,7 +78,7 @@ class StepValidator:
         if env_ids is None:
             everyone = self.everyone
             if len(everyone[1]) != count:
-                everyone = self.everyone = np.arange(count), range(count)
+                everyone = self.everyone = np.arange(count, dtype=np.int64), range(count)
             return everyone
         if type(env_ids) is np.ndarray and env_ids.dtype == _INT64 and env_ids.ndim == 1:
             count = len(env_ids)

@@ -237,7 +237,7 @@ class Store:
         while low < count:
             size = min(count - low, rows.capacity - rows.end % rows.capacity)
             if leaving is not None and len(rows) + size > rows.capacity:
-                leaving(np.arange(rows.oldest, rows.end + size - rows.capacity))
+                leaving(np.arange(rows.oldest, rows.end + size - rows.capacity, dtype=np.int64))
             part = slice(low, low + size)
             some = {name: column[part] for name, column in values.items()}
             rows.write(records[part], some, [sliced(flat, part) for flat in flats])

@@ -29,7 +29,7 @@ def unrolls(store: Store, length: int, cross: bool) -> np.ndarray:
     tops, depths = climb(parents)
     order = np.lexsort((depths, tops))
     ids, times = ids[order], depths[order] % length
-    step_id = np.full((np.count_nonzero(times == 0), times.max(initial=0) + 1), -1)
+    step_id = np.full((np.count_nonzero(times == 0), times.max(initial=0) + 1), -1, np.int64)
     step_id[(times == 0).cumsum() - 1, times] = ids
     return step_id[step_id[:, 0].argsort()]
 
@@ -69,4 +69,4 @@ def _renewed(store: Store, ids: np.ndarray) -> np.ndarray:
         previous[moved] = end + ids.searchsorted(previous[moved])
     actions = {name: rows.field[name][slots] for name in action_fields(store.actions)}
     store.commit(opaque(records), actions, [table.view(slots) for table in rows.sparse], None)
-    return np.arange(end, rows.end)
+    return np.arange(end, rows.end, dtype=np.int64)

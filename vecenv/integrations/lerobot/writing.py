@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import warnings
@@ -124,7 +125,7 @@ class _Export:
         summaries, pieces, actions = {name: _Summary() for name in self._total}, [], []
         success = bool(episode.final_info.get("is_success", episode.final_info.get("success", False)))
         for low, high in spans(0, len(ids), self._layouts[0].nbytes + 64):
-            batch, t, count = self._data.get(ids[low:high]), np.arange(low, high), high - low
+            batch, t, count = self._data.get(ids[low:high]), np.arange(low, high, dtype=np.int64), high - low
             for name in ("info", "next_info", "extras"):
                 kept = (key for key, *_ in infos.columns(getattr(batch, name) or {}) if key != "obs_unknown")
                 self.left_out.update(f"{name.removeprefix('next_')}[{key!r}]" for key in kept)
@@ -193,8 +194,8 @@ class _Export:
     def _is_full(self) -> bool:
         if self._table is None:
             return True
-        frames = max((np.prod(one.shape) for one in self._obs if one.dtype == "video"), default=0) * self._file_frames
-        return bool(self._path(_DATA).stat().st_size > _DATA_MB << 20 or frames / _SHRINK > _VIDEO_MB << 20)
+        frames = max((math.prod(one.shape) for one in self._obs if one.dtype == "video"), default=0) * self._file_frames
+        return self._path(_DATA).stat().st_size > _DATA_MB << 20 or frames / _SHRINK > _VIDEO_MB << 20
 
     def _next_files(self) -> None:
         self._current.close()

@@ -184,7 +184,7 @@ class ShardedReplay(Replay):
         """The ids of each whole episode, by their first. Within a shard, that is oldest first."""
         answers = self._fleet.ask_all("episodes").values()
         episodes = [
-            part for ids, lengths in answers for part in np.split(ids.copy(), np.cumsum(lengths, dtype=int))[:-1]
+            part for ids, lengths in answers for part in np.split(ids.copy(), np.cumsum(lengths, dtype=np.int64))[:-1]
         ]
         return sorted(episodes, key=lambda ids: ids.item(0))
 

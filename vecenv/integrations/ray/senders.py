@@ -90,7 +90,7 @@ class Sender:
             if priority is not None:
                 priority = self.priorities(priority, steps.count)
             self.admit(steps.count)
-            ids, end = np.full(steps.count, -1), core.store.rows.end
+            ids, end = np.full(steps.count, -1, np.int64), core.store.rows.end
             try:
                 core.add(steps, priority, repeats=True)
                 while left := len(self.sink):
@@ -110,7 +110,7 @@ class Sender:
     def send(self, count: int, version: int | None = None) -> None:
         """Send the oldest `count` rows, to be stamped with `version`."""
         rows, sender = self.sink.core.store.rows, self._enrolled()
-        ids = np.arange(rows.oldest, rows.oldest + count)
+        ids = np.arange(rows.oldest, rows.oldest + count, dtype=np.int64)
         shards, fresh, routes = self._route(rows.record.take(ids % rows.capacity))
         chunks = []
         for shard in np.unique(shards).tolist():

@@ -41,7 +41,7 @@ class SumTree:
         widths = [-(-size // FAN_OUT) * FAN_OUT]
         while len(widths) == 1 or widths[-2] > FAN_OUT:
             widths.append(-(-widths[-1] // FAN_OUT**2) * FAN_OUT)
-        self._starts = np.cumsum([0, *widths[:-1]])  # of each level; the last holds only the root
+        self._starts = np.cumsum([0, *widths[:-1]], dtype=np.int64)  # of each level; the last holds only the root
         self._top, self._root = len(widths) - 1, sum(widths[:-1])
         self.sums = zeros(sum(widths), (), np.float64)  # the leaves come first, so `sums[slot]` is that slot's mass
         self._lows = zeros(sum(widths[1:]), (), np.float64)  # 0 where a subtree has no mass
@@ -99,10 +99,10 @@ class SumTree:
             level, after = 0, []
             while high - low >= 2 * FAN_OUT:
                 inner_low, inner_high = -(-low // FAN_OUT), high // FAN_OUT
-                cover.append((level, np.arange(low, inner_low * FAN_OUT)))
-                after.append((level, np.arange(inner_high * FAN_OUT, high)))
+                cover.append((level, np.arange(low, inner_low * FAN_OUT, dtype=np.int64)))
+                after.append((level, np.arange(inner_high * FAN_OUT, high, dtype=np.int64)))
                 level, low, high = level + 1, inner_low, inner_high
-            cover += [(level, np.arange(low, high)), *reversed(after)]
+            cover += [(level, np.arange(low, high, dtype=np.int64)), *reversed(after)]
         return cover
 
     def occupied(self, limit: int, cover: Cover | None = None) -> np.ndarray:
