@@ -57,33 +57,7 @@ class Exact:
         self._decompress = zstandard.ZstdDecompressor().decompress
 
     def encoder(self) -> Encode:
-        key, key_time, spent = np.empty(0, np.uint8), 0, 0
-        compressor: zstandard.ZstdCompressor | None = None
-
-        def by_difference(raw: np.ndarray) -> bytes:
-            return self._compress(raw - key)
-
-        def by_dictionary(raw: np.ndarray) -> bytes:
-            nonlocal compressor
-            compressor = compressor or zstandard.ZstdCompressor(level=3, dict_data=_dictionary(key))
-            return _BY_DICTIONARY + compressor.compress(raw.data)
-
-        better = by_difference
-
-        def encode(frame: np.ndarray, time: int) -> tuple[bytes, int]:
-            nonlocal key, key_time, spent, compressor, better
-            raw, back = frame.reshape(-1).view(np.uint8), time - key_time
-            if time and back <= _FURTHEST_KEY:
-                ways = (by_difference, by_dictionary) if time % _COMPARE_EVERY == 1 else (better,)
-                blob, better = min(((way(raw), way) for way in ways), key=lambda tried: len(tried[0]))
-                if len(blob) * back < spent:  # a key serves for as long as it lowers the mean size
-                    spent += len(blob)
-                    return blob, back
-            blob = self._compress(raw)
-            key, key_time, spent, compressor = raw.copy(), time, min(len(blob), self._size), None
-            return blob if len(blob) < self._size else raw.tobytes(), 0
-
-        return encode
+        return _ExactEncoder(self._compressor).encode
 
     def decode(self, key: bytes, blobs: Iterable[bytes | None]) -> Iterator[np.ndarray]:
         """The frames of some blobs that share a key. None stands for the key itself."""
@@ -97,10 +71,6 @@ class Exact:
                 frame = base + self._bytes(blob)
             yield frame.view(self._leaf.dtype).reshape(self._leaf.shape)
 
-    def _compress(self, raw: np.ndarray) -> bytes:
-        """A copy, since what Zstandard returns keeps the memory of a whole frame, however short it is."""
-        return memoryview(self._compressor.compress(raw.data)).tobytes()
-
     def _bytes(self, blob: bytes) -> np.ndarray:
         return np.frombuffer(blob, np.uint8) if len(blob) == self._size else self._inflate(blob, self._decompress)
 
@@ -108,6 +78,44 @@ class Exact:
         if zstandard.frame_content_size(blob) != self._size:
             raise ValueError(f"a frame of {self._leaf.name!r} does not declare its {self._size} bytes")
         return np.frombuffer(decompress(blob), np.uint8)
+
+
+class _ExactEncoder:
+    """One env's key, and the way to use it that did better at the last try."""
+
+    def __init__(self, compressor: zstandard.ZstdCompressor) -> None:
+        self._compressor = compressor
+        self._key, self._key_time = np.empty(0, np.uint8), 0
+        self._spent = 0  # bytes, on the key and the frames that use it
+        self._keyed: zstandard.ZstdCompressor | None = None  # with the key as its dictionary
+        self._dictionary_won = False
+
+    def encode(self, frame: np.ndarray, time: int) -> tuple[bytes, int]:
+        raw, back = frame.reshape(-1).view(np.uint8), time - self._key_time
+        if time and back <= _FURTHEST_KEY:
+            blob = self._with_key(raw, compare=time % _COMPARE_EVERY == 1)
+            if len(blob) * back < self._spent:  # a key serves for as long as it lowers the mean size
+                self._spent += len(blob)
+                return blob, back
+        if len(blob := self._compress(raw)) >= len(raw):
+            blob = raw.tobytes()
+        self._key, self._key_time, self._spent, self._keyed = raw.copy(), time, len(blob), None
+        return blob, 0
+
+    def _with_key(self, raw: np.ndarray, compare: bool) -> bytes:
+        if not compare:
+            return self._by_dictionary(raw) if self._dictionary_won else self._compress(raw - self._key)
+        by_difference, by_dictionary = self._compress(raw - self._key), self._by_dictionary(raw)
+        self._dictionary_won = len(by_dictionary) < len(by_difference)
+        return by_dictionary if self._dictionary_won else by_difference
+
+    def _by_dictionary(self, raw: np.ndarray) -> bytes:
+        self._keyed = self._keyed or zstandard.ZstdCompressor(level=3, dict_data=_dictionary(self._key))
+        return _BY_DICTIONARY + self._keyed.compress(raw.data)
+
+    def _compress(self, raw: np.ndarray) -> bytes:
+        """A copy, since what Zstandard returns keeps the memory of a whole frame, however short it is."""
+        return memoryview(self._compressor.compress(raw.data)).tobytes()
 
 
 def _dictionary(key: np.ndarray) -> zstandard.ZstdCompressionDict:
