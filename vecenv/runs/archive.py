@@ -95,19 +95,16 @@ class Archive:
 
     def __init__(self, path: str, allow_pickle: bool, stack: contextlib.ExitStack) -> None:
         self.path, self.allow_pickle, self.stack = path, allow_pickle, stack
-        file = stack.enter_context(system.open_to_read(path))
+        file, header = stack.enter_context(system.open_to_read(path)), None
         with deferred(), checkpoint.explaining(repr(path)), contextlib.suppress(containers.Foreign):
             self._source = stack.enter_context(containers.open_file(file))
-        if (
-            not hasattr(self, "_source")
-            or not isinstance(self._source.header, dict)
-            or "run" not in self._source.header
-        ):
+            header = self._source.header
+        if not isinstance(header, dict) or "run" not in header:
             raise NotARun(f"{path!r} was not written by save_run. For a buffer's own checkpoint, use ReplayBuffer.load")
         with self.reading():
-            if (version := self._source.header["run"]["version"]) > VERSION:
+            if (version := header["run"]["version"]) > VERSION:
                 raise checkpoint.Refused(f"is a run of version {version}, newer than this vecenv reads; upgrade vecenv")
-            self._entries = {entry["name"]: entry for entry in self._source.header["run"]["parts"]}
+            self._entries = {entry["name"]: entry for entry in header["run"]["parts"]}
             self.kinds: dict[str, str] = {name: entry["kind"] for name, entry in self._entries.items()}
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.arguments import require
-from vecenv.buffers.checkpoint.containers import Array, Source
+from vecenv.buffers.checkpoint.containers import Array, Source, read_whole
 from vecenv.buffers.columns.memory import spans
 from vecenv.data import codec
 
@@ -77,12 +77,7 @@ def _pieces(value: Any) -> Iterator[np.ndarray]:
 
 def decode(data: Any, source: Source, allow_pickle: bool) -> Any:
     def read(number: int, dtype: Any, shape: list[int]) -> np.ndarray:
-        name, size = f"run/values/{number}", math.prod(shape) * dtype.itemsize
-        source.require(name, (size,), _BYTE)  # before any memory is taken for it
-        raw = np.empty(size, _BYTE)
-        for low, piece in source.read(name, (size,), _BYTE):
-            raw[low : low + len(piece)] = piece
-        return raw
+        return read_whole(source, f"run/values/{number}", (math.prod(shape) * dtype.itemsize,), _BYTE)
 
     def array(number: int, dtype: Any, shape: list[int]) -> np.ndarray:
         return read(number, dtype, shape).view(dtype).reshape(shape)

@@ -102,13 +102,20 @@ def _raw(array: np.ndarray) -> memoryview:
 
 
 def write_dict(header: dict[str, Any], arrays: Iterable[Array]) -> dict[str, Any]:
-    filled = {}
-    for array in arrays:
-        filled[array.name], low = np.empty(array.shape, array.dtype), 0
-        for piece in array.pieces:
-            filled[array.name][low : low + len(piece)] = piece
-            low += len(piece)
-    return {"header": header, "arrays": filled}
+    return {"header": header, "arrays": {each.name: _gathered(each.shape, each.dtype, each.pieces) for each in arrays}}
+
+
+def read_whole(source: Source, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    source.require(name, shape, dtype)  # before any memory is taken for it
+    return _gathered(shape, dtype, (piece for _, piece in source.read(name, shape, dtype)))
+
+
+def _gathered(shape: tuple[int, ...], dtype: Any, pieces: Iterable[np.ndarray]) -> np.ndarray:
+    whole, low = np.empty(shape, dtype), 0
+    for piece in pieces:
+        whole[low : low + len(piece)] = piece
+        low += len(piece)
+    return whole
 
 
 class Source(ABC):
@@ -196,7 +203,7 @@ class Hdf5Source(Source):
             shape = self._describe("header")[0]
         except KeyError:
             raise Foreign from None
-        self.header = json.loads(b"".join(piece.tobytes() for _, piece in self.read("header", shape[:1], np.uint8)))
+        self.header = json.loads(read_whole(self, "header", shape[:1], np.uint8).tobytes())
 
     def _describe(self, name: str) -> tuple[tuple[int, ...], np.dtype[Any], int]:
         dataset = self._archive[name]

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.buffers.checkpoint.containers import Array, Source
-from vecenv.buffers.columns.flat import SPARSE, Key
+from vecenv.buffers.checkpoint.containers import Array, Source, read_whole
+from vecenv.buffers.columns.flat import SPARSE, Key, describe
 from vecenv.buffers.columns.memory import CHUNK_BYTES, spans, zeros
 from vecenv.buffers.store.frames import FramePool
 from vecenv.buffers.store.rows import MID_EPISODE, Rows
@@ -51,18 +51,7 @@ class Export:
                 {"leaves": list(pool.places), "frames": len(frames), "lz4": [each.compressed for each in pool.storages]}
                 for pool, frames in zip(pools, self._frames, strict=True)
             ],
-            **{
-                name: [
-                    {
-                        "path": codec.encode(list(path)),
-                        "dict": is_dict,
-                        "dtype": held.dtype.str,
-                        "shape": held.shape[1:],
-                    }
-                    for (path, is_dict), (held, _) in table.columns.items()
-                ]
-                for name, table in zip(SPARSE, rows.sparse, strict=True)
-            },
+            **{name: describe(table.columns) for name, table in zip(SPARSE, rows.sparse, strict=True)},
         }
 
     def arrays(self) -> Iterator[Array]:
@@ -247,8 +236,7 @@ class Import:
             yield low, object_array([codec.decode(json.loads(blob), self._allow_pickle) for blob in blobs])
 
     def _read_ragged(self, name: str, count: int) -> Iterator[tuple[int, list[bytes]]]:
-        lengths = [piece for _, piece in self._source.read(f"{name}/lengths", (count,), _INT64)]
-        offsets = np.concatenate([[0], *lengths]).cumsum()
+        offsets = np.append(0, read_whole(self._source, f"{name}/lengths", (count,), _INT64).cumsum())
         if (offsets[1:] <= offsets[:-1]).any():
             raise ValueError(f"the lengths of its {name!r} are not valid")
         groups = list(spans(0, count, int(offsets[-1]) // max(count, 1)))

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from vecenv.buffers.checkpoint import state
-from vecenv.buffers.checkpoint.containers import Source
+from vecenv.buffers.checkpoint.containers import Source, read_whole
 from vecenv.buffers.columns.memory import spans
 from vecenv.buffers.config import Config
 from vecenv.buffers.store.lineage import climb
@@ -35,10 +35,10 @@ class Preview:
     def records(self, info_keys: tuple[str, ...]) -> Iterator[Episode]:
         """Of the whole episodes, oldest first. Each `final_info` has only these keys."""
         first, terminated, truncated = (
-            self._whole(f"rows/{name}", bool) for name in ("first", "terminated", "truncated")
+            self._column(f"rows/{name}", bool) for name in ("first", "terminated", "truncated")
         )
-        previous, env_ids = (self._whole(f"rows/{name}", np.int64) for name in ("previous", "env_id"))
-        rewards, places = self._whole("rows/reward", np.float32, self.config.reward_shape), np.arange(self.steps)
+        previous, env_ids = (self._column(f"rows/{name}", np.int64) for name in ("previous", "env_id"))
+        rewards, places = self._column("rows/reward", np.float32, self.config.reward_shape), np.arange(self.steps)
         parents = previous - self._contents["oldest"]
         if (parents >= places).any():
             raise ValueError("its rows' links are not valid")
@@ -55,7 +55,7 @@ class Preview:
     def frames(self, place: int, ids: np.ndarray) -> list[np.ndarray]:
         """One leaf of an episode's observations. Of a stack, only the newest frame."""
         number, group = next(pair for pair in enumerate(self.config.groups) if place in pair[1].places)
-        obs, next_obs = (self._whole(f"pools/{number}/{side}", np.int64, group.stack) for side in ("obs", "next_obs"))
+        obs, next_obs = (self._column(f"pools/{number}/{side}", np.int64, group.stack) for side in ("obs", "next_obs"))
         wanted = np.concatenate([obs[ids[:1]], next_obs[ids]]).reshape(len(ids) + 1, -1)[:, -1].tolist()
         leaf, pool = self.config.observations.leaves[place], self._contents["pools"][number]
         name, shape = f"frames/{place}", group.frame_shape(leaf)
@@ -70,7 +70,7 @@ class Preview:
         for number, column in enumerate(self._contents["next_info"]):
             if len(path := column["path"]) > 1 or path[0] not in keys or column["dict"]:
                 continue
-            mask, name = self._whole(f"next_info/{number}/mask", bool), f"next_info/{number}/values"
+            mask, name = self._column(f"next_info/{number}/mask", bool), f"next_info/{number}/values"
             places = mask.cumsum() - 1 if self.config.stride > 1 else np.arange(self.steps)
             count, wanted = int(places[-1]) + 1 if rows else 0, places[rows][mask[rows]].tolist()
             if not wanted:
@@ -85,9 +85,8 @@ class Preview:
                 info[path[0]] = value
         return infos
 
-    def _whole(self, name: str, dtype: Any, shape: tuple[int, ...] = (), count: int | None = None) -> np.ndarray:
-        pieces = self._source.read(name, (self.steps if count is None else count, *shape), dtype)
-        return np.concatenate([np.empty((0, *shape), dtype), *(piece for _, piece in pieces)])
+    def _column(self, name: str, dtype: Any, shape: tuple[int, ...] = ()) -> np.ndarray:
+        return read_whole(self._source, name, (self.steps, *shape), dtype)
 
     def _picked(self, name: str, shape: tuple[int, ...], dtype: Any, wanted: list[int]) -> list[Any]:
         found, rows = {}, np.unique(wanted)
@@ -96,7 +95,7 @@ class Preview:
         return [found[row] for row in wanted]
 
     def _blobs(self, name: str, count: int, wanted: list[int]) -> list[bytes]:
-        offsets = np.append(0, self._whole(f"{name}/lengths", np.int64, count=count).cumsum()).tolist()
+        offsets = np.append(0, read_whole(self._source, f"{name}/lengths", (count,), np.int64).cumsum()).tolist()
         starts = {offsets[row] for row in wanted}
         cuts = {*starts, *(offsets[row + 1] for row in wanted), offsets[-1]}
         cuts |= {offsets[low] for low, _ in spans(0, count, offsets[-1] // count)}  # so that no piece is large

@@ -9,7 +9,7 @@ import numpy as np
 
 from vecenv.buffers.columns.memory import zeros
 from vecenv.buffers.columns.values import detached
-from vecenv.data import infos
+from vecenv.data import codec, infos
 from vecenv.data.layout import exact_dtype, object_array, path_name
 from vecenv.data.tensors import to_numpy
 
@@ -84,6 +84,14 @@ def _ragged(value: Any, shape: tuple[int, ...]) -> np.ndarray:
             return object_array(value)
         items = [part for item in items for part in item]
     return object_array(items).reshape(shape)
+
+
+def describe(flat: Flat) -> list[dict[str, Any]]:
+    """The columns, as checkpoints and datasets list them."""
+    return [
+        {"path": codec.encode(list(path)), "dict": is_dict, "dtype": values.dtype.str, "shape": values.shape[1:]}
+        for (path, is_dict), (values, _) in flat.items()
+    ]
 
 
 def sliced(flat: Flat, where: slice | np.ndarray) -> Flat:

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from vecenv import system
-from vecenv.buffers.columns.flat import Flat
 from vecenv.buffers.config import Config
 from vecenv.buffers.dataset.frames import codec_of
 from vecenv.data import codec
@@ -111,14 +110,6 @@ def row_dtype(fields: Sequence[Any]) -> np.dtype[Any]:
 
 
 RECORD = row_dtype([("record", POINTER)])
-
-
-def describe(flat: Flat) -> list[Any]:
-    """The columns of a table of infos or extras."""
-    return [
-        {"path": codec.encode(list(path)), "dict": is_dict, "dtype": values.dtype.str, "shape": [*values.shape[1:]]}
-        for (path, is_dict), (values, _) in flat.items()
-    ]
 
 
 def sparse_dtype(columns: list[Any]) -> np.dtype[Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from vecenv.buffers.columns.flat import Flat
+from vecenv.buffers.columns.flat import Flat, describe
 from vecenv.buffers.dataset import files
 from vecenv.buffers.dataset.writer import DatasetWriter, Delivery, Ending, Entries
 from vecenv.buffers.store.provenance import Seeds
@@ -178,6 +178,6 @@ def _add_sparse(part: files.PartWriter, name: str, flat: Flat) -> list[Any]:
             blobs = [files.json_blob(item) if has else (b"", 0) for item, has in zip(values, mask, strict=True)]
             values = object_array(blobs)
         columns += [mask, values]
-    described = files.describe(flat)
+    described = describe(flat)
     part.add(name, files.sparse_dtype(described), columns)
     return described
