@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium as gym
@@ -57,13 +57,11 @@ def set_unwrapped(env: gym.Env[Any, Any], value: Any, name: str) -> None:
 
 
 def is_wrapped(env: gym.Env[Any, Any], wrapper_class: type) -> bool:
-    return any(isinstance(wrapper, wrapper_class) for wrapper in _wrappers(env))
-
-
-def _wrappers(env: gym.Env[Any, Any]) -> Iterator[gym.Env[Any, Any]]:
     while isinstance(env, gym.Wrapper):
-        yield env
+        if isinstance(env, wrapper_class):
+            return True
         env = env.env
+    return False
 
 
 def seed_by_method(env: gym.Env[Any, Any], seed: int | None) -> tuple[bool, Any]:

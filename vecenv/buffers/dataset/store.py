@@ -46,8 +46,8 @@ class Table:
     def columns(self) -> Flat:
         return self._index.schemas[self._name][2]
 
-    def read(self, slots: np.ndarray, valid: np.ndarray | None = None) -> Flat:
-        return {key: self.read_column(key, slots, valid) for key in self.columns}
+    def read(self, slots: np.ndarray) -> Flat:
+        return {key: self.read_column(key, slots) for key in self.columns}
 
     def read_column(self, key: Key, slots: np.ndarray, valid: np.ndarray | None = None) -> Any:
         """The file has whole rows, so the other columns wait for the calls that follow."""

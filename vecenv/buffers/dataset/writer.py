@@ -151,13 +151,14 @@ class DatasetWriter:
             keys.append(place[0])
             times.append(place[1])
         values, no = steps.values, np.zeros(steps.count, bool)
+        terminated, truncated = values.get("terminated", no), values.get("truncated", no)
         columns = [*steps.next_obs, *(values[name] for name in action_fields(self.check.actions)), values["reward"]]
         delivery = self._prepare(keys, times, columns, steps.next_info, steps.extras)
         with deferred():
             self._open.update(places)
             for row in () if steps.done is None else steps.done.nonzero()[0].tolist():
-                env_id, flags = steps.listed[row], (values.get(name, no)[row] for name in ("terminated", "truncated"))
-                delivery.ended[keys[row]] = bool(next(flags)), bool(next(flags)), self._records.pop(env_id, b"")
+                env_id = steps.listed[row]
+                delivery.ended[keys[row]] = bool(terminated[row]), bool(truncated[row]), self._records.pop(env_id, b"")
                 self._previous[env_id] = self._open.pop(env_id)[0]
                 self.finished += 1
             self._send(delivery, steps.listed)

@@ -142,14 +142,13 @@ class ChunkReceiver:
         with core.lock:
             self._streams = core.store.new_streams()
 
-    def add(self, chunk: Chunk, priorities: np.ndarray | None = None, version: int | None = None) -> np.ndarray:
+    def add(self, chunk: Chunk, version: int | None = None) -> np.ndarray:
         """Store the next chunk, stamped with `version` or else the buffer's, and return its rows' ids.
 
         One that the limiter refuses can be offered again. After one whose rows are refused, episodes go on as segments
         that start in mid-episode.
         """
-        priorities = chunk.priorities if priorities is None else priorities
-        return self._core.write(len(chunk), lambda leaving: self._write(chunk, version, leaving), priorities)
+        return self._core.write(len(chunk), lambda leaving: self._write(chunk, version, leaving), chunk.priorities)
 
     def links(self, num_envs: int) -> np.ndarray:
         """The last row of each of the sender's envs, or a negative number after a cut."""

@@ -165,17 +165,15 @@ def timesteps(store: Store, runs: Runs, ids: np.ndarray, length: int, fields: Fi
     )
 
 
-def observations(store: Store, records: np.ndarray, side: str, key: Any = None) -> Any:
-    """Some rows' "obs" or "next_obs", or only what that has under one top-level key."""
-    if key is None:
-        return some_observations(store, records, side, None)
+def observations(store: Store, records: np.ndarray, side: str, key: Any) -> Any:
+    """What some rows' "obs" or "next_obs" has under one top-level key."""
     return some_observations(store, records, side, frozenset([(key,)]))[key]
 
 
 def drafted(store: Store, drafts: np.ndarray) -> Any:
     """The observations that some streams' next rows will start from."""
     layout = store.observations
-    return layout.batch(layout.columns(observations(store, drafts, "obs"), len(drafts)))
+    return layout.batch(layout.columns(some_observations(store, drafts, "obs", None), len(drafts)))
 
 
 def some_observations(store: Store, records: np.ndarray, side: str, paths: Paths) -> Any:

@@ -153,8 +153,8 @@ class SparseColumns:
         """Rows to pass on to another table, as they lie."""
         return sliced(self.columns, where)
 
-    def read(self, slots: np.ndarray, valid: np.ndarray | None = None) -> Flat:
-        return {key: self.read_column(key, slots, valid) for key in self.columns}
+    def read(self, slots: np.ndarray) -> Flat:
+        return {key: self.read_column(key, slots) for key in self.columns}
 
     def read_column(
         self, key: Key, slots: np.ndarray, valid: np.ndarray | None = None

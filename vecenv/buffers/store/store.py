@@ -23,7 +23,6 @@ from vecenv.buffers.store.steps import Envs, Steps
 from vecenv.buffers.store.storage import Storage
 from vecenv.buffers.store.streams import Streams
 from vecenv.data.layout import Layout
-from vecenv.system import interrupts
 from vecenv.system.interrupts import deferred
 
 Leaving = Callable[[np.ndarray], object] | None  # is told the ids of rows that are about to be evicted
@@ -63,7 +62,7 @@ class Store:
 
     def replace_storage(self, pool: FramePool, place: int, storage: Storage) -> None:
         """Keep one leaf's frames in another storage, which holds them already."""
-        with interrupts.deferred():
+        with deferred():
             pool.storages[pool.places.index(place)] = storage
             pool.members[pool.places.index(place)] = (place, storage)
             if self.fast_append is not None:
