@@ -8,8 +8,10 @@ from multiprocessing.reduction import ForkingPickler
 import pytest
 
 from tests.buffers.support import CHOICE, POINT, filled, step, steps
+from tests.datasets.support import demonstrations
 from tests.support import run_script
 from vecenv import Prioritized, ReplayBuffer, RolloutBuffer
+from vecenv.data.packing import pack_for_worker, receiving_as, unpack
 
 pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")]
 
@@ -83,6 +85,29 @@ def test_a_copy_that_multiprocessing_sends_draws_its_own_and_a_plain_pickle_goes
 
     first = run()
     assert len(set(first)) == 3 and first[2] == first[3] and run() == first
+
+
+def test_a_copy_that_is_packed_for_workers_draws_by_its_receivers_name_and_a_users_pickle_goes_on():
+    def draws(name, packed):
+        with receiving_as(name):
+            return tuple(unpack(packed).sample(9).id.tolist())
+
+    buffer = filled(999)
+    packed, pickled, original = pack_for_worker(buffer), pickle.dumps(buffer), tuple(buffer.sample(9).id.tolist())
+    assert len({draws("env 0", packed), draws("env 1", packed), original}) == 3
+    assert draws("env 0", packed) == draws("env 0", pack_for_worker(filled(999)))
+    assert draws("env 0", pickled) == tuple(unpack(packed).sample(9).id.tolist()) == original
+
+
+def test_a_dataset_that_was_received_is_sent_on_with_draws_of_its_own(tmp_path):
+    (tmp_path / "sent").write_bytes(pickle.dumps(demonstrations(tmp_path / "data", [30])))
+    source = f"""
+        import pathlib, pickle, vecenv
+        from multiprocessing.reduction import ForkingPickler
+        data = pickle.loads(pathlib.Path({str(tmp_path / "sent")!r}).read_bytes())
+        print(len({{pickle.loads(ForkingPickler.dumps(data)).sample(20).id.tobytes() for _ in range(2)}}))
+    """
+    assert run_script(tmp_path, source) == "2\n"
 
 
 @pytest.mark.slow

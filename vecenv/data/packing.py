@@ -6,10 +6,12 @@ one by one lets a failure name the value, and keeps the message around them down
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import copy
 import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -19,6 +21,8 @@ Packed = bytes | tuple[Any]
 Packer = Callable[[Any], Packed]
 
 _IMMUTABLE = frozenset({type(None), bool, int, float, str, bytes})
+
+receiver: contextvars.ContextVar[str | None] = contextvars.ContextVar("receiver", default=None)
 
 
 class Bulk(NamedTuple):
@@ -36,9 +40,26 @@ class Unsendable(Exception):
         self.env_id = env_id
 
 
+class WorkerPickler(cloudpickle.Pickler):
+    """A type whose copies must differ among workers puts a reducer in this table, and is rebuilt for the `receiver`."""
+
+    dispatch_table = cloudpickle.Pickler.dispatch_table.new_child()
+
+
+@contextlib.contextmanager
+def receiving_as(name: str) -> Iterator[None]:
+    """Unpickle for this one of several that get the same value. Its name is the same in every run."""
+    token = receiver.set(name)
+    try:
+        yield
+    finally:
+        receiver.reset(token)
+
+
 def pack_for_worker(value: Any) -> bytes:
     """By cloudpickle, since a worker cannot import what the user's script defines."""
-    return bytes(cloudpickle.dumps(value))
+    WorkerPickler(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
 
 
 def pack_for_parent(value: Any) -> bytes:

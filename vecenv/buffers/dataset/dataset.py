@@ -237,6 +237,7 @@ class Dataset(Replay):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        forks.send_apart(type(self))
 
 
 def imported(path: Path, episodes: Iterable[dict[str, Any]], **options: Any) -> Dataset:

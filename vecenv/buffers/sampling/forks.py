@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from vecenv import system
+from vecenv.data import packing
 from vecenv.system.interrupts import new_lock
 
 
@@ -41,6 +42,7 @@ def draw_apart(rng: np.random.Generator, copy: int | None) -> None:
 def send_apart(kind: type) -> None:
     """Tell the picklers that only ever send to other processes. `kind` has a `core`, and a pickled state."""
     ForkingPickler.register(kind, _sent)
+    packing.WorkerPickler.dispatch_table[kind] = _packed
     if hasattr(ray := sys.modules.get("ray"), "util"):  # it may give one pickle to many tasks, so no number is theirs
         received = functools.partial(_received, kind, copy=None)
         ray.util.register_serializer(kind, serializer=kind.__getstate__, deserializer=received)  # type: ignore
@@ -52,10 +54,25 @@ def _sent(buffer: Any) -> tuple[Any, ...]:
         return _received, (type(buffer), buffer.__getstate__(), buffer.core.copies)
 
 
+def _packed(buffer: Any) -> tuple[Any, ...]:
+    return _unpacked, (type(buffer), buffer.__getstate__())
+
+
+def _unpacked(kind: Any, state: Any) -> Any:
+    """One pickle goes to many, and again after a restart, so the number comes from the receiver's name."""
+    name = packing.receiver.get()
+    return _rebuilt(kind, state) if name is None else _received(kind, state, int.from_bytes(name.encode(), "big"))
+
+
 def _received(kind: Any, state: Any, copy: int | None) -> Any:
+    buffer = _rebuilt(kind, state)
+    draw_apart(buffer.core.rng, copy)
+    return buffer
+
+
+def _rebuilt(kind: Any, state: Any) -> Any:
     buffer = kind.__new__(kind)
     buffer.__setstate__(state)
-    draw_apart(buffer.core.rng, copy)
     return buffer
 
 
