@@ -5,12 +5,14 @@ import pickle
 import threading
 from multiprocessing.reduction import ForkingPickler
 
+import numpy as np
 import pytest
 
 from tests.buffers.support import CHOICE, POINT, filled, step, steps
 from tests.datasets.support import demonstrations
+from tests.envs import Counter
 from tests.support import run_script
-from vecenv import Prioritized, ReplayBuffer, RolloutBuffer
+from vecenv import Actors, Prioritized, ReplayBuffer, RolloutBuffer
 from vecenv.data.packing import pack_for_worker, receiving_as, unpack
 
 pytestmark = [pytest.mark.posix, pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork")]
@@ -97,6 +99,34 @@ def test_a_copy_that_is_packed_for_workers_draws_by_its_receivers_name_and_a_use
     assert len({draws("env 0", packed), draws("env 1", packed), original}) == 3
     assert draws("env 0", packed) == draws("env 0", pack_for_worker(filled(999)))
     assert draws("env 0", pickled) == tuple(unpack(packed).sample(9).id.tolist()) == original
+
+
+def test_the_copies_in_factories_draw_apart_and_alike_in_every_run(build):
+    buffer = filled(999)
+
+    def factory():
+        env = Counter()
+        env.drawn = tuple(buffer.sample(9).id.tolist())
+        return env
+
+    first, second = (build("shmem", [factory] * 2).get_attr("drawn") for _ in range(2))
+    assert first == second and len({*first, factory().drawn}) == 3
+
+
+def test_the_copies_in_make_policy_draw_apart_and_alike_on_every_backend(tmp_path):
+    buffer = filled(999)
+
+    def make_policy(actor):
+        (tmp_path / str(actor.index)).write_text(str(buffer.sample(9).id))
+        return lambda obs: np.zeros(len(actor.env_ids), np.int64)
+
+    def run(backend):
+        with Actors(Counter, 2, make_policy, None, backend=backend, num_workers=2, seed=0) as actors:
+            actors.collect(steps=2)
+        return [(tmp_path / name).read_text() for name in "01"]
+
+    first = run("shmem")
+    assert first == run("dummy") and len({*first, str(buffer.sample(9).id)}) == 3
 
 
 def test_a_dataset_that_was_received_is_sent_on_with_draws_of_its_own(tmp_path):

@@ -10,11 +10,10 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from vecenv.data.packing import pack_for_worker
+from vecenv.data.packing import WorkerPickler, pack_for_worker, receiving_as
 from vecenv.errors import EnvError
 
 _NAME_FIELDS = ("id", "namespace", "name", "version")
@@ -43,13 +42,13 @@ class Slice:
         return self._factories.each[self._ids[k]]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shipment, (_pickled(self._factories.each, self._ids), self._factories.registry)
+        return Shipment, (_pickled(self._factories.each, self._ids), self._factories.registry, self._ids.start)
 
 
 def _pickled(factories: Sequence[Callable[[], Any]], ids: range) -> bytes:
     """One stream, so that factories which share an object here share it there, as they would in a loop."""
     stream = io.BytesIO()
-    pickler = cloudpickle.Pickler(stream)
+    pickler = WorkerPickler(stream)
     for i in ids:
         try:
             pickler.dump(factories[i])
@@ -80,8 +79,8 @@ def _ship_registry() -> Registry:
 class Shipment:
     """A `Slice` in a worker. Each factory is unpickled when it is first asked for."""
 
-    def __init__(self, data: bytes, registry: Registry) -> None:
-        self._data, self._registry = data, registry
+    def __init__(self, data: bytes, registry: Registry, first_env: int) -> None:
+        self._data, self._registry, self._first_env = data, registry, first_env
         self._unpickler: pickle.Unpickler | None = None
         self._factories: list[Callable[[], Any]] = []
         self._specs: dict[str, EnvSpec] = {}
@@ -93,7 +92,8 @@ class Shipment:
             self._specs = {names[0]: _LazySpec(names, data) for names, data in self._registry}
             self._unpickler = pickle.Unpickler(io.BytesIO(self._data))
         while len(self._factories) <= k:
-            self._factories.append(self._unpickler.load())
+            with receiving_as(f"env {self._first_env + len(self._factories)}"):
+                self._factories.append(self._unpickler.load())
         # Again for each env, so that the parent's version of an id wins over such a module's.
         gym.registry.update(self._specs)
         return self._factories[k]

@@ -17,7 +17,7 @@ import numpy as np
 from vecenv.collection.actors import randomness
 from vecenv.collection.actors.messages import ActorInfo, Blueprint, LoadActor, SavedActor
 from vecenv.collection.actors.weights import Shipped
-from vecenv.data.packing import Packed, unpack
+from vecenv.data.packing import Packed, receiving_as, unpack
 from vecenv.failures import Phase, noted
 from vecenv.resume.snapshots import Node, Snapshot, Tracker, saves_itself
 
@@ -96,7 +96,8 @@ class HostedPolicy:
     """With `watched`, it finds out whether acting changes the policy, as distinct from new weights."""
 
     def __init__(self, make_policy: Packed, info: ActorInfo, own_process: bool, watched: bool) -> None:
-        make = unpack(make_policy)
+        with receiving_as(f"actor {info.index}"):
+            make = unpack(make_policy)
         if own_process:
             randomness.seed_globals(info.seed)
         try:
