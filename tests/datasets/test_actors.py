@@ -1,12 +1,15 @@
 """A dataset under actors that are slow, or far away."""
 
 import time
+from functools import partial
 
+import gymnasium as gym
 import pytest
 
 import vecenv
 from tests.datasets.support import ACTION, OBS, Tagged, require_true
 from tests.support import eventually
+from vecenv import Dataset
 
 
 class Stuck(Tagged):
@@ -47,3 +50,30 @@ def test_a_clusters_nodes_need_not_share_the_folder(tmp_path, cluster, backend):
     require_true(data.get(data.ids()))
     (only,) = tmp_path.glob("parts/*")  # this process's
     assert len(data.episodes()) == 12 and only.is_dir()
+
+
+class Stalling(gym.Env):
+    """Ten episodes of one step, and then a step that lasts until a file appears."""
+
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, signal):
+        self.signal, self.steps = signal, 0
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        while self.steps > 10 and not self.signal.exists():
+            time.sleep(0.01)
+        return 1, 0.0, True, False, {}
+
+
+def test_episodes_that_end_in_a_burst_do_not_wait_for_a_slow_step(tmp_path):
+    data = Dataset.create(tmp_path / "data", Stalling.observation_space, Stalling.action_space)
+    with data, vecenv.Actors(partial(Stalling, tmp_path / "go"), 1, buffer=data) as actors, actors.running():
+        try:
+            assert eventually(lambda: len(Dataset(data.path)) == 10)
+        finally:
+            (tmp_path / "go").touch()

@@ -16,6 +16,7 @@ from vecenv.system.interrupts import deferred
 
 _CHUNK_ROWS, _CHUNK_BYTES = 8192, 32 << 20  # of raw frames
 _SHORTEST_CHUNK = 0.005  # seconds; with brief episodes, a chunk for each would cost more than their steps
+_BURST = 0.25  # seconds' worth of chunks that may leave at once, so that an episode waits only in a flood of them
 
 
 @dataclass
@@ -65,7 +66,8 @@ class Sink:
     def take(self) -> EncodedChunk:
         self._drain()
         if self._writer is not None:
-            self._writer.finished, self._taken_at = 0, time.monotonic()
+            self._writer.finished = 0
+            self._taken_at = max(self._taken_at + _SHORTEST_CHUNK, time.monotonic() - _BURST)
         chunk, self._deliveries = EncodedChunk(self._deliveries), []
         return chunk
 
