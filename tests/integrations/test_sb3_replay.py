@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
-from gymnasium.wrappers import TransformAction
+from gymnasium.wrappers import TransformAction, TransformObservation
 from stable_baselines3 import DQN, SAC
 from stable_baselines3.common import buffers
 from stable_baselines3.common.envs import BitFlippingEnv
@@ -93,6 +93,22 @@ def test_frames_are_stored_once():
     plain, stacked = (model_on(envs, size=400, **options).replay_buffer.nbytes for options in ({}, {"frame_stack": 4}))
     frame = 36 * 36 * 3
     assert plain < 400 * 4 * frame * 1.2 and stacked < 400 * frame * 1.2
+
+
+@pytest.mark.filterwarnings("error:.*axis")
+@pytest.mark.parametrize("shape", [(64, 3), (1, 64, 3)])
+def test_what_is_no_image_is_stacked_on_the_last_axis(shape):
+    def depth_map(make):
+        space = spaces.Box(0, 999, shape)
+        return TransformObservation(make(), lambda obs: np.broadcast_to(np.float32(obs), shape), space)
+
+    def filled(ours, **options):
+        envs = VecFrameStack(DummyVecEnv([partial(depth_map, make) for make in tagged()]), 4)
+        return model_on(envs, ours, **options).learn(116)
+
+    stacked = filled(True, frame_stack=4, stack_axis=-1)
+    assert everything(stacked) == everything(filled(False))
+    assert stacked.replay_buffer.nbytes < filled(True).replay_buffer.nbytes / 2
 
 
 @pytest.mark.parametrize("continuous", [False, True], ids=["dqn", "sac"])

@@ -172,8 +172,8 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
     `copy_info_dict` is False.
 
     Notes:
-    - Stacked frames must lie along the first axis, as they do once SB3 has transposed images, and goals cannot be
-      stacked. With `VecNormalize` outside the stack, each episode's last observation is stored whole, with a warning.
+    - `stack_axis` is 0 by default, as for vectors and for images once SB3 has transposed them. Goals cannot be stacked.
+    - With `VecNormalize` outside the stack, each episode's last observation is stored whole, with a warning.
       `VecNormalize` scales and clips an n-step sum, and not each term.
     - `save_replay_buffer` pickles a copy in memory, even of frames in a `directory`, for the same number of envs.
     - The rescaled actions of an integer Box are kept as float32, where SB3's buffer cuts them to -1, 0 and 1.
@@ -195,6 +195,7 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         handle_timeout_termination: bool = True,
         *,
         frame_stack: int | Mapping[str, int] | None = None,
+        stack_axis: int | Mapping[str, int] | None = None,
         compress: bool = False,
         directory: Any = None,
         n_steps: int = 1,
@@ -214,7 +215,7 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
         # Past SB3's ReplayBuffer, which would allocate its arrays.
         sb3_buffers.BaseBuffer.__init__(self, size, observation_space, action_space, device, n_envs)
         self.optimize_memory_usage, self.handle_timeout_termination = False, handle_timeout_termination
-        stored_space = _with_frame_axes(observation_space, frame_stack)
+        stored_space = _with_frame_axes(observation_space, frame_stack, stack_axis)
         self._layout = Layout(stored_space)
         if hindsight is not None:
             _require_goals(hindsight, Layout(observation_space), self._layout)
@@ -232,6 +233,7 @@ class ReplayBuffer(sb3_buffers.ReplayBuffer):
                 0, 1, (self.action_dim,), np.float32 if rescaled else self._maybe_cast_dtype(action_space.dtype)
             ),
             frame_stack=dict(frame_stack) if isinstance(frame_stack, Mapping) else frame_stack,
+            stack_axis=dict(stack_axis) if isinstance(stack_axis, Mapping) else stack_axis,
             compress=compress,
             directory=directory,
             info_keys=[_INFO] if self.copy_info_dict else (),
@@ -338,9 +340,12 @@ def _as_sb3_calls(hindsight: buffers.Hindsight, discrete: bool) -> buffers.Hinds
     return dataclasses.replace(hindsight, reward_fn=wrapped(hindsight.reward_fn), terminated_fn=terminated_fn)
 
 
-def _with_frame_axes(space: spaces.Space[Any], frame_stack: Any) -> spaces.Space[Any]:
+def _with_frame_axes(space: spaces.Space[Any], frame_stack: Any, stack_axis: Any) -> spaces.Space[Any]:
+    """A leaf that is stacked on another axis than the first stays as it is."""
     layout = Layout(space)
     depths = frame_stack if isinstance(frame_stack, Mapping) else {leaf.name: frame_stack for leaf in layout.leaves}
+    axes = stack_axis if isinstance(stack_axis, Mapping) else {leaf.name: stack_axis for leaf in layout.leaves}
+    depths = {name: depth for name, depth in depths.items() if not axes.get(name)}
     return layout.rebuilt([_with_frame_axis(leaf.space, depths.get(leaf.name)) for leaf in layout.leaves])
 
 
