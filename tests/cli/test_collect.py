@@ -158,6 +158,19 @@ def test_a_dataset_goes_on_where_it_stopped(flags, tmp_path, capsys):
         assert main([*line, "20", *other.split()]) == 2 and "--dataset" in capsys.readouterr().err
 
 
+def test_a_dataset_that_a_program_began_is_added_to_by_turns(tmp_path):
+    def record():
+        with vecenv.make("CartPole-v1", 2, backend="dummy") as envs:
+            spaces = envs.single_observation_space, envs.single_action_space
+            with vecenv.Dataset.create(tmp_path, *spaces, exist_ok=True) as data:
+                vecenv.Collector(envs, None, data, seed=0).collect(episodes=2)
+
+    record()
+    assert main(f"collect CartPole-v1 --backend dummy --num-envs 2 --episodes 6 --dataset {tmp_path}".split()) == 0
+    record()
+    assert len(vecenv.Dataset(tmp_path).episodes()) == 8
+
+
 def test_a_dataset_keeps_the_frames_and_the_chosen_infos(tmp_path):
     line = f"collect {__name__}:Camera --num-envs 2 --backend dummy --info-keys is_success --dataset {tmp_path} --steps"
     assert main([*line.split(), "10"]) == main([*line.split(), "30"]) == 0

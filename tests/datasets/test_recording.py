@@ -113,6 +113,10 @@ def test_create_replaces_nothing(tmp_path):
     Dataset.create(tmp_path, OBS, ACTION).add_episode(*demonstration(0, 2))
     with pytest.raises(FileExistsError, match="exist_ok"):
         Dataset.create(tmp_path, OBS, ACTION)
+    with pytest.raises(ValueError, match=r"another info_keys, \(\) and not 'all'.*append=True"):
+        Dataset.create(tmp_path, OBS, ACTION, info_keys="all", exist_ok=True)
+    with pytest.raises(ValueError, match=r"another reward_shape, \(\) and not \(2,\); and another images"):
+        Dataset.create(tmp_path, OBS, ACTION, reward_space=spaces.Box(0, 1, (2,)), images="video", exist_ok=True)
     with pytest.raises(ValueError, match="another action_space"):
         Dataset.create(tmp_path, OBS, spaces.Box(-1, 1, (3,)), exist_ok=True)
     assert len(Dataset.create(tmp_path, OBS, ACTION, exist_ok=True)) == 2

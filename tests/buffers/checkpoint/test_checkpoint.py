@@ -286,3 +286,8 @@ def test_an_array_without_its_bytes(tmp_path, name):
     write_file(str(tmp_path / name), header, [Array("rows/reward", (10**12,), np.dtype("f4"), [])])
     with pytest.raises(ValueError, match="holds only 0 bytes"):
         ReplayBuffer.load(tmp_path / name)
+
+
+def test_a_sharded_checkpoint_names_its_own_loader():
+    with pytest.raises(ValueError, match=r"ShardedReplay\.load"):
+        ReplayBuffer.load(DATA / "sharded-v1/replay.ckpt")

@@ -155,7 +155,10 @@ def new_header(kind: str, options: dict[str, Any]) -> dict[str, Any]:
 
 def header_options(header: Any, kind: str, allow_pickle: bool) -> dict[str, Any]:
     """The options that `new_header` was given. A header of another kind is `Foreign`."""
-    if not isinstance(header, Mapping) or header.get("format") != kind:
+    found = header.get("format") if isinstance(header, Mapping) else None
+    if found == "vecenv.ShardedReplay" != kind:
+        raise Refused("is the checkpoint of a sharded buffer: open it with vecenv.integrations.ray.ShardedReplay.load")
+    if found != kind:
         raise Foreign
     if integer("its version", header["version"]) > VERSION:
         raise Refused(

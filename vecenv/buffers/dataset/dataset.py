@@ -98,9 +98,11 @@ class Dataset(Replay):
             allow_pickle = True  # what it reads, this process has written
         elif not exist_ok:
             raise FileExistsError(f"{folder} is a dataset already. To add to it, pass exist_ok=True")
-        found = files.Header.read(folder, allow_pickle)
-        if different := [name for name, value in header.content.items() if found.content[name] != value]:
-            raise ValueError(f"the dataset at {folder} has another {' and '.join(different)}; name another folder")
+        if differences := files.Header.read(folder, allow_pickle).differences(header):
+            raise ValueError(
+                f"the dataset at {folder} has another {'; and another '.join(differences)}. Name another folder, or "
+                "add to it as it is with Dataset(path, append=True)"
+            )
         return cls(folder, True, seed=seed, allow_pickle=allow_pickle)
 
     @property

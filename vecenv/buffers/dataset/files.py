@@ -68,6 +68,14 @@ class Header:
     def __reduce__(self) -> tuple[Any, ...]:
         return Header, (self.content, self.allow_pickle)
 
+    def differences(self, wanted: Header) -> list[str]:
+        """Each setting that is not as wanted, with both values. Of a reward's space only the shape counts."""
+        names = [name for name in _OPTIONS if name != "reward_space" and self.content[name] != wanted.content[name]]
+        names += ["reward_shape"] if self.config.reward_shape != wanted.config.reward_shape else []
+        pairs = {name: (getattr(self.config, name), getattr(wanted.config, name)) for name in names}
+        pairs |= {"images": (self.images, wanted.images)} if self.images != wanted.images else {}
+        return [f"{name}, {found!r} and not {given!r}" for name, (found, given) in pairs.items()]
+
     def decode(self, data: Any) -> Any:
         try:
             return codec.decode(data, self.allow_pickle)

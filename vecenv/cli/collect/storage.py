@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import tempfile
 from pathlib import Path
@@ -49,6 +50,10 @@ def dataset(job: Job, envs: Any) -> Dataset:
         if path.exists() and (saved := json.loads(path.read_text())) != flags:
             raise ValueError(f"it was collected with {saved}, and this run has {flags}; name another folder")
         options: Any = _options(job, envs) | {"images": job.images or "exact", "allow_pickle": job.allow_pickle}
+        with contextlib.suppress(FileNotFoundError):  # a flag that is left out is as the folder has it
+            earlier = Dataset(job.dataset, allow_pickle=job.allow_pickle)
+            options["images"] = job.images or earlier.images
+            options["info_keys"] = earlier.info_keys if job.info_keys is None else job.info_keys
         found = Dataset.create(job.dataset, exist_ok=True, **options)
         with replacing(str(path)) as file:
             file.write(json.dumps(flags).encode())
