@@ -22,6 +22,9 @@ class Monitor:
     `writer` is a `logging.Logger`, or anything with TensorBoard's `add_scalar(tag, value, step)`, where the step is
     the number of rows added. The default is the logger "vecenv.buffers", at level INFO. Reports go on until `close()`
     or the end of a `with` block, which make a last one, or until the buffer is dropped.
+
+    Notes:
+    - The rates are named "adds_per_second" and "samples_per_second".
     """
 
     def __init__(

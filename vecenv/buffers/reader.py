@@ -180,7 +180,10 @@ class Replay(Readable, Batches):
 
         The row drawn, whose `id` and `weight` the sequence has, is at time `burn_in`, and lies in `sample_range`.
         Where its stream has no row, `padding` is "zero", or "edge" for the nearest real step; with "none", only full
-        sequences are drawn.
+        sequences are drawn. With `cross_episodes` they go on into the same env's next or previous episode.
+
+        Notes:
+        - In "edge" padding, `steps` and `discount` are 0. An n-step transition may reach past the sequence's end.
         """
         read = _sequences(batch_size, length, burn_in, padding, cross_episodes)
         read.n_step, read.gamma = integer("n_step", n_step), number("gamma", gamma, 0, 1)

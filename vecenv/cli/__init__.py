@@ -10,7 +10,7 @@ import sys
 import textwrap
 from collections.abc import Sequence
 
-from vecenv import __version__
+import vecenv
 from vecenv.cli import common
 from vecenv.cli.targets import UsageError
 
@@ -25,8 +25,8 @@ _COMMANDS = {
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="vecenv", description="Fast, exact parallel Gymnasium environments.")
-    parser.add_argument("--version", action="version", version=f"vecenv {__version__}")
+    parser = argparse.ArgumentParser(prog="vecenv", description=vecenv.__doc__)
+    parser.add_argument("--version", action="version", version=f"vecenv {vecenv.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in _COMMANDS.items():
         module = importlib.import_module(f"vecenv.cli.{name}")

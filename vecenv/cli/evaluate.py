@@ -2,6 +2,8 @@
 
 A run that is stopped prints the episodes that it finished. A file of jobs may be UTF-8, UTF-16 or UTF-32, and a mistake
 in it is named by its line before any episode is played.
+
+The JSON is the report's to_dict(), with "env", the "groups" of --by, and whether the run is "complete".
 """
 
 from __future__ import annotations

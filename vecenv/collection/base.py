@@ -82,8 +82,7 @@ class Collecting:
     def run(self, jobs: Iterable[Job | int], keep: bool = False, observer: Any = None) -> Iterator[Episode]:
         """Play each job, or seed, as one whole episode, and yield the episodes as they finish.
 
-        `jobs` is read only as envs come free. With `keep`, each episode has its steps as `batch`. `observer` is how
-        `evaluate` records videos.
+        `jobs` is read only as envs come free. With `keep`, each episode has its steps as `batch`.
 
         Notes:
         - A job with no seed gets one from the collector's, if that has any. Jobs may share a seed.
@@ -92,6 +91,7 @@ class Collecting:
         - A malformed job is raised once the jobs under way have finished, and an env's failure after the episodes that
           have. Both name the job's index.
         - If the loop's body collects, resets or saves, the jobs under way are played anew.
+        - `observer` is private: it is how `evaluate` records videos.
         """
         entropy = None if self._job_seed is None else (self._job_seed, self._runs)
         checked = Jobs(jobs, keep, observer, entropy, self._job_restarts)

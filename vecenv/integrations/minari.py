@@ -52,7 +52,7 @@ def check_spaces(
 def to_dataset(buffer: ReplayBuffer | Dataset, dataset_id: str, **metadata: Any) -> Any:
     """Write the buffer's whole episodes, oldest first and with lossless images, and return the `MinariDataset`.
 
-    `metadata` goes to `minari.create_dataset_from_buffers`: `env`, `author`, `description` and so on.
+    `metadata` goes to `minari.create_dataset_from_buffers`: `env`, `author`, `description`, `data_format` and so on.
 
     Notes:
     - An id that exists is refused, and a write that fails leaves it free. Rewards must be single numbers, and leaves

@@ -142,6 +142,8 @@ def make(
     - Under `max_restarts`, an env that is lost between episodes or in a reset is simply reset, with
       `info["restarted"]`. An env's own key of that name is refused.
     - An env may start processes and install signal handlers. Its processes get the default actions.
+    - The checks on what envs share miss: changes past the first 1 MB or 10,000 parts of a value, objects that do not
+      pickle or that envs reach only through containers of their own, and modules that are imported in a method.
     """
     return runner_class(backend)(env_factories(env, num_envs, wrappers, env_kwargs), **options)
 

@@ -41,6 +41,10 @@ class Batches:
         With `length` they are of `sample_sequences`, or with `timesteps` too of `sample_timesteps`. With a `device`
         they are tensors there. The thread ends when the iterator is closed or dropped, or raises what a draw raised.
         Under `max_uses` nothing is drawn ahead, so that no row is spent on a batch that nobody gets.
+
+        Notes:
+        - Batches that are ready do not reflect the latest priority updates. A limiter gets back the steps of those that
+          are never delivered. For a CUDA device they go through pinned memory, on a stream of their own.
         """
         prefetch = integer("prefetch", prefetch, 0, 1024)
         if timesteps and length is None:

@@ -4,6 +4,9 @@ The env runs only in worker processes, so one that hangs or crashes is reported 
 
 On a slow env, checks that would take the run past about 45 seconds are left out and named, unless --steps is given. A
 native batch is checked as one env of it. --num-envs is how many envs share a process in the shared-state check.
+
+The JSON has "env", "ok", "complete", "resumable" (null where a fault hides it), "steps", "episodes", "notes", and
+"findings", each with "check", "severity", "problem" and "advice".
 """
 
 from __future__ import annotations

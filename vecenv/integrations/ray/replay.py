@@ -69,6 +69,8 @@ class ShardedReplay(Replay):
     - `chunk_size` is by default 1024 steps or 2 MiB. Each frame travels once, uncompressed. A writer sends when its
       chunks are full or a second has passed, and waits once two rounds are unanswered. After a `TimeoutError` it has
       lost nothing. A chunk that a shard refuses raises at the next wait, and its episodes go on as new segments.
+    - `writer().append` returns no ids, and the writer's `close()` flushes it and frees what the shards keep for it.
+      The handle also has `num_shards`, `capacity`, `limiter` and `nbytes`.
     - One `limiter` serves the whole. An add batch is a round of chunks, which an explicit `tolerance` must allow for. A
       draw waits for steps on their way; those that have not come 10 s after the last add count as lost.
     - A draw takes two round trips, or four with a limiter. Timesteps and `padding="none"` pass over every shard's rows.
