@@ -2,6 +2,7 @@ site_name: vecenv
 theme:
   name: readthedocs
   navigation_depth: 3
+extra_css: [docs/site.css]
 strict: true
 hooks: [scripts/mkdocs_hook.py]
 watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, vecenv]
