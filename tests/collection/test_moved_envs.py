@@ -24,8 +24,13 @@ MOVES = {
     "reset": lambda envs: envs.reset(),
     "reset_one": lambda envs: envs.reset(options={"reset_mask": np.array([False, True])}),
     "step": lambda envs: envs.unwrapped.step(np.zeros(2, int)),
-    "evaluate": lambda envs: vecenv.Collector(wrappers.ClipReward(envs, 0, 1)).collect(steps=2),
+    "evaluate": lambda envs: vecenv.Collector(Borrowing(envs, 0, 1)).collect(steps=2),
 }
+
+
+class Borrowing(wrappers.ClipReward):
+    def close(self):
+        """Gymnasium 1.1 closes the envs of a wrapper that is dropped."""
 
 
 def collector_of(way, policy=None):

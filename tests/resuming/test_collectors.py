@@ -456,6 +456,8 @@ def version_1_in_hand():
 
 def test_a_state_of_version_1_with_vector_wrappers_and_steps_in_hand_loads():
     resumed, unbroken = version_1_in_hand(), version_1_in_hand()
+    if resumed.envs.single_observation_space.dtype != np.float32:
+        pytest.skip("this Gymnasium's NormalizeObservation has another space than the one that was saved")
     resumed.buffer = vecenv.ReplayBuffer.load(ROOT / "tests/data/collector-v1.ckpt")
     resumed.load_state_dict(json.loads((ROOT / "tests/data/collector-v1.json").read_text()))
     with pytest.raises(vecenv.RateLimited):
