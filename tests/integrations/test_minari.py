@@ -73,7 +73,7 @@ def test_keys_come_back_from_combined_datasets(sources_deleted):
     if sources_deleted:
         minari.delete_dataset("one-v0"), minari.delete_dataset("two-v0")
     loaded = from_dataset("both-v0")
-    assert list(loaded.observation_space) == keys and len(loaded) == 2 * len(buffer)
+    assert set(loaded.observation_space) == set(keys) and len(loaded) == 2 * len(buffer)
     assert_same(loaded.get(buffer.ids()).obs, buffer.get(buffer.ids()).obs)
 
 

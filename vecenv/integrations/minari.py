@@ -107,6 +107,7 @@ def from_dataset(dataset_id: str, path: Path | None = None, **buffer_options: An
 
     Notes:
     - Nothing is downloaded. Infos with one entry for each step become the steps' `next_info`.
+    - `combine_datasets` may sort a Dict's keys, as it does under Gymnasium 1.2.
     """
     if not _path(dataset_id).exists():
         raise FileNotFoundError(
