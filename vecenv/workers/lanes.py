@@ -161,13 +161,18 @@ class LanePool(Pool):
     def _run(self, timeout: float) -> None:
         self._woken = False
         timer = self.loop.call_later(0 if self._told else timeout, self.loop.stop)
-        # A notebook's own loop is running on this thread, and is blocked by our caller.
+        # A notebook's own loop is running on this thread, and is blocked by our caller. From Python 3.14 on, a thread
+        # has one current task for all its loops. These functions are all in asyncio's `__all__`.
         outer, self._thread = asyncio._get_running_loop(), threading.get_ident()  # noqa: SLF001
-        asyncio._set_running_loop(None)  # noqa: SLF001 (both are in its `__all__`)
+        if task := outer and asyncio.current_task(outer):
+            asyncio._leave_task(outer, task)  # noqa: SLF001
+        asyncio._set_running_loop(None)  # noqa: SLF001
         try:
             self.loop.run_forever()
         finally:
             asyncio._set_running_loop(outer)  # noqa: SLF001
+            if outer and task:
+                asyncio._enter_task(outer, task)  # noqa: SLF001
             self._thread = 0
             timer.cancel()
 
