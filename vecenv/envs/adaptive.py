@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 import time
 import weakref
 from collections.abc import Callable, Mapping
@@ -21,6 +20,7 @@ from vecenv.envs.env_list import EnvList
 from vecenv.envs.results import ResultBlock
 from vecenv.errors import name_envs
 from vecenv.failures import Failure, Phase
+from vecenv.system.interrupts import new_lock
 
 # An env's step counts as waiting if it sleeps this many seconds, and for longer than it computes.
 _LEAST_WAIT = 0.0005
@@ -32,7 +32,7 @@ class Builder:
 
     def __init__(self, ids: range, factories: Callable[[int], Callable[[], Any]], rules: Rules, remote: bool) -> None:
         self._ids, self._factories, self._rules, self._remote = ids, factories, rules, remote
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self.ahead: dict[int, Any] = {}  # by id: an env, or the exception that its factory raised
         self.on_loop = False
         self._made: dict[int, tuple[int, Any]] = {}  # by the `id` of an innermost env: its index, and a weak reference

@@ -12,18 +12,18 @@ import functools
 import os
 import socket
 import struct
-import threading
 import warnings
 from collections.abc import Iterator, Sequence
 
 from vecenv.system.features import LINUX
 from vecenv.system.forks import at_fork
+from vecenv.system.interrupts import new_lock
 from vecenv.system.posix.files import past_stdio
 from vecenv.system.posix.waiting import wait_for_socket
 
 _SET_SUBREAPER, _GET_SUBREAPER = 36, 37
 _PID = struct.Struct("q")
-_adopting = threading.Lock()
+_adopting = new_lock()
 
 
 class Clone:
@@ -90,7 +90,7 @@ def _adopting_orphans() -> Iterator[None]:
 
 def _new_lock() -> None:
     global _adopting
-    _adopting = threading.Lock()
+    _adopting = new_lock()
 
 
 def make_clones(fds: Sequence[int]) -> Sequence[int]:
