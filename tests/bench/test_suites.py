@@ -138,7 +138,7 @@ def test_replay(bench, monkeypatch):
 
 
 def test_dataset(bench, monkeypatch):
-    pytest.importorskip("torch")
+    pytest.importorskip("torch._dynamo")  # a CUDA build's Triton crashes if a later test imports it after OSMesa
     monkeypatch.setenv("MUJOCO_GL", os.environ.get("MUJOCO_GL", "osmesa"))
     for name, value in {"_EPISODES": 2, "_LENGTH": 16, "_BATCHES": 1}.items():
         monkeypatch.setattr(datasets, name, value)
