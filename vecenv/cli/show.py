@@ -28,8 +28,6 @@ from vecenv.data.video import VideoWriter, image_leaves, side_by_side
 from vecenv.evaluation.report import SUCCESS_KEYS, plain, successes_of
 from vecenv.system.machine import describe_bytes
 
-_SHARDED = "vecenv.ShardedReplay"
-
 
 @dataclasses.dataclass
 class Stored:
@@ -95,14 +93,15 @@ def _checkpoint(args: argparse.Namespace) -> Stored:
 
     with _opened(args.path) as source:
         kind, sizes = source.header.get("format"), source.header.get("sizes")
-        shards = [i for i, size in enumerate(sizes) if size is not None] if kind == _SHARDED else [None]
+        sharded = kind == state.SHARDED_FORMAT
+        shards = [i for i, size in enumerate(sizes) if size is not None] if sharded else [None]
     steps, episodes, shard_of = 0, list[Episode](), dict[int, int | None]()
     for shard in shards:
         with _preview(args, shard) as preview:
             config, steps, found = preview.config, steps + preview.steps, [*preview.records(SUCCESS_KEYS)]
         episodes += found
         shard_of |= dict.fromkeys(map(id, found), shard)
-    kind = f"checkpoint of {len(shards)} shards" if kind == _SHARDED else f"checkpoint, capacity {config.capacity:,}"
+    kind = f"checkpoint of {len(shards)} shards" if sharded else f"checkpoint, capacity {config.capacity:,}"
     return Stored(kind, config, steps, os.path.getsize(args.path), episodes, frames)
 
 

@@ -11,6 +11,7 @@ from gymnasium.vector import AutoresetMode
 from vecenv import arguments
 from vecenv.data import infos
 from vecenv.envs.foreign import old_gym_wrapper
+from vecenv.resume import layers
 from vecenv.runner import VectorEnv
 from vecenv.runner.backends import runner_class
 
@@ -57,11 +58,7 @@ def set_unwrapped(env: gym.Env[Any, Any], value: Any, name: str) -> None:
 
 
 def is_wrapped(env: gym.Env[Any, Any], wrapper_class: type) -> bool:
-    while isinstance(env, gym.Wrapper):
-        if isinstance(env, wrapper_class):
-            return True
-        env = env.env
-    return False
+    return any(isinstance(wrapper, wrapper_class) for wrapper in layers.wrappers(env).values())
 
 
 def seed_by_method(env: gym.Env[Any, Any], seed: int | None) -> tuple[bool, Any]:

@@ -35,6 +35,7 @@ from vecenv.data.layout import Layout
 from vecenv.system.interrupts import deferred
 
 FORMAT, VERSION = "vecenv.ReplayBuffer", 4
+SHARDED_FORMAT = "vecenv.ShardedReplay"
 _SINCE = {"reward_space": 2, "stack_axis": 2, "stride": 3}  # options that are written only where they are in use
 _UNSAVED = {"directory", "on_evict", "seed"}
 
@@ -156,7 +157,7 @@ def new_header(kind: str, options: dict[str, Any]) -> dict[str, Any]:
 def header_options(header: Any, kind: str, allow_pickle: bool) -> dict[str, Any]:
     """The options that `new_header` was given. A header of another kind is `Foreign`."""
     found = header.get("format") if isinstance(header, Mapping) else None
-    if found == "vecenv.ShardedReplay" != kind:
+    if found == SHARDED_FORMAT != kind:
         raise Refused("is the checkpoint of a sharded buffer: open it with vecenv.integrations.ray.ShardedReplay.load")
     if found != kind:
         raise Foreign

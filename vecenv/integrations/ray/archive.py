@@ -23,7 +23,7 @@ from vecenv.integrations.ray.fleet import Fleet
 from vecenv.integrations.ray.shard import shapes_of
 from vecenv.system.interrupts import deferred
 
-FORMAT = "vecenv.ShardedReplay"
+FORMAT = checkpoint.SHARDED_FORMAT
 _PIECE_BYTES = 8 << 20
 
 
