@@ -75,7 +75,8 @@ def test_a_vector_wrappers_summary_belongs_to_the_episode_that_ended():
     buffer = buffer_for(envs, info_keys=["summary"])
     stats = vecenv.Collector(envs, zeros, buffer).collect(episodes=2)
     rows = buffer.get(buffer.ids())
-    assert [info["summary"]["r"] for info in stats.final_infos] == [6, envs.return_queue[1]]  # which 1.1 miscounts
+    second = envs.return_queue[1] if gym.__version__.startswith("1.1.") else 6  # that version miscounts it
+    assert [info["summary"]["r"] for info in stats.final_infos] == [6, second]
     assert (rows.next_info["_summary"] == rows.terminated).all() and not np.any(rows.info.get("_summary"))
 
 

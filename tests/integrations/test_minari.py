@@ -5,6 +5,7 @@ import signal
 from functools import partial
 from inspect import signature
 
+import gymnasium as gym
 import minari
 import numpy as np
 import pytest
@@ -73,7 +74,8 @@ def test_keys_come_back_from_combined_datasets(sources_deleted):
     if sources_deleted:
         minari.delete_dataset("one-v0"), minari.delete_dataset("two-v0")
     loaded = from_dataset("both-v0")
-    assert set(loaded.observation_space) == set(keys) and len(loaded) == 2 * len(buffer)
+    kept = set if gym.__version__.startswith(("1.1.", "1.2.")) else list  # with those, Minari sorts the keys
+    assert kept(loaded.observation_space) == kept(keys) and len(loaded) == 2 * len(buffer)
     assert_same(loaded.get(buffer.ids()).obs, buffer.get(buffer.ids()).obs)
 
 
